@@ -1,0 +1,1 @@
+"""The .wsz archive, as docs/format.md specifies it."""

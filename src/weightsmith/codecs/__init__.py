@@ -1,0 +1,1 @@
+"""Arrays to bytes and back, with no I/O."""

@@ -1,0 +1,57 @@
+"""The one model of a weight file that every format reads into and writes from."""
+
+from collections.abc import Iterator, Mapping
+from typing import Self
+
+from weightsmith.core.errors import InputError
+from weightsmith.core.patterns import suggest
+from weightsmith.core.tensor import Tensor
+
+
+class UnknownTensorError(InputError, KeyError):
+    __str__ = Exception.__str__  # KeyError would quote the message
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """An ordered, lazy mapping from dotted name to tensor.
+
+    Tied weights appear under each of their names, and `aliases` maps the later names to the first.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        metadata: Mapping[str, str] | None = None,
+        aliases: Mapping[str, str] | None = None,
+    ) -> None:
+        self._tensors = dict(tensors)
+        self.metadata = dict(metadata or {})
+        self.aliases = dict(aliases or {})
+
+    def distinct(self) -> dict[str, Tensor]:
+        """The tensors with ties counted once, under their first names."""
+        return {name: tensor for name, tensor in self._tensors.items() if name not in self.aliases}
+
+    def __getitem__(self, name: str) -> Tensor:
+        try:
+            return self._tensors[name]
+        except KeyError:
+            raise UnknownTensorError(f"No tensor is named {name!r}.{suggest(str(name), self)}") from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Nothing to release: a file is open only while a range of it is being read."""
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({len(self)} tensors)"

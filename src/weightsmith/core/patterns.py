@@ -1,0 +1,82 @@
+"""Name patterns: globs over whole dotted parts, a match covering all below it.
+
+`layers.1` matches `model.layers.1.weight`, and never `layers.10`. A pattern may start at any part of a name
+unless it begins with `^`. `*` and `?` stay within one part, and the part `**` stands for any number of parts.
+"""
+
+import difflib
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import islice
+from typing import TypeAlias
+
+from weightsmith.core.errors import InputError
+
+Patterns: TypeAlias = str | Iterable[str]
+
+_MOST_CANDIDATES = 20_000  # difflib is slow
+
+
+def as_patterns(patterns: Patterns | None) -> list[str]:
+    """One pattern, several, or none, as a list."""
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+
+
+@lru_cache(maxsize=256)
+def _compile(pattern: str) -> re.Pattern[str]:
+    """A regular expression for a name that has a dot added at each end."""
+
+    def translate(token: re.Match[str]) -> str:
+        text = token[0]
+        if text[0] == "[" and len(text) > 1:
+            return text.replace("[!", "[^.")
+        return {"*": "[^.]*", "?": "[^.]"}.get(text[0]) or re.escape(text)
+
+    parts = [
+        r"(?:[^.]*\.)*"
+        if part == "**"
+        else re.sub(r"\[!?[\w-]+\]|\*+|.", translate, part, flags=re.S) + r"\."
+        for part in pattern.removeprefix("^").removesuffix(".").split(".")
+    ]
+    try:
+        return re.compile(("^" if pattern.startswith("^") else "") + r"\." + "".join(parts))
+    except re.error as error:
+        raise InputError(f"The pattern {pattern!r} is not a valid glob: {error.msg}.") from None
+
+
+def matches(pattern: str, name: str) -> bool:
+    return _compile(pattern).search(f".{name}.") is not None
+
+
+def select(patterns: Patterns, names: Iterable[str]) -> set[str]:
+    """The names that any of the patterns matches. A pattern that matches nothing is an error."""
+    names = list(names)
+    chosen: set[str] = set()
+    for pattern in as_patterns(patterns):
+        found = {name for name in names if matches(pattern, name)}
+        if not found:
+            raise InputError(f"The pattern {pattern!r} matches no name.{suggest(pattern, names)}")
+        chosen |= found
+    return chosen
+
+
+def narrow(names: Iterable[str], include: Patterns | None, exclude: Patterns | None) -> list[str]:
+    """The names, in order, that `include` matches (all, if there is none) and `exclude` does not."""
+    names = list(names)
+    included = select(patterns, names) if (patterns := as_patterns(include)) else set(names)
+    kept = included - select(as_patterns(exclude), names)
+    return [name for name in names if name in kept]
+
+
+def suggest(wanted: str, names: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers names or runs of their parts near `wanted`."""
+    length = wanted.count(".") + 1
+    candidates: dict[str, None] = {}
+    for name in islice(names, _MOST_CANDIDATES):
+        parts = name.split(".")
+        for start in range(max(1, len(parts) - length + 1)):
+            candidates[".".join(parts[start : start + length])] = None
+    if near := difflib.get_close_matches(wanted, candidates, n=3, cutoff=0.5):
+        return f" Did you mean {' or '.join(map(repr, near))}?"
+    return f" Names here include {', '.join(map(repr, islice(candidates, 3)))}." if candidates else ""

@@ -1,0 +1,26 @@
+"""Progress of long work. Jobs announce it, and whoever runs them may show it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import TypeAlias
+
+Advance: TypeAlias = Callable[[int], None]
+Display: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
+
+_display: ContextVar[Display | None] = ContextVar("display", default=None)
+
+
+def progress(activity: str, total: int) -> AbstractContextManager[Advance]:
+    """Announce work of `total` units. The function that this yields takes the units just done."""
+    display = _display.get()
+    return display(activity, total) if display else nullcontext(lambda done: None)
+
+
+@contextmanager
+def shown_by(display: Display | None) -> Iterator[None]:
+    token = _display.set(display)
+    try:
+        yield
+    finally:
+        _display.reset(token)

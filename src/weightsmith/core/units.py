@@ -1,0 +1,17 @@
+"""Quantities as people read them."""
+
+
+def format_bytes(count: float) -> str:
+    """Decimal units, as disks and the Hub use."""
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(count) >= 0.9995 * size:
+            return f"{count / size:.{1 if abs(count) >= 10 * size else 2}f} {unit}"
+    return f"{count:.0f} B"
+
+
+def format_share(part: float, whole: float = 1) -> str:
+    return f"{part / whole:.1%}" if whole else "-"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

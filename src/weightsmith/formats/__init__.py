@@ -1,0 +1,1 @@
+"""Weight files to checkpoints and back. No format needs an extra."""

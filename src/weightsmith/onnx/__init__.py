@@ -1,0 +1,1 @@
+"""ONNX graphs: surgery, cost and running. Needs the `onnx` extra."""

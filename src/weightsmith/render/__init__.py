@@ -1,0 +1,1 @@
+"""Reports to the terminal and to JSON."""

@@ -1,0 +1,67 @@
+"""Reports, messages and progress in a terminal. Text from files is shown, never interpreted."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from weightsmith.core.progress import Advance
+from weightsmith.core.report import Report
+from weightsmith.render.view import Table, view_of
+
+_PIPED_WIDTH = 10_000  # a pipe or a log gets whole lines
+
+
+def printable(text: str) -> str:
+    """`text` with control characters, which could drive a terminal, written as escapes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def print_report(report: Report) -> None:
+    view = view_of(report)
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+    console.print(Text(printable(view.headline), "bold"), soft_wrap=True)
+    width = max((len(label) for label, _ in view.facts), default=0)
+    for label, value in view.facts:
+        line = Text.assemble((f"  {printable(label):{width}}  ", "dim"), printable(value))
+        console.print(line, soft_wrap=True)
+    for table in view.tables:
+        if table.rows:
+            _print_table(console, table)
+    for note in report.notes:
+        console.print(Text.assemble(("Note: ", "yellow"), printable(note)), soft_wrap=True)
+
+
+def print_error(message: str) -> None:
+    print("Error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+@contextmanager
+def progress_bar(activity: str, total: int) -> Iterator[Advance]:
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    with Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(printable(activity), total=total)
+        yield lambda done: bar.advance(task, done)
+
+
+def _print_table(console: Console, table: Table) -> None:
+    console.print()
+    if table.title:
+        console.print(Text(printable(table.title), "bold"), soft_wrap=True)
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
+    for index, column in enumerate(table.columns):
+        is_text = index < table.text_columns
+        title = Text(printable(column))
+        drawn.add_column(title, justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
+    shown = table.rows[: table.most_rows]
+    for row in shown:
+        drawn.add_row(*(Text(printable(cell)) for cell in row))
+    console.print(drawn)
+    if len(shown) < len(table.rows):
+        console.print(f"... and {len(table.rows) - len(shown):,} more; --json lists them all", style="dim")

@@ -1,0 +1,34 @@
+"""What people see of a report, before it is drawn for a terminal or a page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+
+from weightsmith.core.report import Report
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of plain text. The first `text_columns` are aligned left, and the rest, being numbers, right."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    title: str = ""
+    text_columns: int = 1
+    most_rows: int | None = None  # a terminal shows only this many, and says so
+
+
+@dataclass(frozen=True)
+class View:
+    """The outcome in one line, then labelled facts, then tables. The report's notes are added to it."""
+
+    headline: str
+    facts: Sequence[tuple[str, str]] = ()
+    tables: Sequence[Table] = ()
+
+
+def view_of(report: Report) -> View:
+    """A report from `jobs.VERB` is drawn by the function `view` in `render.views.VERB`."""
+    verb = type(report).__module__.split(".")[2]
+    view: View = import_module(f"weightsmith.render.views.{verb}").view(report)
+    return view

@@ -1,0 +1,1 @@
+"""Arrays to arrays: quantising, pruning and choosing steps, with no I/O."""

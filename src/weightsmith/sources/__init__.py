@@ -1,0 +1,1 @@
+"""Opens anything: finds the models in a file, a folder or an archive."""

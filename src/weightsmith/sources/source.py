@@ -1,0 +1,82 @@
+"""A source: a file, a folder or an archive, and the models in it."""
+
+import os
+import posixpath
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from weightsmith.core.errors import InputError
+from weightsmith.core.patterns import suggest
+from weightsmith.formats.model import Model
+from weightsmith.formats.registry import read_model
+from weightsmith.sources.discovery import find_models
+from weightsmith.storage.locations import Location, is_remote, locate
+from weightsmith.storage.tree import Tree
+
+
+@dataclass(frozen=True)
+class Source:
+    """A whole tree, or if `entry` is given, the one model whose main file that is."""
+
+    label: str  # as the user wrote it
+    name: str  # of the file or folder; for an archive, of the one that was packed
+    tree: Tree
+    entry: str | None
+    local: Path | None  # what the user named, if it is on this machine
+
+    @cached_property
+    def models(self) -> list[Model]:
+        return [read_model(self.tree, self.entry)] if self.entry else find_models(self.tree)
+
+    def paths(self) -> list[str]:
+        """Every file that travels with the source."""
+        return sorted(self.models[0].storages) if self.entry else self.tree.paths()
+
+    def local_files(self) -> tuple[Path, ...]:
+        """The local files and folders that a job must not replace."""
+        if self.local is None:
+            return ()
+        return (self.local, *filter(None, map(self.tree.local_path, self.paths())))
+
+    def beside(self, name: str) -> Path:
+        """Where an output goes by default: beside a local source, else in the working folder."""
+        if self.local is None:
+            return Path(name)
+        return (self.local if self.local.name not in ("", "..") else self.local.resolve()).with_name(name)
+
+    def model(self, member: str | None = None) -> Model:
+        """The one checkpoint here, or the one whose file or folder `member` names."""
+        if member is not None:
+            return self._member(member)
+        models = [model for model in self.models if model.checkpoint] or self.models
+        if not models:
+            raise InputError(f"{self.label} holds no weight file.")
+        if len(models) > 1:
+            raise InputError(
+                f"{self.label} holds several checkpoints. Pick one with --member: {_list(models)}."
+            )
+        return models[0]
+
+    def _member(self, member: str) -> Model:
+        path = posixpath.normpath(member.replace("\\", "/"))
+        if self.tree.has(path) and path in self.paths():
+            return read_model(self.tree, path)
+        inside = [model for model in self.models if model.path.startswith(f"{path}/") and model.checkpoint]
+        if len(inside) == 1:
+            return inside[0]
+        hint = f" Its checkpoints are: {_list(self.models)}." if self.models else suggest(path, self.paths())
+        raise InputError(f"{self.label} has no single checkpoint at {member!r}.{hint}")
+
+
+def open_source(location: Location) -> Source:
+    tree, entry = locate(location)
+    label = os.fspath(location)
+    local = None if is_remote(location) else Path(location).expanduser()
+    name = entry or (Path(os.path.abspath(local)).name if local else posixpath.basename(tree.label))
+    return Source(label, name, tree, entry, local)
+
+
+def _list(models: list[Model], most: int = 12) -> str:
+    more = f" and {len(models) - most} more" if len(models) > most else ""
+    return ", ".join(model.path for model in models[:most]) + more

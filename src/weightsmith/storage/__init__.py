@@ -1,0 +1,1 @@
+"""Paths and URLs in, atomic outputs out."""

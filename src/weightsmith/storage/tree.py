@@ -1,0 +1,55 @@
+"""A folder of files, wherever it lies."""
+
+import posixpath
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from weightsmith.core.blob import Blob
+from weightsmith.core.errors import InputError
+
+
+class Tree(ABC):
+    """Read-only files under relative POSIX paths. `label` names the folder in messages."""
+
+    label: str
+
+    @abstractmethod
+    def paths(self) -> list[str]:
+        """Every file, at any depth, sorted."""
+
+    @abstractmethod
+    def has(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def blob(self, path: str) -> Blob: ...
+
+    def empty_folders(self) -> list[str]:
+        return []
+
+    def local_path(self, path: str) -> Path | None:
+        """Where the file lies on this machine, if it does."""
+        return None
+
+    def leads_outside(self, path: str, folder: str) -> bool:
+        """Whether links take `path` out of `folder`."""
+        return False
+
+    def sibling(self, referrer: str, name: str) -> str:
+        """The path of a file that the file `referrer` names. It must exist, within that file's folder."""
+        folder = posixpath.dirname(referrer)
+        label = self.blob(referrer).label
+        relative = posixpath.normpath(name.replace("\\", "/"))
+        path = posixpath.join(folder, relative)
+        if not is_safe_path(relative) or self.leads_outside(path, folder):
+            raise InputError(
+                f"{label} refers to {name!r}, which is outside its folder. A model's files must lie with it."
+            )
+        if not self.has(path):
+            raise InputError(f"{label} needs the file {name!r}, which is missing. Put it in the same folder.")
+        return path
+
+
+def is_safe_path(path: str) -> bool:
+    """Whether `path` is relative and stays below the folder that it is joined to, on this system."""
+    parts = path.split("/")
+    return "\0" not in path and all(part not in ("", ".", "..") and Path(part).name == part for part in parts)

@@ -1,0 +1,1 @@
+"""Live torch modules. Needs the `torch` extra."""
