@@ -49,7 +49,7 @@ class Tensor(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Array:
-        """Elements `start` to `stop`, flat. The range must lie inside, and the result is not to be changed."""
+        """Elements `start` to `stop`, flat. The range must lie inside. Do not write to the result."""
 
     @property
     def ndim(self) -> int:

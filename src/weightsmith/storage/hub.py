@@ -31,7 +31,7 @@ class HubTree(Tree):
         self._blobs: dict[str, Blob] = {}
 
     def copies(self) -> list[str]:
-        """Files that `paths` leaves out: weights in other formats, where the folder has a safetensors model."""
+        """What `paths` leaves out: the weights in other formats, where there is a safetensors model."""
         if not any(name in self._files for name in ("model.safetensors", "model.safetensors.index.json")):
             return []
         folders = {posixpath.dirname(file) for file in self._files if file.endswith(".safetensors")}
