@@ -1,0 +1,55 @@
+"""Running a model in a way that leaves no trace on it."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from weightsmith.torch.live import storage_of
+
+
+@contextmanager
+def sandboxed(model: nn.Module) -> Iterator[None]:
+    """On leaving, the model's tensors, attributes and hooks, and torch's random state, are as they were."""
+    gpus = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(devices=gpus))
+        for module in model.modules():
+            _lend_state(module, undo)
+        undo.enter_context(_WeightGuard(model, undo))
+        yield
+
+
+def _lend_state(module: nn.Module, undo: ExitStack) -> None:
+    """Give the module copies of its buffers and containers, its tables of hooks among them."""
+    state = vars(module)
+    undo.callback(state.update, dict(state))
+    undo.callback(state.clear)
+    state.update({key: copy.copy(v) for key, v in state.items() if isinstance(v, dict | list | set)})
+    for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+        undo.callback(module._buffers.__setitem__, name, buffer)  # a scripted module's table was not copied
+        module._buffers[name] = buffer.clone()
+
+
+class _WeightGuard(TorchDispatchMode):
+    """Copies a weight only if it is about to be written to, as by an Embedding with `max_norm`."""
+
+    def __init__(self, model: nn.Module, undo: ExitStack) -> None:
+        super().__init__()
+        self._untouched = {storage_of(parameter) for parameter in model.parameters()} - {None}
+        self._undo = undo
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for index, argument in enumerate(func._schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                target = args[index] if index < len(args) else kwargs.get(argument.name)
+                if isinstance(target, torch.Tensor) and storage_of(target) in self._untouched:
+                    self._untouched.remove(storage_of(target))
+                    storage = target.untyped_storage()
+                    self._undo.callback(storage.copy_, storage.clone())
+        return func(*args, **kwargs)
