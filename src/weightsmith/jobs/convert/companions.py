@@ -20,7 +20,7 @@ _WEIGHT_SUFFIXES = (
 
 
 def companions_of(source: Source, model: Model, dtype: DType | None, notes: list[str]) -> Files:
-    """The files in and below the model's folder, but for hidden ones and other weights, which would be stale."""
+    """The files in and below the model's folder, but for hidden ones and other weights."""
     prefix = posixpath.join(posixpath.dirname(model.path), "")
     others = {
         path.removeprefix(prefix): source.tree.blob(path)
@@ -40,7 +40,7 @@ def companions_of(source: Source, model: Model, dtype: DType | None, notes: list
 
 
 def _config_with_dtype(blob: Blob, dtype: DType) -> bytes | None:
-    """transformers casts the weights to the dtype that this file gives. None if there is nothing to change."""
+    """transformers casts the weights to the dtype that this file gives. None if it needs no change."""
     if bits_of(dtype) < 16 or blob.size > MAX_HEADER_BYTES:  # it cannot build a model in 8-bit floats
         return None
     changed = False

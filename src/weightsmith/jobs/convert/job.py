@@ -95,7 +95,7 @@ def convert(
     if destination.format.name == "cpm":
         target = _cpm_target(target)
     recast = [n for n, t in tensors.items() if target is not None and is_float(t.dtype) and t.dtype != target]
-    if target is not None:
+    if target is not None and destination.format.name != "cpm":  # its writer casts, and has its own remedy
         checkpoint = _with_casts(checkpoint, recast, target)
     notes += _losses(checkpoint, destination.format.name)
     companions = companions_of(source, model, target, notes) if destination.is_folder else {}

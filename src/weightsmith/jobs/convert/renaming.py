@@ -39,8 +39,8 @@ def apply_rules(rules: Rules, tensors: Tensors) -> tuple[Tensors, list[str]]:
     uses = _match(rules, kept)
     if missing := _some(_missing(rules.rules, uses, kept)):
         raise InputError(
-            f"the rules in {rules.label} need {missing}, which the checkpoint lacks. If the model has no such "
-            "tensor, give its rule `optional = true`."
+            f"the rules in {rules.label} need {missing}, which the checkpoint lacks. If the model has no "
+            "such tensor, give its rule `optional = true`."
         )
     renamed: Tensors = {}
     origins: dict[str, str] = {}

@@ -1,0 +1,46 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+import weightsmith
+from weightsmith.cli.options import Exclude, Include, Json, Member, Quiet, Threads
+from weightsmith.cli.running import run
+
+
+def compare(
+    a: Annotated[str, Argument(metavar="A", help="The reference: any source, in any format.")],
+    b: Annotated[str, Argument(metavar="B", help="The source to compare with it.")],
+    atol: Annotated[
+        float | None,
+        Option(metavar="X", help="Exit with status 3 if an error passes this, or B lacks a tensor of A."),
+    ] = None,
+    inputs: Annotated[
+        str | None,
+        Option(metavar="X.npz", help="Run two ONNX models on these samples. --atol then checks the outputs."),
+    ] = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    member: Member = None,
+    member_b: Annotated[
+        str | None, Option(metavar="PATH", help="Which checkpoint of B to use, if not the same as of A.")
+    ] = None,
+    json: Json = False,
+    quiet: Quiet = False,
+    threads: Threads = None,
+) -> None:
+    """Show how two checkpoints differ in names, values and outputs."""
+    run(
+        lambda: weightsmith.compare(
+            a,
+            b,
+            atol=atol,
+            inputs=inputs,
+            include=include,
+            exclude=exclude,
+            member=member,
+            member_b=member_b,
+            threads=threads,
+        ),
+        json=json,
+        quiet=quiet,
+    )

@@ -1,0 +1,63 @@
+from weightsmith.core.units import format_share, plural
+from weightsmith.jobs.compare import CompareReport, OutputDifference, TensorDifference
+from weightsmith.render.view import Table, View
+
+_MOST_ROWS = 40
+
+
+def view(report: CompareReport) -> View:
+    changed = sorted(
+        (each for each in report.tensors if each.differing), key=lambda each: -each.max_abs_error
+    )
+    counts = {
+        "equal": len(report.tensors) - len(changed),
+        "different": len(changed),
+        "of another shape": len(report.reshaped),
+        "missing from B": len(report.missing),
+        "added in B": len(report.added),
+        "of another dtype": sum(each.dtype_a != each.dtype_b for each in report.tensors),
+    }
+    facts = [
+        ("A", report.a),
+        ("B", report.b),
+        ("Tensors", ", ".join(f"{count:,} {what}" for what, count in counts.items() if count) or "none"),
+    ]
+    if changed:
+        facts.append(("Error", f"{report.max_abs_error:.3g} at most, {report.relative_error:.3g} relative"))
+    if run := report.run:
+        times = f"{1e3 * run.seconds_a:,.2f} ms for A, {1e3 * run.seconds_b:,.2f} ms for B"
+        facts.append(("Time", f"{times}, over {plural(run.samples, 'sample')}"))
+    outputs = [_output_row(output) for output in run.outputs] if run else []
+    errors = [_tensor_row(each) for each in changed]
+    shapes = [[each.name, str(each.shape_a), str(each.shape_b)] for each in report.reshaped]
+    tables = [
+        Table(["Output", "Max error", "Relative", "KL", "Same top 1"], outputs),
+        Table(["Tensor", "Dtype", "Max error", "RMS error", "Relative", "Differ"], errors, "", 2, _MOST_ROWS),
+        Table(["Another shape", "In A", "In B"], shapes, "", 3, _MOST_ROWS),
+        Table(["Missing from B"], [[name] for name in report.missing], most_rows=_MOST_ROWS),
+        Table(["Added in B"], [[name] for name in report.added], most_rows=_MOST_ROWS),
+    ]
+    return View(_headline(report), facts, tables)
+
+
+def _headline(report: CompareReport) -> str:
+    if report.passed is None:
+        return "The tensors are identical" if report.identical else "The tensors differ"
+    subject = "output" if report.run else "tensor"
+    if report.passed:
+        return f"Passed: B has every {subject} of A within {report.atol:g}"
+    return f"Failed: B does not have every {subject} of A within {report.atol:g}"
+
+
+def _tensor_row(tensor: TensorDifference) -> list[str]:
+    dtype = tensor.dtype_a if tensor.dtype_a == tensor.dtype_b else f"{tensor.dtype_a} to {tensor.dtype_b}"
+    errors = (f"{error:.3g}" for error in (tensor.max_abs_error, tensor.rms_error, tensor.relative_error))
+    return [tensor.name, dtype, *errors, format_share(tensor.differing, tensor.values)]
+
+
+def _output_row(output: OutputDifference) -> list[str]:
+    figures = (
+        "-" if x is None else f"{x:.3g}" for x in (output.max_abs_error, output.relative_error, output.kl)
+    )
+    agreement = "-" if output.top1_agreement is None else format_share(output.top1_agreement)
+    return [f"{output.name}: {output.problem}" if output.problem else output.name, *figures, agreement]
