@@ -1,0 +1,76 @@
+"""Finding one's way in a ModelProto: its nodes and tensors at any depth, and their attributes."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def operator_of(node: onnx.NodeProto) -> str:
+    """A standard operator's name, or `domain::name`, so that a custom namesake is never taken for it."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
+
+
+def name_of(node: onnx.NodeProto) -> str:
+    """What to call a node in a report. Many exporters name only the outputs."""
+    return node.name or next(iter(node.output), node.op_type)
+
+
+def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
+    found = (onnx.helper.get_attribute_value(each) for each in node.attribute if each.name == name)
+    return next(found, default)
+
+
+def input_at(node: onnx.NodeProto, position: int) -> str:
+    """The name of an input, which is empty if an optional one is not given."""
+    return node.input[position] if position < len(node.input) else ""
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for each in node.attribute:
+        if each.HasField("g"):
+            yield each.g
+        yield from each.graphs
+
+
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those in their subgraphs at any depth."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested_nodes(graph.node)
+
+
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and every name that its subgraphs read, since they may reach outside for one."""
+    names = list(node.input)
+    for graph in subgraphs(node):
+        names += [output.name for output in graph.output]
+        for inner in graph.node:
+            names += names_read(inner)
+    return [name for name in names if name]
+
+
+def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every tensor in initializers and attributes, through subgraphs and functions."""
+    nodes = list(nested_nodes([*model.graph.node, *(node for each in model.functions for node in each.node)]))
+    sparse: list[onnx.SparseTensorProto] = []
+    for graph in (model.graph, *(graph for node in nodes for graph in subgraphs(node))):
+        yield from graph.initializer
+        sparse += graph.sparse_initializer
+    for each in (each for node in nodes for each in node.attribute):
+        yield from [each.t] if each.HasField("t") else each.tensors
+        sparse += [each.sparse_tensor] if each.HasField("sparse_tensor") else each.sparse_tensors
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+
+
+def constant_tensors(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    """The graph's own initializers and Constant tensors, by the names that nodes know them by."""
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if operator_of(node) == "Constant" and node.output and (value := attribute(node, "value")):
+            tensors[node.output[0]] = value
+    return tensors
