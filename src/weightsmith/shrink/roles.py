@@ -64,9 +64,12 @@ def role_of(name: str, tensor: Tensor) -> Role:
     return Role.EMBEDDING if tensor.ndim <= 3 and _EMBEDDING.fullmatch(owner) else Role.WEIGHT
 
 
-def input_axis_of(name: str, tensor: Tensor) -> int:
-    """The axis that a weight's operator sums over. Without the format's word, torch's layout is assumed."""
-    if tensor.usage.input_axis is not None:
+def input_axis_of(name: str, tensor: Tensor) -> int | None:
+    """The axis that a weight's operator sums over. Without the format's word, torch's layout is assumed.
+
+    None if the format knows the operators and yet can name no one axis.
+    """
+    if tensor.usage.input_axis is not None or tensor.usage.operators:
         return tensor.usage.input_axis
     if tensor.ndim < 2:
         return 0

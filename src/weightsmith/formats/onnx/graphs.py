@@ -52,7 +52,7 @@ class Graph:
 
 
 class Outline:
-    """`constants` has each constant with its graph, in file order. The main graph is the first of `graphs`."""
+    """`constants` has each constant with its graph, in file order. `graphs` starts with the main one."""
 
     def __init__(self, wire: Wire, reader: ConstantReader) -> None:
         self.graphs: list[Graph] = []

@@ -1,0 +1,93 @@
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+import weightsmith
+from weightsmith.cli.options import Also, Dst, Exclude, Force, Include, Json, Member, Quiet, Threads
+from weightsmith.cli.running import run
+
+if TYPE_CHECKING:
+    from weightsmith.core.report import Report
+
+_DEFAULT_PERCENT = 0.05
+
+
+def prune(
+    src: Annotated[
+        str | None,
+        Argument(metavar="SRC", help="A weight file, shard index, model folder, archive or hf://owner/repo."),
+    ] = None,
+    dst: Dst = None,
+    sparsity: Annotated[
+        float | None, Option(metavar="F", help="The share to prune, as a fraction such as 0.3.")
+    ] = None,
+    scope: Annotated[
+        str, Option(metavar="global|tensor", help="One threshold for the model, or one for each tensor.")
+    ] = "global",
+    pattern: Annotated[
+        str | None, Option(metavar="N:M", help="Keep the N largest of each M along the input axis.")
+    ] = None,
+    channels: Annotated[
+        bool, Option("--channels", help="Remove whole channels, making an ONNX model smaller and faster.")
+    ] = False,
+    ops: Annotated[
+        list[str] | None,
+        Option(metavar="OP,OP", help="ONNX operators to prune. By default Conv,ConvTranspose,Gemm,MatMul."),
+    ] = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    also: Also = None,
+    member: Member = None,
+    target_dir: Annotated[
+        str | None,
+        Option("--target_dir", metavar="DIR", help="Prune the Conv weights of every ONNX model under DIR."),
+    ] = None,
+    pruned_saved_dir: Annotated[
+        str | None,
+        Option("--pruned_saved_dir", metavar="DIR", help="With --target_dir: write NAME_pruned.onnx here."),
+    ] = None,
+    percent: Annotated[
+        float | None,
+        Option(metavar="F", help="As --sparsity: a fraction. With --target_dir, 0.05 by default."),
+    ] = None,
+    force: Force = False,
+    json: Json = False,
+    quiet: Quiet = False,
+    threads: Threads = None,
+) -> None:
+    """Zero a model's smallest weights, or remove whole channels from an ONNX model."""
+    if percent is not None and sparsity is not None:
+        raise BadParameter("--percent is another name for --sparsity. Give one.")
+    shared: dict[str, Any] = {
+        "sparsity": sparsity if percent is None else percent,
+        "scope": scope,
+        "pattern": pattern,
+        "channels": channels,
+        "ops": ops,
+        "include": include,
+        "exclude": exclude,
+        "also": also,
+        "force": force,
+        "threads": threads,
+    }
+    if target_dir is not None:
+        if (src, dst, member) != (None, None, None):
+            raise BadParameter("--target_dir takes the place of SRC, -o and --member.")
+        run(lambda: _prune_folder(target_dir, pruned_saved_dir, shared), json=json, quiet=quiet)
+    elif pruned_saved_dir is not None:
+        raise BadParameter("--pruned_saved_dir goes with --target_dir. For one model, use -o.")
+    elif src is None:
+        raise BadParameter("give a model as SRC, or a folder of ONNX models with --target_dir.")
+    else:
+        run(lambda: weightsmith.prune(src, dst, member=member, **shared), json=json, quiet=quiet)
+
+
+def _prune_folder(folder: str, out_dir: str | None, flags: dict[str, Any]) -> "Report":
+    """With the defaults of the script whose flags these are."""
+    from weightsmith.jobs.prune import check_options, prune_folder
+
+    if flags["sparsity"] is None and flags["pattern"] is None:
+        flags["sparsity"] = _DEFAULT_PERCENT
+    if not flags["ops"] and not flags["channels"]:
+        flags["ops"] = "Conv"
+    return prune_folder(folder, out_dir, check_options(**flags))
