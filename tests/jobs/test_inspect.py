@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import save_file
+from torch import nn
+
+import weightsmith as ws
+from tests.jobs.matmul_graph import save_matmul
+
+
+def test_totals_count_a_tie_once(tmp_path):
+    model = nn.Sequential(nn.Embedding(10, 4), nn.LayerNorm(4).half(), nn.Linear(4, 10, bias=False))
+    model[2].weight = model[0].weight
+    torch.save(model.state_dict(), tmp_path / "m.pt")
+    report = ws.inspect(tmp_path / "m.pt")
+    assert report.parameters == sum(each.numel() for each in model.parameters())
+    assert [(each.dtype, each.bytes) for each in report.dtypes] == [("float32", 160), ("float16", 16)]
+    assert (report.tensor_bytes, report.file_bytes) == (176, (tmp_path / "m.pt").stat().st_size)
+    assert report.tensors[-1].tied_to == "0.weight"
+
+
+def test_layers_fold_only_with_those_built_alike(cli, tmp_path):
+    arrays = {f"layers.{n}.fc.weight": np.zeros((3, 5 if n == 7 else 2), np.int8) for n in range(12)}
+    save_file(arrays, tmp_path / "m.safetensors")
+    lines = [
+        " ".join(line.split()) for line in cli("inspect", tmp_path / "m.safetensors").stdout.splitlines()
+    ]
+    assert "├ [0-6, 8-11].fc.weight int8 [3, 2] 66 66 B" in lines
+    assert "└ 7.fc.weight int8 [3, 5] 15 15 B" in lines
+
+
+def test_stats_are_of_the_finite_values_and_count_the_others(cli, tmp_path):
+    finite = np.append(np.linspace(1e6, 1e6 + 1, 200_000), [0, -0.0])
+    arrays = {
+        "w": np.append(finite, [np.nan, np.inf, -np.inf]),
+        "huge": np.array([1.5e308, -1.5e308]),
+        "ids": np.array([2**62 + 1]),
+        "nan": np.array([np.nan]),
+    }
+    save_file(arrays, tmp_path / "m.safetensors")
+    report = cli("inspect", tmp_path / "m.safetensors", "--stats", "--json").json
+    stats = {each["name"]: each["stats"] for each in report["tensors"]}
+    moments = {"min": 0, "max": 1e6 + 1, "mean": finite.mean(), "std": finite.std()}
+    assert stats["w"] == pytest.approx({**moments, "zeros": 2, "nans": 1, "infinities": 2}, rel=1e-9)
+    assert (stats["huge"]["std"], stats["ids"]["max"], stats["nan"]["mean"]) == (1.5e308, 2**62 + 1, None)
+    assert (
+        "NaN or infinity occurs in 2 tensors" in cli("inspect", tmp_path / "m.safetensors", "--stats").stdout
+    )
+
+
+@pytest.mark.parametrize("names", [[], [""], ["a", "a.b"], ["." * 5000], ["\x1b[2J[bold]"], ["9" * 5000]])
+def test_odd_names_are_shown_safely(cli, tmp_path, names):
+    save_file({name: np.zeros(1) for name in names}, tmp_path / "m.safetensors")
+    outcome = cli("inspect", tmp_path / "m.safetensors", "--stats")
+    assert outcome.status == 0
+    assert "\x1b" not in outcome.stdout
+
+
+def test_an_onnx_model_gives_its_cost_by_layer(cli, tmp_path):
+    path = save_matmul(tmp_path / "m.onnx", np.ones((3, 5)))
+    report = ws.inspect(path)
+    assert (report.macs, [(layer.name, layer.macs) for layer in report.layers]) == (15, [("fc", 15)])
+    assert "15 multiply-accumulates" in cli("inspect", path).stdout
+
+
+def test_without_the_onnx_extra_the_cost_is_a_note(tmp_path, monkeypatch):
+    monkeypatch.setattr("weightsmith.core.extras.find_spec", lambda module: None)
+    report = ws.inspect(save_matmul(tmp_path / "m.onnx", np.ones((3, 5))))
+    assert (report.parameters, report.macs) == (15, None)
+    assert "pip install" in report.notes[0]
