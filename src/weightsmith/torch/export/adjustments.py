@@ -1,0 +1,93 @@
+"""Stand-ins, used only while tracing, for code that would freeze a size into the graph.
+
+The check runs the model without them, so a stand-in that differs from the original fails the export.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of an instance or a Python module for the length of the block."""
+    attributes = vars(owner)
+    original = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(original)
+
+
+@contextmanager
+def traceable(model: torch.nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(_TraceableCalls())
+        for module in model.modules():
+            kind = type(module)
+            if kind.__module__.startswith("transformers.") and kind.__name__ in _SWIN_PADDING:
+                stand_in = partial(_SWIN_PADDING[kind.__name__], module)
+                stack.enter_context(replaced(module, "maybe_pad", stand_in))
+        yield
+
+
+class _TraceableCalls(TorchFunctionMode):
+    """While tracing, a size is a tensor with no axes. These calls would read it as a constant."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.as_tensor, torch.tensor) and len(args) == 1 and _lists_tensors(args[0]):
+            return _stacked(args[0]).to(dtype=kwargs.get("dtype"), device=kwargs.get("device"))
+        if func is torch.linspace and len(args) == 3 and isinstance(args[2], torch.Tensor):
+            start, end, steps = args
+            line = start + torch.arange(steps) * ((end - start) / (steps - 1).clamp(min=1))
+            return line.to(dtype=kwargs.get("dtype"), device=kwargs.get("device"))
+        if func is torch.special.logit:  # the exporter knows it only by its other name
+            func = torch.logit
+        return func(*args, **kwargs)
+
+
+def _lists_tensors(data: object) -> bool:
+    return isinstance(data, list | tuple) and any(
+        isinstance(item, torch.Tensor) or _lists_tensors(item) for item in data
+    )
+
+
+def _stacked(data: Any) -> torch.Tensor:
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(item) for item in data])
+    return data.reshape(()) if isinstance(data, torch.Tensor) else torch.tensor(data)
+
+
+# Swin pads and crops only if a size calls for it, and a trace keeps just the branch that it took.
+# These always pad, by nothing if need be.
+
+
+def _pad_patches(module: Any, image: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    rows, columns = module.patch_size
+    return pad(image, (0, (columns - width % columns) % columns, 0, (rows - height % rows) % rows))
+
+
+def _pad_pairs(module: Any, features: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    return pad(features, (0, 0, 0, width % 2, 0, height % 2))
+
+
+def _pad_windows(module: Any, *arguments: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
+    padded, amounts = type(module).maybe_pad(module, *arguments)
+    return padded, (1,) * len(amounts)  # read only to decide whether to crop
+
+
+_SWIN_PADDING: dict[str, Callable[..., Any]] = {
+    "SwinPatchEmbeddings": _pad_patches,
+    "SwinPatchMerging": _pad_pairs,
+    "SwinLayer": _pad_windows,
+}

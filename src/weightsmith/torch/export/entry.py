@@ -1,0 +1,78 @@
+"""The two ways in: a live module, or the place where a trained one is kept."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from weightsmith.core.errors import UsageError
+from weightsmith.sources.source import Source
+from weightsmith.storage.locations import Location
+from weightsmith.storage.outputs import Output
+from weightsmith.torch.export.examples import Dynamic, recipe_from_example
+from weightsmith.torch.export.grounding_dino.interface import grounding_dino_recipe, is_grounding_dino
+from weightsmith.torch.export.pipeline import Settings, export_recipe
+from weightsmith.torch.export.recipe import Recipe
+from weightsmith.torch.export.report import ExportReport
+from weightsmith.torch.export.signatures import recipe_from_signature
+
+
+def export_onnx(
+    model: torch.nn.Module,
+    inputs: object,
+    path: Location,
+    *,
+    dynamic: Dynamic = True,
+    target: str = "portable",
+    opset: int = 17,
+    simplify: bool = False,
+    atol: float = 1e-3,
+    force: bool = False,
+    threads: int | None = None,
+) -> ExportReport:
+    """Write `model` as ONNX, once onnxruntime has matched it at several shapes. The model is left as it was.
+
+    `inputs` is a tensor, a tuple of arguments or a dict of keyword arguments; a transformers model may take
+    None. Batch, sequence and image axes are dynamic where the model allows. `dynamic=False` fixes them all,
+    and `dynamic={"x": {0: "batch"}}` names exactly those that vary.
+
+    Raises CheckError, and writes nothing, if an output is off by more than `atol`.
+    """
+    settings = Settings(target=target, opset=opset, simplify=simplify, atol=atol, threads=threads)
+    output = Output(Path(path).expanduser(), force)
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"export_onnx takes a torch.nn.Module, not a {type(model).__name__}.")
+    if inputs is not None and not is_grounding_dino(model):
+        return export_recipe(recipe_from_example(model, inputs, dynamic), output, settings)
+    if dynamic is not True or not hasattr(model, "main_input_name"):
+        raise UsageError(
+            "Only a transformers model with dynamic=True can do without example inputs, and GroundingDINO "
+            "always does. To fix its shapes, use weightsmith.export(folder, shape=...)."
+        )
+    recipe = _recipe(type(model).__name__, model, settings)
+    if inputs is not None:
+        recipe = replace(recipe, notes=["GroundingDINO has six inputs of its own: the example was not used."])
+    return export_recipe(recipe, output, settings)
+
+
+def export_pretrained(
+    source: Source,
+    output: Output,
+    settings: Settings,
+    *,
+    shapes: Mapping[str, Sequence[int]],
+    trust_remote_code: bool,
+) -> ExportReport:
+    """Export a transformers folder, an `hf://` address, or a GroundingDINO checkpoint of the authors'."""
+    from weightsmith.torch.export.pretrained import load_pretrained  # imports transformers
+
+    loaded = load_pretrained(source, trust_remote_code)
+    recipe = _recipe(source.label, loaded.model, settings).with_shapes(shapes)
+    return export_recipe(replace(recipe, unloaded=loaded.missing, notes=loaded.notes), output, settings)
+
+
+def _recipe(label: str, model: torch.nn.Module, settings: Settings) -> Recipe:
+    if is_grounding_dino(model):
+        return grounding_dino_recipe(label, model, settings.target, settings.opset)
+    return recipe_from_signature(label, model)

@@ -1,0 +1,1 @@
+"""GroundingDINO: its six-input interface, its deformable attention, and its authors' checkpoints."""

@@ -1,0 +1,52 @@
+"""Filling a transformers model with weights, and accounting for every one of them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.utils import logging
+
+from weightsmith.core.errors import InputError
+from weightsmith.torch.export.failures import explained, some_of
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    missing: frozenset[str]  # weights that the checkpoint lacks, and so are random
+    notes: list[str]
+
+
+def load_weights(label: str, kind: Any, place: str | None, **options: Any) -> Loaded:
+    """`kind.from_pretrained`, in float32 and with attention written out in plain operators."""
+    with quietly(), explained(f"{label} cannot be loaded", "Check that it holds a whole transformers model."):
+        model, found = kind.from_pretrained(
+            place,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            ignore_mismatched_sizes=True,  # to name them here
+            output_loading_info=True,
+            **options,
+        )
+    if misshapen := sorted(name for name, *_ in found["mismatched_keys"]):
+        raise InputError(f"{label} has weights whose shapes do not fit the model: {some_of(misshapen)}.")
+    # A frozen BatchNorm has no place for its count of batches, which is no weight.
+    left_over = sorted(name for name in found["unexpected_keys"] if not name.endswith(".num_batches_tracked"))
+    notes = [f"The model has no place for these weights: {some_of(left_over)}."] if left_over else []
+    return Loaded(model, frozenset(found["missing_keys"]), notes)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back transformers' own bars and tables: the report says what they would."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,162 @@
+"""From a recipe to a file: run the trials, trace, check, and only then write."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from weightsmith.core.errors import InputError, UsageError
+from weightsmith.core.extras import require_extra
+from weightsmith.core.parallel import thread_count
+from weightsmith.core.progress import progress
+from weightsmith.onnx.files import write_graph
+from weightsmith.storage.local import FileBlob
+from weightsmith.storage.outputs import Output
+from weightsmith.torch.export.bodies import attach_bodies, detach_bodies
+from weightsmith.torch.export.checking import check_graph
+from weightsmith.torch.export.failures import explained, some_of
+from weightsmith.torch.export.grounding_dino.attention import TARGETS
+from weightsmith.torch.export.operators import Call, Operator, recording
+from weightsmith.torch.export.recipe import Recipe
+from weightsmith.torch.export.report import Check, ExportReport, Port
+from weightsmith.torch.export.tracing import OPSETS, trace
+from weightsmith.torch.export.trials import Trial, run_trials
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Making one refuses bad options, so do that before the work."""
+
+    target: str
+    opset: int
+    simplify: bool
+    atol: float
+    threads: int | None
+
+    def __post_init__(self) -> None:
+        if self.target not in TARGETS:
+            raise UsageError(f"There is no target {self.target!r}. Choose from: {', '.join(TARGETS)}.")
+        if self.opset not in OPSETS:
+            raise UsageError(f"The opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {self.opset}.")
+        if not 0 <= self.atol < math.inf:
+            raise UsageError(f"The tolerance must be a finite number, 0 or more, not {self.atol}.")
+        thread_count(self.threads)
+        if self.simplify:
+            require_extra("onnx", "Simplifying", "onnxslim")
+
+
+def export_recipe(recipe: Recipe, output: Output, settings: Settings) -> ExportReport:
+    started = time.perf_counter()
+    with output.staging() as scratch, _evaluating(recipe.model, settings.threads):
+        with progress("Tracing", 2) as advance:
+            recipe, trials = run_trials(recipe)
+            advance(1)
+            model, operators = _build(recipe, trials, settings, scratch)
+            advance(1)
+        checks = check_graph(
+            model, recipe, trials, atol=settings.atol, threads=settings.threads, scratch=scratch
+        )
+    plugins = {operator for operator in operators if not operator.has_body}
+    detach_bodies(model, plugins)
+    with output.staging() as scratch:
+        files = write_graph(model, scratch / output.path.name)
+        size = output.write_beside({file.name: FileBlob(file).chunks() for file in files})
+    return ExportReport(
+        source=recipe.label,
+        output=str(output.path),
+        output_bytes=size,
+        target=settings.target,
+        opset=settings.opset,
+        nodes=len(model.graph.node),
+        custom_nodes=dict(Counter(operator.name for operator in operators)),
+        inputs=[_port(value) for value in model.graph.input],
+        outputs=[_port(value) for value in model.graph.output],
+        checks=checks,
+        max_error=max(error for check in checks for error in check.errors.values()),
+        passed=True,
+        seconds=time.perf_counter() - started,
+        notes=[*recipe.notes, *_notes(recipe, checks, plugins, settings.target)],
+    )
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module, threads: int | None) -> Iterator[None]:
+    """Evaluation mode, after which each module has the mode that it had, and torch its threads."""
+    modes = [(module, module.training) for module in model.modules()]
+    usual_threads = torch.get_num_threads()
+    try:
+        model.eval()
+        torch.set_num_threads(threads or usual_threads)
+        with torch.no_grad():
+            yield
+    finally:
+        torch.set_num_threads(usual_threads)
+        for module, training in modes:
+            module.training = training
+
+
+def _build(
+    recipe: Recipe, trials: list[Trial], settings: Settings, scratch: Path
+) -> tuple[onnx.ModelProto, list[Operator]]:
+    calls: list[Call] = []
+    with recording(calls):
+        traced = trace(
+            recipe.label,
+            recipe.model,
+            recipe.traced or recipe.call,
+            inputs=trials[0].inputs,
+            axes=recipe.axes,
+            outputs=list(trials[0].outputs),
+            opset=settings.opset,
+            scratch=scratch,
+        )
+    if random := sorted(recipe.unloaded.intersection(traced.graph.initializers)):
+        raise InputError(f"{recipe.label} lacks weights that the model needs: {some_of(random)}.")
+    for value, name in zip(traced.graph.outputs, trials[0].outputs, strict=True):
+        value.shape = ir.Shape(_output_axes(name, recipe, trials))
+    model = ir.to_proto(traced)
+    if settings.simplify:
+        import onnxslim
+
+        with explained(f"onnxslim cannot simplify {recipe.label}", "Export it without simplifying."):
+            model = onnxslim.slim(model)
+    return model, attach_bodies(model, calls, settings.opset, scratch)
+
+
+def _output_axes(name: str, recipe: Recipe, trials: list[Trial]) -> Iterator[int | str]:
+    """Each axis as the trials saw it: fixed, following an input's axis, or varying in its own way."""
+    following = {tuple(trial.sizes[axis] for trial in trials): axis for axis in recipe.sizes}
+    shapes = [trial.outputs.get(name, trials[0].outputs[name]).shape for trial in trials]
+    for index, size in enumerate(shapes[0]):
+        seen = tuple(shape[index] if index < len(shape) else 0 for shape in shapes)
+        yield size if set(seen) == {size} else following.get(seen, f"{name}_{index}")
+
+
+def _port(value: onnx.ValueInfoProto) -> Port:
+    tensor = value.type.tensor_type
+    return Port(
+        name=value.name,
+        dtype=onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name,
+        shape=[axis.dim_param or axis.dim_value for axis in tensor.shape.dim],
+    )
+
+
+def _notes(recipe: Recipe, checks: list[Check], plugins: set[Operator], target: str) -> Iterator[str]:
+    if unused := [name for name in recipe.axes if name not in checks[0].shapes]:
+        yield f"No output depends on these inputs, so the graph does not take them: {some_of(unused)}."
+    if reordered := sum(check.reordered for check in checks):
+        yield (
+            f"onnxruntime ranked tied candidates differently at {reordered} places of a TopK. "
+            "Those checks ran torch with the same ranking."
+        )
+    for name in sorted(plugin.name for plugin in plugins):
+        yield f"{name} was checked with its reference in its place. The plugin itself was not run."
+    if target != "portable":
+        yield f"The graph was checked in onnxruntime only: {target} was not run, and no engine was built."

@@ -1,0 +1,40 @@
+"""What an export wrote, and how closely it matched torch."""
+
+from dataclasses import dataclass
+
+from weightsmith.core.report import Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class Port:
+    """An input or output of the graph. A dynamic axis has a name in place of a size."""
+
+    name: str
+    dtype: str
+    shape: list[int | str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """One run of onnxruntime against torch."""
+
+    shapes: dict[str, list[int]]  # by input
+    errors: dict[str, float]  # the largest absolute difference, by output
+    reordered: int  # places of a TopK that onnxruntime gave to another, tied, candidate
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportReport(Report):
+    source: str
+    output: str
+    output_bytes: int
+    target: str
+    opset: int
+    nodes: int
+    custom_nodes: dict[str, int]
+    inputs: list[Port]
+    outputs: list[Port]
+    checks: list[Check]
+    max_error: float
+    passed: bool  # always true: a mismatch raises, as it leaves no file to report on
+    seconds: float

@@ -1,0 +1,80 @@
+"""Running the model in torch at several shapes, to learn which axes may vary and what the graph must give."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from weightsmith.core.errors import InputError
+from weightsmith.torch.export.failures import explained
+from weightsmith.torch.export.recipe import Recipe, Sizes, Tensors, format_shapes
+
+
+@dataclass(frozen=True)
+class Trial:
+    sizes: Sizes
+    inputs: Tensors
+    outputs: Tensors
+
+
+def run_trials(recipe: Recipe) -> tuple[Recipe, list[Trial]]:
+    """The recipe with the axes fixed that torch accepts at one size only, and its trials.
+
+    The first trial is the one to trace. The others have other values, and other sizes wherever they can.
+    """
+    generator = torch.Generator().manual_seed(0)
+    inputs = recipe.example or recipe.sample(recipe.shapes(recipe.sizes), generator)
+    with explained(f"{recipe.label} does not run in torch at {format_shapes(inputs)}", "Check its inputs."):
+        trials = [_run(recipe, recipe.sizes, inputs)]
+    if not trials[0].outputs:
+        raise InputError(f"{recipe.label} returns no tensor, so there is nothing to export.")
+    for wanted in recipe.trials or _usual_sizes(recipe.sizes):
+        sizes = {axis: wanted[axis] for axis in recipe.sizes}
+        is_new = all(sizes != trial.sizes for trial in trials[1:])
+        if is_new and (trial := _nearest(recipe, sizes, generator)):
+            trials.append(trial)
+    stuck = {axis: size for axis, size in recipe.sizes.items() if all(t.sizes[axis] == size for t in trials)}
+    notes = list(recipe.notes)
+    if stuck:
+        listed = ", ".join(f"{axis} = {size}" for axis, size in stuck.items())
+        notes.append(f"The model ran in torch at no other size of these axes, so they are fixed: {listed}.")
+    return replace(recipe.fixing(stuck), notes=notes), trials
+
+
+def _usual_sizes(traced: Sizes) -> Iterator[Sizes]:
+    """Smaller and odd, larger and unequal, then half as large again."""
+    batch = traced.get("batch", 1)
+    yield {axis: size * 3 // 4 | 1 for axis, size in traced.items()} | {"batch": 1 if batch > 1 else 3}
+    yield {axis: size + size // 8 + 2 * index + 1 for index, (axis, size) in enumerate(traced.items())} | {
+        "batch": batch + 1
+    }
+    yield {axis: size * 3 // 2 for axis, size in traced.items()} | {"batch": batch}
+
+
+def _nearest(recipe: Recipe, wanted: Sizes, generator: torch.Generator) -> Trial | None:
+    """A trial at the wanted sizes, or else with as many axes changed as the model accepts."""
+
+    def attempt(sizes: Sizes) -> Trial | None:
+        try:
+            return _run(recipe, sizes, recipe.sample(recipe.shapes(sizes), generator))
+        except Exception:  # the model's way to refuse a size
+            return None
+
+    if trial := attempt(wanted):
+        return trial
+    for axis, size in recipe.sizes.items():
+        # A model that needs multiples of some stride takes double the size, and one at its limit takes half.
+        for candidate in (wanted[axis], 2 * size, max(1, size // 2)):
+            if changed := attempt({**(trial.sizes if trial else recipe.sizes), axis: candidate}):
+                trial = changed
+                break
+    return trial or attempt(recipe.sizes)
+
+
+def _run(recipe: Recipe, sizes: Sizes, inputs: Tensors) -> Trial:
+    return Trial(sizes, inputs, recipe.call(copies(inputs)))
+
+
+def copies(inputs: Tensors) -> Tensors:
+    """A model may write to its inputs."""
+    return {name: tensor.clone() for name, tensor in inputs.items()}
