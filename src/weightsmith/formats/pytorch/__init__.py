@@ -1,0 +1,21 @@
+"""PyTorch's files: zip, TorchScript, legacy and tar. Nothing that a pickle names is imported or called."""
+
+from weightsmith.core.blob import Blob
+from weightsmith.formats.model import Model
+from weightsmith.formats.pytorch import legacy, tarred, zipped
+from weightsmith.formats.pytorch.writing import write
+from weightsmith.storage.tree import Tree
+
+__all__ = ["read", "recognises", "write"]
+
+
+def recognises(head: bytes, blob: Blob) -> bool:
+    return legacy.recognises(head) or tarred.recognises(head, blob) or zipped.recognises(head, blob)
+
+
+def read(tree: Tree, path: str) -> Model:
+    blob = tree.blob(path)
+    head = blob.read(0, min(blob.size, tarred.HEADER_BYTES))
+    if legacy.recognises(head):
+        return legacy.read(tree, path)
+    return (tarred if tarred.recognises(head, blob) else zipped).read(tree, path)

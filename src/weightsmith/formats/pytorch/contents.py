@@ -1,0 +1,172 @@
+"""From the tensors found in a file to what a `Model` says of them: names, ties, storages, what can change."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypedDict
+
+from weightsmith.core.blob import Blob
+from weightsmith.core.checkpoint import Checkpoint
+from weightsmith.core.dtypes import DTYPES
+from weightsmith.core.limits import check_expansion
+from weightsmith.core.tensor import Role, StoredTensor, Tensor
+from weightsmith.core.units import plural
+from weightsmith.formats.model import Storage
+from weightsmith.formats.pytorch.naming import Named
+from weightsmith.formats.pytorch.structure import Mark
+from weightsmith.formats.pytorch.views import Buffer, Found, View
+
+# Tensors that leave more of their buffer than this are packed with the rest of it, which is likely data too.
+_LEAST_COVERED = 0.9
+
+
+class Contents(TypedDict):
+    """Fields of a model in one file."""
+
+    checkpoint: Checkpoint
+    storages: dict[str, list[Storage]]
+    places: dict[str, StoredTensor]
+    fixed: dict[str, str]
+    stored_axes: dict[str, tuple[int, ...]]
+    notes: list[str]
+
+
+def describe(file: Blob, path: str, named: Sequence[Named], notes: Iterable[str]) -> Contents:
+    notes = list(notes)
+    listed = unique(_listed(named, notes), notes)
+    claimed = sum(entry.found.tensor.nbytes for entry in listed)
+    check_expansion(claimed, file.size, "size when expanded", file.label)
+
+    owners: defaultdict[Buffer, dict[View, str]] = defaultdict(dict)
+    for name, found, _ in (*listed, *named):
+        for view in found.views:
+            if 0 not in view.shape:
+                owners[view.buffer].setdefault(view, name)
+    overlapping = {view for views in owners.values() for view in _overlapping(views)}
+    shared = overlapping | {view for _, found, _ in named if found.fixed for view in found.views}
+    storages = [
+        storage for buffer, views in owners.items() for storage in _storages(buffer, views, overlapping)
+    ]
+
+    contents = Contents(
+        checkpoint=_checkpoint(listed),
+        storages={path: sorted(storages, key=lambda storage: storage.offset)},
+        places={},
+        fixed={},
+        stored_axes={},
+        notes=notes,
+    )
+    for name, found, _ in listed:
+        _place(contents, name, found, shared)
+    return contents
+
+
+def unique(named: Sequence[Named], notes: list[str]) -> list[Named]:
+    """Where two tensors would have one name, the later gets `#2`, `#3` and so on after it."""
+    taken = {entry.name for entry in named}
+    if len(taken) == len(named):
+        return list(named)
+    kept: dict[tuple[str, Hashable], Named] = {}
+    numbers: dict[str, int] = {}
+    for entry in named:
+        name, key = entry.name, (entry.name, entry.found.identity)
+        if key in kept:
+            continue
+        if entry.name in numbers:
+            while name in taken:
+                numbers[entry.name] += 1
+                name = f"{entry.name}#{numbers[entry.name]}"
+        numbers.setdefault(entry.name, 1)
+        kept[key] = entry._replace(name=name)
+    if renamed := [entry.name for entry in kept.values() if entry.name not in taken]:
+        notes.append(f"Names that collide were numbered: {_some(renamed)}.")
+    return list(kept.values())
+
+
+def _listed(named: Sequence[Named], notes: list[str]) -> Sequence[Named]:
+    """Without the names that a `state_dict` would not have, where that loses nothing or a note says so."""
+    aside = Mark.INCIDENTAL | Mark.TRANSIENT
+    if not any(entry.mark and entry.mark & aside for entry in named):
+        return named
+    known = {entry.found.identity for entry in named if not entry.mark & aside}
+    listed = [
+        entry
+        for entry in named
+        if not entry.mark & aside or not (entry.mark & Mark.TRANSIENT or entry.found.identity in known)
+    ]
+    known.update(entry.found.identity for entry in listed)
+    if omitted := [entry.name for entry in named if entry.found.identity not in known]:
+        notes.append(
+            f"{plural(len(omitted), 'tensor')} that a module keeps outside its state_dict "
+            f"{'is' if len(omitted) == 1 else 'are'} not listed: {_some(omitted)}."
+        )
+    return listed
+
+
+def _checkpoint(listed: Sequence[Named]) -> Checkpoint:
+    # A tensor that the model names too is the model's.
+    weights = {found.identity for _, found, mark in listed if not (mark and mark & Mark.OPTIMIZER)}
+    first_names: dict[Hashable, str] = {}
+    tensors: dict[str, Tensor] = {}
+    aliases = {}
+    for name, found, _ in listed:
+        first = first_names.setdefault(found.identity, name)
+        if first != name:
+            tensors[name], aliases[name] = tensors[first], first
+        elif found.identity in weights:
+            tensors[name] = found.tensor
+        else:
+            tensors[name] = found.tensor.with_usage(replace(found.tensor.usage, role=Role.OPTIMIZER))
+    return Checkpoint(tensors, aliases=aliases)
+
+
+def _place(contents: Contents, name: str, found: Found, shared: set[View]) -> None:
+    """Record where the tensor can be replaced, or why it cannot."""
+    if found.fixed:
+        contents["fixed"][name] = found.fixed
+        return
+    (view,) = found.views
+    axes = view.stored_axes()
+    if axes is None:
+        contents["fixed"][name] = "a view that skips or repeats values"
+    elif view in shared:
+        contents["fixed"][name] = "overlaps another tensor"
+    else:
+        contents["places"][name] = view.run(tuple(view.shape[axis] for axis in axes))
+        if axes != tuple(sorted(axes)):
+            contents["stored_axes"][name] = axes
+
+
+def _overlapping(views: dict[View, str]) -> Iterator[View]:
+    """The views of one buffer whose ranges meet another's."""
+    if len(views) > 1:
+        furthest, *others = sorted(views, key=lambda view: view.start)
+        for view in others:
+            if view.start < furthest.stop:
+                yield from (furthest, view)
+            if view.stop > furthest.stop:
+                furthest = view
+
+
+def _storages(buffer: Buffer, views: dict[View, str], overlapping: set[View]) -> list[Storage]:
+    """One for each tensor if they tile the buffer, else one for all of it."""
+    if buffer.file_offset is None:
+        return []
+    dense = {
+        view: Storage(name, buffer.file_offset + view.start, view.dtype, tuple(view.shape[a] for a in axes))
+        for view, name in views.items()
+        if not buffer.big_endian and (axes := view.stored_axes()) is not None
+    }
+    sizes = {view: view.stop - view.start for view in dense}
+    tiled = len(dense) == len(views) and overlapping.isdisjoint(views)
+    if tiled and sum(sizes.values()) >= _LEAST_COVERED * buffer.size:
+        return list(dense.values())
+    if whole := next((view for view, size in sizes.items() if size == buffer.size), None):
+        return [dense[whole]]
+    view, name = next(iter(views.items()))
+    dtype = DTYPES["uint8"] if buffer.big_endian else view.dtype
+    return [Storage(name, buffer.file_offset, dtype, (buffer.size // dtype.itemsize,))]
+
+
+def _some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,0 +1,114 @@
+"""The central directory, which says what a zip file holds and where."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from weightsmith.core.blob import Blob
+from weightsmith.core.errors import InputError
+from weightsmith.core.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_expansion, check_limit
+from weightsmith.formats.zip import records
+from weightsmith.formats.zip.records import CENTRAL, END, END64, LOCAL, LOCATOR, OVERFLOW, Central, Entry
+
+_LONGEST_COMMENT = 0xFFFF
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Member:
+    name: str
+    entry: Entry
+    record: bytes  # the entry as the file has it
+
+
+@dataclass(frozen=True)
+class Directory:
+    blob: Blob
+    members: list[Member]  # in the directory's order
+    start: int
+    stop: int
+    comment: bytes
+
+
+def damaged(blob: Blob, cause: str) -> InputError:
+    return InputError(f"{blob.label} is a truncated or damaged zip file: {cause}. Copy or download it again.")
+
+
+def member_names(head: bytes, blob: Blob) -> list[str]:
+    """What a file holds, if it is a zip file. Of one that is cut short, only the first name is known."""
+    if not head.startswith(records.LOCAL_MAGIC) or len(head) < LOCAL.size:
+        return []
+    try:
+        return [member.name for member in read_directory(blob).members]
+    except InputError:
+        name_size = LOCAL.unpack_from(head)[-2]
+        return [_decode(head[LOCAL.size : LOCAL.size + name_size])]
+
+
+def read_directory(blob: Blob) -> Directory:
+    start, size, comment = _read_end(blob)
+    check_limit(size, MAX_HEADER_BYTES, "zip directory's size", blob.label)
+    data = blob.read(start, size)
+    members: list[Member] = []
+    position = 0
+    while position < size:
+        members.append(_read_member(blob, data, position))
+        position += len(members[-1].record)
+    check_limit(len(members), MAX_TENSORS, "number of zip members", blob.label)
+
+    centrals = [member.entry.central for member in members]
+    ranges = sorted(
+        (central.offset, central.offset + LOCAL.size + central.packed_size) for central in centrals
+    )
+    if any(stop > following for (_, stop), (following, _) in pairwise([*ranges, (start, start)])):
+        raise damaged(blob, "its members overlap")
+    check_expansion(sum(central.size for central in centrals), blob.size, "inflated size", blob.label)
+    return Directory(blob, members, start, start + size, comment)
+
+
+def _read_end(blob: Blob) -> tuple[int, int, bytes]:
+    """The directory's offset and size, and the file's comment."""
+    tail_size = min(blob.size, LOCATOR.size + END.size + _LONGEST_COMMENT)
+    tail = blob.read(blob.size - tail_size, tail_size)
+    at = tail.rfind(records.END_MAGIC, 0, max(0, tail_size - END.size + len(records.END_MAGIC)))
+    if at < 0:
+        raise damaged(blob, "the directory at its end is missing")
+    *_, size, start, comment_size = END.unpack_from(tail, at)
+    if at >= LOCATOR.size and tail.startswith(records.LOCATOR_MAGIC, at - LOCATOR.size):
+        offset = LOCATOR.unpack_from(tail, at - LOCATOR.size)[2]
+        magic, *_, size, start = END64.unpack(blob.read(offset, END64.size))
+        if magic != records.END64_MAGIC:
+            raise damaged(blob, "its zip64 end record is missing")
+    return start, size, tail[at + END.size : at + END.size + comment_size]
+
+
+def _read_member(blob: Blob, data: bytes, position: int) -> Member:
+    name_at = position + CENTRAL.size
+    if name_at > len(data) or not data.startswith(records.CENTRAL_MAGIC, position):
+        raise damaged(blob, "its directory is malformed")
+    central = Central._make(CENTRAL.unpack_from(data, position))
+    extra_at = name_at + central.name_size
+    comment_at = extra_at + central.extra_size
+    stop = comment_at + central.comment_size
+    if stop > len(data):
+        raise damaged(blob, "its directory is malformed")
+    name, extra = data[name_at:extra_at], data[extra_at:comment_at]
+    if OVERFLOW in (central.size, central.packed_size, central.offset):
+        central = _widen(central, extra)
+    return Member(_decode(name), Entry(central, name, extra, data[comment_at:stop]), data[position:stop])
+
+
+def _widen(central: Central, extra: bytes) -> Central:
+    field = dict(records.extra_fields(extra)).get(records.ZIP64_FIELD, b"")
+    wide = (int.from_bytes(field[at : at + 8], "little") for at in range(0, len(field), 8))
+    size, packed_size, offset = (
+        next(wide, value) if value == OVERFLOW else value
+        for value in (central.size, central.packed_size, central.offset)
+    )
+    return central._replace(size=size, packed_size=packed_size, offset=offset)
+
+
+def _decode(name: bytes) -> str:
+    """Many writers use UTF-8 without setting the flag for it."""
+    try:
+        return name.decode()
+    except UnicodeDecodeError:
+        return name.decode("cp437")

@@ -1,0 +1,56 @@
+"""A member's content as a blob."""
+
+from weightsmith.core.blob import Blob
+from weightsmith.core.errors import InputError
+from weightsmith.formats.zip import records
+from weightsmith.formats.zip.checksum import Checksum
+from weightsmith.formats.zip.directory import Member, damaged
+from weightsmith.formats.zip.inflating import InflatedBlob
+from weightsmith.formats.zip.records import DEFLATED, LOCAL, STORED
+
+
+class MemberBlob(Blob):
+    """Its CRC is checked by the read that completes it, and by every read after that."""
+
+    def __init__(self, file: Blob, member: Member) -> None:
+        central = member.entry.central
+        super().__init__(file.label, central.size)
+        if central.flags & records.ENCRYPTED or central.method not in (STORED, DEFLATED):
+            raise InputError(
+                f"{file.label}: {member.name!r} is encrypted, or compressed by a method other than deflate. "
+                "Extract the file and zip it again."
+            )
+        magic, *_, name_size, extra_size = LOCAL.unpack(file.read(central.offset, LOCAL.size))
+        if magic != records.LOCAL_MAGIC or (central.method == STORED and central.packed_size != central.size):
+            raise damaged(file, f"{member.name!r} is not as the directory describes it")
+        self.file = file
+        self.member = member
+        self.start = central.offset + LOCAL.size + name_size + extra_size
+        file.require(self.start, central.packed_size)
+        self._inflated = (
+            InflatedBlob(file, member.name, self.start, central.packed_size, central.size)
+            if central.method == DEFLATED
+            else None
+        )
+        self._checksum = Checksum(central.size) if central.crc else None  # 0 means "not computed"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the content lies in the file as it is, from `start` on."""
+        return self._inflated is None
+
+    def fill(self, offset: int, out: memoryview) -> None:
+        if self._inflated:
+            self._inflated.fill(offset, out)
+        else:
+            self.file.fill(self.start + offset, out)
+        if self._checksum and self._checksum.add(offset, out) not in (None, self.member.entry.central.crc):
+            raise InputError(
+                f"{self.label} is damaged: {self.member.name!r} fails its CRC checksum. "
+                "Copy or download it again."
+            )
+
+    def verify(self) -> None:
+        """Read it all, for the sake of the check."""
+        for _ in self.chunks():
+            pass
