@@ -170,7 +170,8 @@ def test_a_language_model_costs_its_matrices_and_its_attention(device, attention
     )
     with torch.device(device):
         model = transformers.LlamaForCausalLM(config)
-    result = profile(model, torch.zeros(1, 6, dtype=torch.long))
+    ids = torch.ones(1, 6, dtype=torch.long)
+    result = profile(model, {"input_ids": ids, "attention_mask": ids})
     rotary = result.modules["model.rotary_emb"].macs
     assert result.parameters == model.num_parameters()
     assert result.modules["model.layers"].macs == 2 * (6 * (4 * 16 * 16 + 3 * 16 * 24) + 2 * 6 * 6 * 16)

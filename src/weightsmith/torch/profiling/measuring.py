@@ -2,13 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -33,7 +35,7 @@ def profile(model: nn.Module, inputs: Any, *, optimizer: str = "adamw") -> Profi
     meter = _Meter(model)
     notes = _count_tensors(tensors, _OPTIMIZER_STATES[optimizer], meter)
     with _as_for_training(), sandboxed(model):
-        meter.run(*_arguments(inputs, on_meta=any(tensor.is_meta for tensor in tensors.values())))
+        meter.run(inputs)
     if meter.uncounted:
         notes.append(f"No multiply-accumulates are counted for {', '.join(sorted(meter.uncounted))}.")
     modules = {
@@ -71,15 +73,21 @@ class _Meter(TorchDispatchMode):
         if module:
             self.charge(module.rpartition(".")[0], **amounts)
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def run(self, inputs: Any) -> None:
         """Run the model, which must be sandboxed, as this leaves hooks on it."""
-        self._charged.update(map(storage_of, named_tensors(self._model).values()), [None])
+        weights = list(named_tensors(self._model).values())
+        # Models skip their checks on values, such as "is any token padding?", for fake tensors but not meta.
+        fake = FakeTensorMode(allow_non_fake_inputs=True) if any(t.is_meta for t in weights) else None
+        if fake:
+            weights += [fake.from_tensor(tensor) for tensor in weights]
+        self._charged.update(map(storage_of, weights), [None])
+        args, kwargs = _arguments(inputs, fake)
         for module in self._names:
             if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
                 module.register_forward_pre_hook(self._enter, prepend=True)
                 module.register_forward_hook(self._leave)
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self._save, lambda tensor: tensor), self:
+            with fake or nullcontext(), self, saved_tensors_hooks(self._save, lambda tensor: tensor):
                 self._model(*args, **kwargs)
         except Exception as error:
             where = f" in {self._running[-1]!r}" if self._running[-1] else ""
@@ -141,12 +149,12 @@ def _count_tensors(tensors: Mapping[str, torch.Tensor], states: int, meter: _Met
     return [f"{ties[0]} and counts once{more}."] if ties else []
 
 
-def _arguments(inputs: Any, on_meta: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(inputs: Any, fake: FakeTensorMode | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Copies of the inputs: the model may write to them, and a slice would count as its whole storage."""
 
     @cache  # attention takes a cheaper path when its query is its key
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to("meta" if on_meta else tensor.device, copy=True)
+        return fake.from_tensor(tensor.to("meta").clone()) if fake else tensor.clone()
 
     if isinstance(inputs, Mapping):
         return (), tree_map_only(torch.Tensor, copy, dict(inputs))
