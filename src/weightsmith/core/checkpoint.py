@@ -3,6 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Self
 
+import numpy as np
+from numpy.typing import DTypeLike
+
+from weightsmith.core import flat
+from weightsmith.core.dtypes import Array, dtype_named
 from weightsmith.core.errors import InputError
 from weightsmith.core.patterns import suggest
 from weightsmith.core.tensor import Tensor
@@ -31,6 +36,21 @@ class Checkpoint(Mapping[str, Tensor]):
     def distinct(self) -> dict[str, Tensor]:
         """The tensors with ties counted once, under their first names."""
         return {name: tensor for name, tensor in self._tensors.items() if name not in self.aliases}
+
+    def flatten(self, dtype: DTypeLike | None = None) -> Array:
+        """All the values as one vector in file order, ties once.
+
+        Mixed dtypes are promoted. A value that the vector cannot hold exactly is an error.
+        """
+        wanted = (
+            None if dtype is None else dtype_named(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+        )
+        return flat.flatten(self.distinct(), wanted)
+
+    def unflatten(self, vector: Array) -> dict[str, Array]:
+        """The inverse of `flatten`: arrays with this checkpoint's names, shapes, dtypes and ties."""
+        arrays = flat.unflatten(self.distinct(), np.asarray(vector))
+        return {name: arrays[self.aliases.get(name, name)] for name in self}
 
     def __getitem__(self, name: str) -> Tensor:
         try:

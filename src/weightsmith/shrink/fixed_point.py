@@ -18,7 +18,7 @@ from weightsmith.core.tensor import Tensor
 _INT32_MIN, _INT32_MAX = -(2**31), 2**31 - 1
 
 
-def check_scale(scale: float) -> float:
+def check_scale(scale: float | str) -> float:
     """`scale` as a float, if it is positive and finite."""
     try:
         number = float(scale)

@@ -1,0 +1,149 @@
+"""The survey job."""
+
+import os
+import posixpath
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, fields
+from pathlib import Path
+
+from weightsmith.core.errors import InputError, UsageError, WeightsmithError
+from weightsmith.core.parallel import thread_count
+from weightsmith.core.patterns import Patterns, as_patterns
+from weightsmith.core.report import Report
+from weightsmith.core.units import plural
+from weightsmith.formats.model import Model
+from weightsmith.jobs.quantize import choose_tensors
+from weightsmith.jobs.survey.spreadsheet import to_csv
+from weightsmith.jobs.survey.tally import GolombCode, SurveyRow, tally
+from weightsmith.shrink.fixed_point import check_extents, check_scale, extents_of
+from weightsmith.sources.expansion import Failure, expand
+from weightsmith.sources.source import open_source
+from weightsmith.storage.locations import Location, is_remote
+from weightsmith.storage.outputs import Output
+
+_MOST_ORDER = 31
+
+
+@dataclass(frozen=True, kw_only=True)
+class SurveyReport(Report):
+    scales: list[float]
+    order: int
+    signed: str
+    rows: list[SurveyRow]
+    failures: list[Failure]
+    output: str | None  # the CSV file
+    seconds: float
+
+
+@dataclass(frozen=True)
+class _Options:
+    scales: list[float]
+    code: GolombCode
+    include: list[str]
+    exclude: list[str]
+    also: list[str]
+    threads: int
+
+
+def survey(
+    src: Location | Iterable[Location],
+    *,
+    scale: float | str | Iterable[float | str],
+    order: int = 0,
+    signed: str = "h264",
+    csv: Location | None = None,
+    include: Patterns | None = None,
+    exclude: Patterns | None = None,
+    also: Patterns | None = None,
+    force: bool = False,
+    threads: int | None = None,
+) -> SurveyReport:
+    """For each model and scale, the bits that the tensors which `quantize` rounds would take, and the error.
+
+    `src` is files, folders and CSV lists. A file that cannot be read, or overflows at a scale, is among the
+    report's `failures`, and the rest go on.
+    """
+    start = time.perf_counter()
+    patterns = as_patterns(include), as_patterns(exclude), as_patterns(also)
+    options = _Options(_scales(scale), _code(order, signed), *patterns, thread_count(threads))
+    locations = [src] if isinstance(src, str | os.PathLike) else list(src)
+    if not locations:
+        raise UsageError("Name at least one file, folder or list to survey.")
+    if csv is not None and is_remote(csv):
+        raise UsageError(f"{csv} is not on this machine. Write a local file, then upload it.")
+    found = expand(locations)
+    output = None if csv is None else Output(Path(csv).expanduser(), force, found.local_inputs())
+
+    results = [result for item in found.items for result in _survey_item(item.location, options)]
+    rows = [result for result in results if isinstance(result, SurveyRow)]
+    if output and rows:
+        columns = [*(field.name for field in fields(SurveyRow)), "order", "signed"]
+        output.write_file([to_csv(columns, ((*astuple(row), order, signed) for row in rows))])
+    return SurveyReport(
+        scales=options.scales,
+        order=order,
+        signed=signed,
+        rows=rows,
+        failures=found.failures + [result for result in results if isinstance(result, Failure)],
+        output=str(output.path) if output and rows else None,
+        seconds=time.perf_counter() - start,
+        notes=[*found.notes, *_uncounted(rows)],
+    )
+
+
+def _scales(scale: float | str | Iterable[float | str]) -> list[float]:
+    given = [scale] if isinstance(scale, str) or not isinstance(scale, Iterable) else scale
+    parts = [part for one in given for part in (one.split(",") if isinstance(one, str) else [one])]
+    if not parts:
+        raise UsageError("Give at least one scale, such as --scale 1e4,1e5.")
+    return list(dict.fromkeys(map(check_scale, parts)))
+
+
+def _code(order: int, signed: str) -> GolombCode:
+    if not isinstance(order, int) or not 0 <= order <= _MOST_ORDER:
+        raise UsageError(f"The Exp-Golomb order must be from 0 to {_MOST_ORDER}, not {order!r}.")
+    if signed not in ("h264", "sign-bit"):
+        raise UsageError(f"The signed form must be h264 or sign-bit, not {signed!r}.")
+    return GolombCode(order, "h264" if signed == "h264" else "sign-bit")
+
+
+def _survey_item(location: str, options: _Options) -> Iterator[SurveyRow | Failure]:
+    """Rows and failures for a file, or for each model in an archive."""
+    try:
+        models = open_source(location).models
+        if not models:
+            raise InputError(f"{location} holds no weight file.")
+    except WeightsmithError as error:
+        yield Failure(location, str(error))
+        return
+    for model in models:
+        label = location if len(models) == 1 else posixpath.join(location, model.path)
+        try:
+            yield from _survey_model(label, model, options)
+        except WeightsmithError as error:
+            yield Failure(label, str(error))
+
+
+def _survey_model(label: str, model: Model, options: _Options) -> Iterator[SurveyRow | Failure]:
+    selection = choose_tensors(model, options.include, options.exclude, options.also)
+    tensors = {name: model.checkpoint[name] for name in selection.chosen}
+    threads = options.threads if model.file_bytes > 1 << 20 else 1  # a pool costs more than a small file
+    extents = extents_of(tensors, threads)
+    scales = []
+    for scale in options.scales:
+        try:
+            check_extents(extents, scale, label)
+            scales.append(scale)
+        except InputError as error:
+            yield Failure(label, str(error))
+    if scales:
+        yield from tally(label, model, selection, scales, options.code, threads)
+
+
+def _uncounted(rows: list[SurveyRow]) -> Iterator[str]:
+    files = {row.source: row for row in rows}.values()
+    if left := sum(row.left_tensors for row in files):
+        yield f"Not counted: {plural(left, 'tensor')} that quantize leaves exact, such as integers."
+    if non_finite := sum(row.non_finite for row in files):
+        yield f"Not counted in bits or errors: {plural(non_finite, 'value')} of NaN or infinity."

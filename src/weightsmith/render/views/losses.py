@@ -1,0 +1,41 @@
+"""The parts that the views of lossy reports share."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from weightsmith.jobs.losses import Loss, TensorLoss
+from weightsmith.render.view import Table
+
+
+def describe_loss(loss: Loss) -> str:
+    relative = format_relative(loss.relative_error)
+    return f"RMS {loss.rms_error:.3g} ({relative} of the values' own), at most {loss.max_error:.3g}"
+
+
+def format_relative(error: float) -> str:
+    return f"{100 * error:.3g}%"
+
+
+def loss_table(losses: Sequence[TensorLoss]) -> Table:
+    rows = [
+        [
+            loss.name,
+            loss.dtype,
+            f"{loss.values:,}",
+            format_relative(loss.relative_error),
+            f"{loss.rms_error:.3g}",
+            f"{loss.max_error:.3g}",
+        ]
+        for loss in losses
+    ]
+    columns = ["tensor", "dtype", "values", "relative", "RMS", "largest"]
+    return Table(columns, rows, "Error, worst first", text_columns=2, most_rows=10)
+
+
+def left_table(left: Mapping[str, str]) -> Table:
+    """The tensors that stayed exact, from their names and reasons: a row for each reason."""
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    for name, reason in left.items():
+        names[reason].append(name)
+    rows = [[reason, group[0], f"{len(group):,}"] for reason, group in names.items()]
+    return Table(["reason", "such as", "tensors"], rows, "Left exact", text_columns=2, most_rows=10)
