@@ -17,7 +17,7 @@ _ACCURACY = (
 
 
 def prune_channels(source: Source, model: Model, dst: Location | None, options: Options) -> PruneReport:
-    """The result is one model, even from a folder: its shapes no longer agree with any configuration there."""
+    """The result is one model, even from a folder: its shapes no longer fit any configuration there."""
     started = time.perf_counter()
     if model.format != "onnx":
         raise InputError(
