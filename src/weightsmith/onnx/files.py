@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
 from weightsmith.core.dtypes import bits_of
 from weightsmith.core.errors import InputError, OutputError
@@ -37,8 +37,9 @@ def load_graph(model: Model, *, weights: bool = True) -> onnx.ModelProto:
     """The model in memory. Without `weights`, its large external tensors are not read."""
     require_onnx(model)
     blob = model.tree.blob(model.path)
+    proto = onnx.ModelProto()
     try:
-        proto = onnx.ModelProto.FromString(blob.read(0, blob.size))
+        proto.ParseFromString(blob.read(0, blob.size))
     except DecodeError:
         raise InputError(f"{model.label} is not a valid ONNX model. Copy or export it again.") from None
     for tensor in stored_tensors(proto):

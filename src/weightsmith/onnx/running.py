@@ -1,6 +1,8 @@
 """Running a model in onnxruntime."""
 
+import shutil
 import tempfile
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,15 +41,13 @@ class Session:
     ) -> None:
         threads = thread_count(threads)
         self.label = label or (model.label if isinstance(model, Model) else "The model")
-        # The runtime maps external data, so the files last as long as it does.
-        self._scratch = tempfile.TemporaryDirectory(prefix="weightsmith-", ignore_cleanup_errors=True)
         try:
-            self._runtime = start_runtime(_on_disk(model, Path(self._scratch.name)), threads)
+            self._runtime = start_runtime(self._on_disk(model), threads)
         except RUNTIME_ERRORS as error:
             raise InputError(f"{self.label} does not load in onnxruntime: {cause_of(error)}") from None
         except OSError as error:
             raise InputError(
-                f"{self.label} cannot be copied to {self._scratch.name} to run: {error.strerror}. "
+                f"{self.label} cannot be copied to a temporary folder to run: {error.strerror}. "
                 "Point TMPDIR at a place with room."
             ) from None
         self.inputs = [self._describe(each) for each in self._runtime.get_inputs()]
@@ -64,6 +64,20 @@ class Session:
                 f"{self.label} failed on {given}: {cause_of(error)} Check the inputs' shapes and values."
             ) from None
 
+    def _on_disk(self, model: Model | onnx.ModelProto) -> Path:
+        """The path of the model's graph: where it lies, or else a temporary copy."""
+        if isinstance(model, Model):
+            require_onnx(model)
+            if local := model.tree.local_path(model.path):
+                return local
+        scratch = Path(tempfile.mkdtemp(prefix="weightsmith-"))
+        # The runtime maps external data, so the files last as long as it does.
+        weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        if not isinstance(model, Model):
+            return write_graph(model, scratch / "model.onnx")[-1]
+        Output(scratch).write_folder({path: model.tree.blob(path).chunks() for path in model.storages})
+        return scratch / model.path
+
     def _describe(self, argument: Any) -> ModelInput:
         element = argument.type.removeprefix("tensor(").removesuffix(")").upper()
         if element not in onnx.TensorProto.DataType.keys() or element == "STRING":  # noqa: SIM118
@@ -75,14 +89,3 @@ class Session:
         # The runtime gives a scalar and an undeclared shape alike, as no axes.
         shape = tuple("?" if axis is None else axis for axis in argument.shape)
         return ModelInput(argument.name, dtype, shape or None)
-
-
-def _on_disk(model: Model | onnx.ModelProto, scratch: Path) -> Path:
-    """The path of the model's graph: where it lies, or else a copy in `scratch`."""
-    if not isinstance(model, Model):
-        return write_graph(model, scratch / "model.onnx")[-1]
-    require_onnx(model)
-    if local := model.tree.local_path(model.path):
-        return local
-    Output(scratch).write_folder({path: model.tree.blob(path).chunks() for path in model.storages})
-    return scratch / model.path

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from tests.onnx.building import Builder, linear
+from weightsmith.onnx.drift import measure_drift
+from weightsmith.onnx.running import Session
+
+random = np.random.default_rng(0)
+X, FIRST = random.normal(size=(75, 6)), random.normal(size=(6, 5))
+SECOND = FIRST + 0.3 * random.normal(size=FIRST.shape)
+
+
+@pytest.fixture
+def drift(tmp_path):
+    np.savez(tmp_path / "x.npz", x=X)
+    return lambda *models: measure_drift(*(Session(each, threads=1) for each in models), tmp_path / "x.npz")
+
+
+def softmax(logits):
+    return np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+
+
+def mean_kl():
+    p, q = softmax(X @ FIRST), softmax(X @ SECOND)
+    return (p * np.log(p / q)).sum(-1).mean()
+
+
+@pytest.mark.parametrize("batch", ["n", 1, 8])
+def test_the_figures_are_those_of_all_samples_taken_together(drift, batch):
+    result = drift(linear(FIRST), linear(SECOND, batch=batch))
+    [output], a, b = result.outputs, X @ FIRST, X @ SECOND
+    assert result.samples == 75
+    assert output.max_abs_error == pytest.approx(np.abs(a - b).max(), rel=1e-4)
+    assert output.relative_error == pytest.approx(np.linalg.norm(a - b) / np.linalg.norm(a), rel=1e-4)
+    assert output.kl == pytest.approx(mean_kl(), rel=1e-4)
+    assert output.top1_agreement == (a.argmax(1) == b.argmax(1)).mean()
+
+
+def test_probabilities_are_not_put_through_a_second_softmax(drift):
+    def model(weight):
+        b = Builder({"x": ["n", 6]})
+        return b.model(b.node("Softmax", b.node("MatMul", "x", b.constant(np.float32(weight)))))
+
+    assert drift(model(FIRST), model(SECOND)).outputs[0].kl == pytest.approx(mean_kl(), rel=1e-4)
+
+
+def test_embeddings_get_no_divergence(drift):
+    [output] = drift(linear(FIRST, output="embedding"), linear(SECOND, output="embedding")).outputs
+    assert (output.kl, output.top1_agreement) == (None, None)
+    assert output.relative_error > 0
+
+
+@pytest.mark.parametrize("weight", [FIRST, FIRST * 0, FIRST * np.nan])
+def test_a_model_does_not_drift_from_itself(drift, weight):
+    [output] = drift(linear(weight), linear(weight)).outputs
+    assert (output.max_abs_error, output.relative_error, output.kl or 0) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(("weight", "problem"), [(SECOND[:, :3], "shapes differ"), (SECOND * np.nan, "NaN")])
+def test_an_output_that_cannot_be_compared_gives_the_reason_and_no_figure(drift, weight, problem):
+    [output] = drift(linear(FIRST), linear(weight)).outputs
+    assert problem in output.problem
+    assert output.max_abs_error is None
+
+
+def test_renamed_outputs_pair_by_position(drift):
+    result = drift(linear(FIRST), linear(FIRST, output="y"))
+    assert result.outputs[0].max_abs_error == 0
+    assert result.notes == ["'logits' is compared with 'y', by position."]
