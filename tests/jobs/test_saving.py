@@ -90,6 +90,7 @@ def test_shards_replace_an_earlier_single_file_only_by_force(tmp_path):
         ({}, "m.safetensors", {"metadata": {"step": 7}}, "strings"),
         ({}, "m.npz", {"metadata": {"step": "7"}}, "no metadata"),
         ({}, "m.xyz", {}, "unknown suffix"),
+        ({}, ".", {"format": "npz"}, "Only safetensors"),
         ({}, "m.gguf", {}, "does not write gguf"),
         ({}, "m.pt", {"max_shard_size": "1GB"}, "Only safetensors"),
         ({}, "m.safetensors", {"max_shard_size": "0"}, "not a shard size"),

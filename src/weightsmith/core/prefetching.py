@@ -1,6 +1,5 @@
 """Making the next chunks of a stream while the last are being written."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -10,11 +9,10 @@ from weightsmith.core.parallel import thread_count
 T = TypeVar("T", bound=Sized)
 
 _BATCH_BYTES = 1 << 20  # below this, handing a chunk to another thread costs more than it saves
-_BATCHES_AHEAD = 2
 
 
 def prefetched(chunks: Iterable[T], threads: int | None) -> Iterator[T]:
-    """The same chunks, made a little ahead on one other thread.
+    """The same chunks, made one batch ahead on one other thread.
 
     Unlike `ordered_map`, it makes them strictly one after another, as inflating and checksums need.
     """
@@ -22,14 +20,11 @@ def prefetched(chunks: Iterable[T], threads: int | None) -> Iterator[T]:
     if thread_count(threads) == 1:
         yield from stream
         return
-    pool = ThreadPoolExecutor(1)
-    try:
-        pending = deque(pool.submit(_next_batch, stream) for _ in range(_BATCHES_AHEAD))
-        while batch := pending.popleft().result():
-            pending.append(pool.submit(_next_batch, stream))
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(_next_batch, stream)
+        while batch := coming.result():
+            coming = pool.submit(_next_batch, stream)
             yield from batch
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _next_batch(stream: Iterator[T]) -> list[T]:

@@ -20,7 +20,9 @@ def parse_size(size: int | str) -> int:
     """A number of bytes. As on the Hub, 5GB is decimal and 5GiB binary."""
     if found := _SIZE.fullmatch(str(size).strip()):
         number, prefix, binary = found.groups(default=" ")
-        count = round(float(number) * (1024 if binary.strip() else 1000) ** " kmgt".index(prefix.lower()))
+        count: int = round(
+            float(number) * (1024 if binary.strip() else 1000) ** " kmgt".index(prefix.lower())
+        )
         if count > 0:
             return count
     raise UsageError(f"{size!r} is not a shard size. Give one above zero, such as 5GB or 500MiB.")

@@ -47,12 +47,10 @@ class Destination:
         max_shard_size: int | str | None,
         force: bool,
         inputs: tuple[Path, ...] = (),
-        *,
-        prefer_folder: bool = False,
     ) -> "Destination":
         """Check the options against each other and the path, before any work.
 
-        A name with no suffix is a folder. So is one like `Qwen2.5` when sharding or with `prefer_folder`.
+        A name with no suffix is a folder, and the `.5B` of `Qwen-0.5B` is no suffix.
         """
         if is_remote(dst):
             raise UsageError(f"{dst} is not on this machine. Write a local file, then upload it.")
@@ -61,13 +59,11 @@ class Destination:
         shard_bytes = None if max_shard_size is None else sharding.parse_size(max_shard_size)
         named = None if format is None else _format_named(format)
         implied = _format_implied(name)
-        if named not in (None, _SAFETENSORS):
-            is_folder = False
-        elif os.fspath(dst).endswith(("/", os.sep)):
+        if os.fspath(dst).endswith(("/", os.sep)):
             is_folder, implied = True, None
         else:
-            is_plain = named is None and not path.suffix
-            is_folder = not implied and (is_plain or prefer_folder or bool(shard_bytes) or path.is_dir())
+            is_plain = named is None and (not path.suffix or path.suffix[1].isdigit())
+            is_folder = not implied and (is_plain or bool(shard_bytes) or path.is_dir())
         chosen = named or implied or (_SAFETENSORS if is_folder else None)
         if chosen is None or not chosen.writable:
             cause = f"Weightsmith does not write {chosen.name}" if chosen else f"{dst} has an unknown suffix"
@@ -75,9 +71,13 @@ class Destination:
                 f"{cause}. End the name in .safetensors, .pt, .npz, .wsz or, for a folder, a slash; "
                 f"or give --format: {', '.join(_WRITABLE)}."
             )
-        is_sharded = shard_bytes or name.endswith(_INDEX_SUFFIX)
-        if is_sharded and (chosen is not _SAFETENSORS or name.endswith(_ARCHIVE_SUFFIX)):
-            raise UsageError(f"Only safetensors is written in shards, so {dst} cannot be. Name a folder.")
+        is_archive = name.endswith(_ARCHIVE_SUFFIX) and not is_folder
+        is_several = is_folder or shard_bytes or name.endswith(_INDEX_SUFFIX)
+        if is_several and (chosen is not _SAFETENSORS or is_archive):
+            raise UsageError(
+                "Only safetensors is written as a folder or in shards. Name one file and leave out "
+                "--max-shard-size, or write safetensors."
+            )
         return Destination(Output(path, force, inputs), chosen, is_folder, shard_bytes)
 
     def write(self, checkpoint: Checkpoint, threads: int | None, companions: Files | None = None) -> Written:

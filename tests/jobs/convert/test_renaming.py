@@ -84,6 +84,10 @@ def test_each_stack_has_its_own_depth(rename):
     assert list(result) == ["0e0", "0e1", "0z", "1e0", "1z", "d0"]
 
 
+def test_a_wildcard_may_stand_for_stacks_of_different_depths(rename):
+    assert len(rename(['from = "*.{n}.*"\nto = "*_{n}_*"'], "encoder.0.w encoder.1.w decoder.0.w")) == 3
+
+
 def test_split_join_and_transpose_agree_with_numpy(rename):
     rules = [
         'from = "qkv.*"\nto = ["q.*", "k.*", "v.*"]\nshares = [4, 1, 1]\ntranspose = true',
@@ -103,6 +107,8 @@ def test_split_join_and_transpose_agree_with_numpy(rename):
         (LAYER, "h.0.a h.0.b extra", "no rule .* covers 'extra'"),
         (LAYER, "h.0.a h.0.b h.1.a", "need 'h.1.b'"),
         (LAYER, "h.0.a h.0.b h.2.a h.2.b", "need 'h.1.a', 'h.1.b'"),
+        (['from = "h.{n}.**"\nto = "{n}.**"'], "h.0.a h.0.x.b h.1.a", "need 'h.1.x.b'"),
+        (['from = "x.*"\nto = "*"', 'from = "a"\nto = "a"'], "a", r"need 'x\.\*'"),
         (LAYER, "h.999999999.a", "need 'h.0.a', .* and more"),
         (['from = "*.w"\nto = "w"'], "a.w b.w", "both 'a.w' and 'b.w' to 'w'"),
         (['from = ["a", "b"]\nto = "c"\noptional = true'], "a", "need 'b'"),

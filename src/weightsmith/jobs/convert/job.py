@@ -68,9 +68,7 @@ def convert(
     target = None if dtype is None else _cast_target(dtype)
     rules = None if rename is None else load_rules(rename)
     source = open_source(src)
-    destination = Destination.of(
-        dst, format, max_shard_size, force, source.local_files(), prefer_folder=source.entry is None
-    )
+    destination = Destination.of(dst, format, max_shard_size, force, source.local_files())
     model = source.model(member)
     original = model.checkpoint
     notes = list(model.notes)
@@ -92,10 +90,10 @@ def convert(
         notes.append(f"{masked[0]!r} is kept as a value and a pruning mask. --fold-masks multiplies them.")
 
     checkpoint = checkpoint_of(tensors, original.metadata)
-    if destination.format.name == "cpm":
-        target = _cpm_target(target)
+    is_cpm = destination.format.name == "cpm"
+    target = _cpm_target(target) if is_cpm else target
     recast = [n for n, t in tensors.items() if target is not None and is_float(t.dtype) and t.dtype != target]
-    if target is not None and destination.format.name != "cpm":  # its writer casts, and has its own remedy
+    if target is not None and not is_cpm:  # CPM's writer does its own casting
         checkpoint = _with_casts(checkpoint, recast, target)
     notes += _losses(checkpoint, destination.format.name)
     companions = companions_of(source, model, target, notes) if destination.is_folder else {}

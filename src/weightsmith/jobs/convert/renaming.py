@@ -94,22 +94,26 @@ def _first_match(
 
 
 def _missing(rules: Sequence[Rule], uses: Sequence[_Use], tensors: Tensors) -> Iterator[str]:
-    """The names that a join lacks, and those of each rule for each layer up to the highest of its stack."""
+    """The names that a join lacks, and those that one layer of a stack has and another lacks."""
     depths: Depths = defaultdict(lambda: 1)
-    found = set()
+    # For each rule and each filling of its wildcards, the layers that have such a tensor.
+    found: list[dict[tuple[tuple[str, str], ...], set[Numbers]]] = [defaultdict(set) for _ in rules]
     for use in uses:
         sources = rules[use.place].sources
         yield from (name for source in sources if (name := source.fill(use.blanks)) not in tensors)
-        found.add((use.place, use.numbers))
-        for level, stack in enumerate(sources[0].stacks.values()):
+        found[use.place][sources[0].wildcards(use.blanks)].add(use.numbers)
+        for level, stack in enumerate(sources[0].stacks_for(use.blanks)):
             key = stack, use.numbers[:level]
             depths[key] = max(depths[key], use.numbers[level] + 1)
-    for place, rule in enumerate(rules):
+    for rule, fillings in zip(rules, found, strict=True):
+        if rule.optional:
+            continue
         source = rule.sources[0]
-        for numbers in () if rule.optional else _layers(list(source.stacks.values()), depths):
-            name = source.fill(dict(zip(source.stacks, map(str, numbers), strict=True)))
-            if (place, numbers) not in found and name not in tensors:  # an earlier rule may have taken it
-                yield name
+        for wildcards, layers in (fillings or {(): set()}).items():
+            for numbers in _layers(source.stacks_for(dict(wildcards)), depths):
+                name = source.fill(dict([*wildcards, *zip(source.stacks, map(str, numbers), strict=True)]))
+                if numbers not in layers and name not in tensors:  # an earlier rule may have taken it
+                    yield name
 
 
 def _layers(stacks: Sequence[str], depths: Depths, outer: Numbers = ()) -> Iterator[Numbers]:
@@ -138,6 +142,8 @@ def _in_order(rules: Sequence[Rule], uses: Iterable[_Use]) -> list[_Use]:
 def _reshape(rule: Rule, names: Sequence[str], tensors: Tensors) -> list[Tensor]:
     """A tensor for each target. Transposing comes last, so `axis` counts the axes as the source has them."""
     parts = [tensors[name] for name in names]
+    if len(rule.sources) == len(rule.targets) and rule.transpose is False:
+        return parts
     first = parts[0]
     described = " and ".join(
         f"{name!r} ({tensors[name].dtype} {list(tensors[name].shape)})" for name in names

@@ -1,6 +1,7 @@
 """The names in a rule: whole tensor names with blanks in them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -23,7 +24,7 @@ class Template:
     text: str
     literals: tuple[str, ...]  # around the blanks
     keys: tuple[str, ...]  # of each blank
-    # For each numbered blank, the text before it, which says what it counts: `encoder.layers.`.
+    # For each numbered blank, the text before it, which says what it counts: `layers.#.experts.`.
     stacks: Mapping[str, str]
     _pattern: re.Pattern[str]
 
@@ -43,12 +44,20 @@ class Template:
             keys.append(key)
             if blank not in _WILDCARDS:
                 stacks.setdefault(key, prefix)
-            prefix += (blank if blank in _WILDCARDS else "{}") + literal
+            prefix += (f"{{{key}}}" if blank in _WILDCARDS else "#") + literal
         return Template(text, tuple(tokens[::2]), tuple(keys), stacks, re.compile(pattern, re.DOTALL))
 
     def match(self, name: str) -> Blanks | None:
         found = self._pattern.fullmatch(name)
         return found.groupdict() if found else None
+
+    def wildcards(self, blanks: Blanks) -> tuple[tuple[str, str], ...]:
+        """The blanks that are not numbers."""
+        return tuple((key, blanks[key]) for key in self.keys if key in blanks and key not in self.stacks)
+
+    def stacks_for(self, blanks: Blanks) -> list[str]:
+        """`stacks` with their wildcards filled, as `*.layers.` may stand for several of different depths."""
+        return [stack.format_map(defaultdict(lambda: "*", blanks)) for stack in self.stacks.values()]
 
     def fill(self, blanks: Blanks) -> str:
         """The name with these blanks filled, and `*` in any other."""
