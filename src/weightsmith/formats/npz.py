@@ -42,7 +42,7 @@ def read(tree: Tree, path: str) -> Model:
     named: list[Named] = []
     for member in (*latest.values(), *replaced):
         if _is_array(member.name):
-            blob = MemberBlob(file, member)
+            blob = MemberBlob(directory, member)
             name = member.name.removesuffix(_SUFFIX)
             found = npy.read_array(blob, blob.start if blob.is_plain else None, name, rebuilder)
             if any(entry.found.fixed for entry in found):  # in a pickle, which no tensor reads all of

@@ -18,4 +18,6 @@ def read(tree: Tree, path: str) -> Model:
     head = blob.read(0, min(blob.size, tarred.HEADER_BYTES))
     if legacy.recognises(head):
         return legacy.read(tree, path)
-    return (tarred if tarred.recognises(head, blob) else zipped).read(tree, path)
+    if tarred.recognises(head, blob):
+        return tarred.read(tree, path)
+    return zipped.read(tree, path)

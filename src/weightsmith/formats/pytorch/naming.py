@@ -87,12 +87,12 @@ class _Search:
                 fork.names += branch.names
                 fork.characters += branch.characters + branch.names * len(key or "")
                 fork.height = max(fork.height, branch.height + 1)
+                check_limit(fork.characters, MAX_HEADER_BYTES, "total length of names", self._label)
             self._path.pop()
         check_limit(self._visits, self._most_visits, "number of references to shared objects", self._label)
         if not fork.children:
             return None
         check_limit(fork.names, MAX_TENSORS, "tensor count", self._label)
-        check_limit(fork.characters, MAX_HEADER_BYTES, "total length of names", self._label)
         check_limit(fork.height, MAX_NESTING, "nesting depth", self._label)
         return fork
 

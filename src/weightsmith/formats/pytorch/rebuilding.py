@@ -151,6 +151,10 @@ class Rebuilder:
     def _view(
         self, storage: Node, offset: Node, shape: Node, strides: Node, dtype: DType | None = None
     ) -> View:
+        if isinstance(storage, Object) and storage.callee == Global("torch.storage", "_load_from_bytes"):
+            raise InputError(
+                f"{self.label} holds torch tensors that were pickled without torch.save. Save them with it."
+            )
         if not isinstance(storage, StorageId):
             raise self._malformed()
         buffer = self._buffer_of(storage.key)

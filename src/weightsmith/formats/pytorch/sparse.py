@@ -33,6 +33,9 @@ class _SparseTensor(Tensor):
             np.add.at(out, positions[first:last] - start, values[first:last])  # repeated indices add up
         return out
 
+    def numpy(self) -> Array:
+        return self.read(0, self.size).reshape(self.shape)
+
 
 def densify(layout: str, parts: list[Tensor], shape: tuple[int, ...], label: str) -> Tensor:
     """The tensor that `parts`, its indices and then its values, describe in a layout such as "csr"."""

@@ -32,6 +32,7 @@ _WRAPPERS = {
     "_rebuild_device_tensor_from_cpu_tensor": (0, None),
     "_rebuild_device_tensor_from_numpy": (0, None),
     "_rebuild_xla_tensor": (0, None),
+    "Parameter": (0, None),  # before torch 1.0
     "restore_type_tag": (0, None),
     "_reconstructor": (2, None),
 }
@@ -61,6 +62,8 @@ def _object_children(node: Object, label: str) -> Iterator[Child]:
     yield from _numbered(node.items)
     yield from _keyed(_pairs(node), label)
     match node.state:
+        case (data, gradient, _, _, _) if _is_variable(node.callee):
+            yield from (Child(None, data), Child("grad", gradient))
         case (None | Object(callee=None) as attributes, Object(callee=None) as slots):
             yield from _keyed(_pairs(attributes) + _pairs(slots), label)
         case Object(callee=None | Global("collections", "OrderedDict"), args=()) as attributes:
@@ -79,6 +82,8 @@ def _argument_children(node: Object, label: str) -> Iterator[Child]:
             yield Child(None, args[value])
             if state is not None and state < len(args):
                 yield Child(None, Object(state=args[state]), Mark.INCIDENTAL)
+        case Global(_, "reduce_graph_module"), (attributes, _):
+            yield Child(None, Object(state=attributes))
         case Global(_, "OrderedDict"), (list(rows),) if all(map(_is_pair, rows)):  # as Python 2 wrote it
             yield from _keyed([(key, value) for key, value in rows], label)
         case _, (only,):
@@ -168,6 +173,11 @@ def _is_tensor(node: Node) -> bool:
         case Object(callee=Global("torch._utils" | "torch._tensor", name)):
             return name.startswith("_rebuild")
     return False
+
+
+def _is_variable(kind: Node) -> bool:
+    """Before torch 0.4, these classes wrapped a tensor."""
+    return kind in (Global("torch.nn.parameter", "Parameter"), Global("torch.autograd.variable", "Variable"))
 
 
 def _is_scripted(kind: Node) -> bool:

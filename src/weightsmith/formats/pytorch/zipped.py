@@ -13,7 +13,7 @@ from weightsmith.formats.pytorch.nodes import Object, damaged
 from weightsmith.formats.pytorch.rebuilding import Rebuilder
 from weightsmith.formats.pytorch.unpickling import Unpickler
 from weightsmith.formats.pytorch.views import Buffer
-from weightsmith.formats.zip.directory import Member, member_names, read_directory
+from weightsmith.formats.zip.directory import Directory, Member, member_names, read_directory
 from weightsmith.formats.zip.members import MemberBlob
 from weightsmith.formats.zip.rewriting import ZipModel
 from weightsmith.storage.tree import Tree
@@ -40,26 +40,29 @@ def read(tree: Tree, path: str) -> Model:
         raise damaged(file.label, f"it has no {_PICKLE}")
     paths = {member.name.replace("\\", "/"): member for member in directory.members}
     members = {name.removeprefix(root): member for name, member in paths.items() if name.startswith(root)}
-    named, notes = _read_pickle(file, members, "data")
+    named, notes = _read_pickle(directory, members, "data")
     if "constants.pkl" in members:  # where tracing and freezing put tensors
-        constants, more = _read_pickle(file, members, "constants")
+        constants, more = _read_pickle(directory, members, "constants")
         named, notes = named + constants, notes + more
     contents = describe(file, path, named, notes)
     return ZipModel(format="pytorch", tree=tree, path=path, directory=directory, **contents)
 
 
-def _read_pickle(file: Blob, members: dict[str, Member], stem: str) -> tuple[list[Named], list[str]]:
+def _read_pickle(
+    directory: Directory, members: dict[str, Member], stem: str
+) -> tuple[list[Named], list[str]]:
     """The tensors in `stem`.pkl, whose storages are in the folder `stem`, and notes."""
-    big_endian = _is_big_endian(file, members)
+    file = directory.blob
+    big_endian = _is_big_endian(directory, members)
 
     @cache
     def buffer_of(key: str) -> Buffer | None:
         if (member := members.get(f"{stem}/{key}")) is None:
             return None
-        blob = MemberBlob(file, member)
+        blob = MemberBlob(directory, member)
         return Buffer(blob, 0, blob.size, blob.start if blob.is_plain else None, big_endian)
 
-    pickle = MemberBlob(file, members[f"{stem}.pkl"])
+    pickle = MemberBlob(directory, members[f"{stem}.pkl"])
     unpickler = Unpickler(pickle, partial(storage_id, label=file.label))
     root = unpickler.load()
     pickle.verify()
@@ -71,11 +74,11 @@ def _read_pickle(file: Blob, members: dict[str, Member], stem: str) -> tuple[lis
     return name_tensors(root, unpickler.instructions, rebuilder, prefix), list(rebuilder.notes)
 
 
-def _is_big_endian(file: Blob, members: dict[str, Member]) -> bool:
+def _is_big_endian(directory: Directory, members: dict[str, Member]) -> bool:
     if "byteorder" not in members:
         return False
-    blob = MemberBlob(file, members["byteorder"])
+    blob = MemberBlob(directory, members["byteorder"])
     order = blob.read(0, min(blob.size, 16)).strip()
     if order not in (b"little", b"big"):
-        raise damaged(file.label, f"its byte order is {order!r}")
+        raise damaged(blob.label, f"its byte order is {order!r}")
     return order == b"big"

@@ -23,6 +23,7 @@ class Member:
 class Directory:
     blob: Blob
     members: list[Member]  # in the directory's order
+    ranges: dict[Member, tuple[int, int]]  # in the file's order, from each header to the next
     start: int
     stop: int
     comment: bytes
@@ -54,14 +55,14 @@ def read_directory(blob: Blob) -> Directory:
         position += len(members[-1].record)
     check_limit(len(members), MAX_TENSORS, "number of zip members", blob.label)
 
-    centrals = [member.entry.central for member in members]
-    ranges = sorted(
-        (central.offset, central.offset + LOCAL.size + central.packed_size) for central in centrals
-    )
-    if any(stop > following for (_, stop), (following, _) in pairwise([*ranges, (start, start)])):
+    ordered = sorted(members, key=lambda member: member.entry.central.offset)
+    bounds = pairwise([*(member.entry.central.offset for member in ordered), start])
+    ranges = dict(zip(ordered, bounds, strict=True))
+    if any(stop - offset < LOCAL.size for offset, stop in ranges.values()):
         raise damaged(blob, "its members overlap")
-    check_expansion(sum(central.size for central in centrals), blob.size, "inflated size", blob.label)
-    return Directory(blob, members, start, start + size, comment)
+    inflated = sum(member.entry.central.size for member in members)
+    check_expansion(inflated, blob.size, "inflated size", blob.label)
+    return Directory(blob, members, ranges, start, start + size, comment)
 
 
 def _read_end(blob: Blob) -> tuple[int, int, bytes]:
@@ -72,11 +73,15 @@ def _read_end(blob: Blob) -> tuple[int, int, bytes]:
     if at < 0:
         raise damaged(blob, "the directory at its end is missing")
     *_, size, start, comment_size = END.unpack_from(tail, at)
+    stop = blob.size - tail_size + at
     if at >= LOCATOR.size and tail.startswith(records.LOCATOR_MAGIC, at - LOCATOR.size):
         offset = LOCATOR.unpack_from(tail, at - LOCATOR.size)[2]
         magic, *_, size, start = END64.unpack(blob.read(offset, END64.size))
         if magic != records.END64_MAGIC:
             raise damaged(blob, "its zip64 end record is missing")
+        stop -= END64.size + LOCATOR.size
+    if start + size != stop:
+        raise damaged(blob, "it has lost bytes, or is several files joined together")
     return start, size, tail[at + END.size : at + END.size + comment_size]
 
 

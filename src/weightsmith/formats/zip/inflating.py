@@ -89,7 +89,7 @@ class InflatedBlob(Blob):
             feed = ahead[:_FEED_BYTES]
             try:
                 part = b"" if inflater.eof else inflater.decompress(feed, size)
-            except zlib_ng.error:
+            except zlib_ng.error:  # type: ignore[misc]  # its stub calls the class an instance
                 raise damaged(self._file, f"{self._name!r} does not inflate") from None
             if not part and (inflater.eof or not feed):
                 raise damaged(self._file, f"{self._name!r} ends early")

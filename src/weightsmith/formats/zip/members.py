@@ -4,7 +4,7 @@ from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError
 from weightsmith.formats.zip import records
 from weightsmith.formats.zip.checksum import Checksum
-from weightsmith.formats.zip.directory import Member, damaged
+from weightsmith.formats.zip.directory import Directory, Member, damaged
 from weightsmith.formats.zip.inflating import InflatedBlob
 from weightsmith.formats.zip.records import DEFLATED, LOCAL, STORED
 
@@ -12,8 +12,8 @@ from weightsmith.formats.zip.records import DEFLATED, LOCAL, STORED
 class MemberBlob(Blob):
     """Its CRC is checked by the read that completes it, and by every read after that."""
 
-    def __init__(self, file: Blob, member: Member) -> None:
-        central = member.entry.central
+    def __init__(self, directory: Directory, member: Member) -> None:
+        file, central = directory.blob, member.entry.central
         super().__init__(file.label, central.size)
         if central.flags & records.ENCRYPTED or central.method not in (STORED, DEFLATED):
             raise InputError(
@@ -26,7 +26,8 @@ class MemberBlob(Blob):
         self.file = file
         self.member = member
         self.start = central.offset + LOCAL.size + name_size + extra_size
-        file.require(self.start, central.packed_size)
+        if self.start + central.packed_size > directory.ranges[member][1]:
+            raise damaged(file, "its members overlap")
         self._inflated = (
             InflatedBlob(file, member.name, self.start, central.packed_size, central.size)
             if central.method == DEFLATED

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from zlib_ng import zlib_ng
 
@@ -11,7 +10,7 @@ from weightsmith.core.tensor import StoredTensor, Tensor, map_values
 from weightsmith.formats.model import Files, Model
 from weightsmith.formats.pieces import Piece, Span, chunks_of, splice
 from weightsmith.formats.zip import records
-from weightsmith.formats.zip.directory import Directory, Member, damaged
+from weightsmith.formats.zip.directory import Directory, Member
 from weightsmith.formats.zip.members import MemberBlob
 from weightsmith.formats.zip.records import Entry
 from weightsmith.formats.zip.writing import central_record, directory_and_end, write_member
@@ -39,12 +38,10 @@ def _rewritten(
     directory: Directory, contents: Mapping[Member, tuple[MemberBlob, Sequence[Piece]]], exposed: bool
 ) -> Iterator[Piece]:
     file = directory.blob
-    ordered = sorted(directory.members, key=lambda member: member.entry.central.offset)
-    bounds = pairwise([*(member.entry.central.offset for member in ordered), directory.start])
     entries: dict[Member, Entry] = {}
     done = 0  # in the old file
     shift = 0  # from offsets in the old file to those in the new
-    for member, (start, stop) in zip(ordered, bounds, strict=True):
+    for member, (start, stop) in directory.ranges.items():
         entry = member.entry._replace(central=member.entry.central._replace(offset=start + shift))
         if member in contents:
             blob, pieces = contents[member]
@@ -73,8 +70,6 @@ def _patched(blob: MemberBlob, pieces: Sequence[Piece], stop: int) -> Generator[
     """A stored member, from its header to `stop`, with new content of the same size. Returns its CRC."""
     file, central = blob.file, blob.member.entry.central
     end = blob.start + blob.size
-    if end > stop:
-        raise damaged(file, "its members overlap")
     crc = central.crc and _crc(pieces)  # one that was not computed stays so
     old, new = central.crc.to_bytes(4, "little"), crc.to_bytes(4, "little")
 
