@@ -1,0 +1,95 @@
+// The inner loops, compiled once for each instruction set. All sets give the same results.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace weightsmith {
+
+constexpr uint32_t kSlotBits = 12;  // a slot table of 16 KB leaves room in the first-level cache
+constexpr uint32_t kSlots = 1 << kSlotBits;
+constexpr uint32_t kStateFloor = 1 << 16;  // a state below this takes another 16-bit word
+constexpr size_t kMaxLanes = 256;
+constexpr uint32_t kMaxSymbols = 256;
+constexpr uint32_t kFewSymbols = 64;  // so many fit in vector registers, and need no gather
+constexpr uint32_t kMaxContexts = 32;
+
+// Every model shares these symbols. An escape is followed by the whole value.
+enum : uint32_t { kEscape, kZero, kNegativeZero, kFirstBin };
+
+// A value's side information is its level, a logarithm of its expected size, above its dead low bits.
+constexpr uint32_t kDeadBits = 5;
+
+enum class ModelKind { kMagnitude, kFloatDelta, kIntegerDelta };
+
+// How a value becomes a context, a symbol and some raw bits. docs/format.md gives the formulas.
+struct Model {
+  ModelKind kind;
+  uint32_t bits;   // of a value: 8, 16 or 32
+  uint32_t bins;   // symbols from kFirstBin on; a float delta has as many again, for a change of sign
+  int32_t origin;  // the first bin of a magnitude, or the level of a delta's first context
+  uint32_t sign_bits;      // magnitude: 1 if the top bit is a sign
+  uint32_t shift;          // magnitude: the bits below a bin. Float delta: the bits below the exponent
+  uint32_t precision;      // deltas: each doubling is cut into 2^precision bins
+  uint32_t context_shift;  // deltas: a context spans 2^context_shift levels
+  uint32_t contexts;
+  uint32_t uses_base;  // deltas: 1 to predict from the base, 0 to predict `centre`
+  uint32_t centre;
+};
+
+// A run of values that is a whole number of rounds, a round being one value for each lane.
+template <class Byte>
+struct Tile {
+  Byte* values;
+  const uint8_t* base;
+  const int16_t* sides;
+  size_t count;
+};
+
+// Encoding looks up `context * kMaxSymbols + symbol`, and finds `start << 16 | frequency`.
+// Decoding looks up `context * kSlots + slot`, and finds `symbol << 24 | (frequency - 1) << 12 | slot - start`.
+struct Lookup {
+  const uint32_t* entries;
+  bool few;  // one context of at most kFewSymbols: both directions then get the encoder's entries
+};
+
+struct Lanes {
+  uint32_t* states;
+  size_t count;
+};
+
+// Sums over a row of `logs = (value & mask) >> shift`, of which zeros are left out.
+struct RowSums {
+  uint32_t logs, present, any_bits;
+};
+
+struct Matrix {
+  const uint8_t* values;
+  size_t width;  // bytes in a value
+  size_t count, row_length;
+  uint32_t mask, shift;
+};
+
+struct Kernels {
+  const char* name;
+  size_t width;           // the number of lanes must be a multiple of this
+  size_t lanes_for_few;  // with exactly this many lanes, `Lookup::few` is understood
+
+  // Pushes at most 6 bytes a value, last value first, and may scribble on 32 more. Returns the new top.
+  uint8_t* (*encode)(const Model&, Lookup, Tile<const uint8_t>, Lanes, uint8_t* top);
+  // Pops at most 6 bytes a value, and may read 32 above the top. Returns the new top.
+  const uint8_t* (*decode)(const Model&, Lookup, Tile<uint8_t>, Lanes, const uint8_t* top);
+
+  // sides[i] = rows[row] + columns[column], for `count` values from `start` on.
+  void (*expand_sides)(const int16_t* rows, const int16_t* columns, size_t row_length, size_t start,
+                       size_t count, int16_t* sides);
+  void (*sum_rows)(const Matrix&, RowSums* rows);
+  // Adds `log - row_means[row]` to each column's sum, over every `row_step`-th whole row.
+  void (*sum_columns)(const Matrix&, const int32_t* row_means, size_t row_step, int32_t* columns);
+
+  uint32_t (*crc32c)(const uint8_t* data, size_t size);
+};
+
+extern const Kernels kPortable, kAvx2, kAvx512;
+
+}  // namespace weightsmith

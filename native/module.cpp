@@ -1,0 +1,218 @@
+// The Python module. It checks sizes, releases the GIL, and leaves the rest to the files beside it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+#include <cstring>
+
+#include "dispatch.hpp"
+#include "errors.hpp"
+#include "frames.hpp"
+#include "golomb.hpp"
+#include "grid.hpp"
+#include "scratch.hpp"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace weightsmith;
+
+namespace {
+
+template <class T>
+using Flat = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Bytes = Flat<const uint8_t>;
+using Room = Flat<uint8_t>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+constexpr size_t kMaxRowLength = 1 << 16;
+
+void check(bool holds, const char* fault) {
+  if (!holds) throw std::invalid_argument(fault);
+}
+
+Shape shape_of(size_t bytes, size_t width, size_t row_length) {
+  check((width == 1 || width == 2 || width == 4 || width == 8) && bytes % width == 0, "bad width");
+  check(0 < row_length && row_length <= kMaxRowLength, "bad row length");
+  return {width, bytes / width, row_length};
+}
+
+Shape block_shape(size_t bytes, size_t width, size_t row_length, const std::optional<Bytes>& base) {
+  check(!base || base->size() == bytes, "the base has another size");
+  const Shape shape = shape_of(bytes, width, row_length);
+  check(0 < shape.count && shape.count <= kMaxBlockValues, "bad block size");
+  return shape;
+}
+
+Layout layout_of(size_t bytes, size_t width, size_t row_length, size_t block_values) {
+  check(0 < block_values && block_values <= kMaxBlockValues, "bad block size");
+  return {shape_of(bytes, width, row_length), block_values};
+}
+
+Number number_of(size_t width, Number::Kind kind, uint32_t mantissa_bits) {
+  const size_t least = width == 8 ? 34 : width == 1 ? 0 : 2;
+  check(kind != Number::kFloat || (least <= mantissa_bits && mantissa_bits < 8 * width), "bad mantissa");
+  return {kind, mantissa_bits};
+}
+
+Grid grid_of(size_t count, const Flat<const double>& rows, const Flat<const double>& columns, double divisor) {
+  check(columns.size() > 0 && count <= rows.size() * columns.size(), "the grid is too small");
+  return {rows.data(), columns.data(), columns.size(), divisor};
+}
+
+GolombCode golomb_code(size_t bytes, unsigned order, SignForm form) {
+  check(bytes % 4 == 0 && order <= kMaxGolombOrder, "bad values or order");
+  return {order, form};
+}
+
+// A large result takes its pages 2 MB at a time, as NumPy's arrays do: faults cost more than the coding.
+void prefer_huge_pages([[maybe_unused]] uint8_t* data, [[maybe_unused]] size_t size) {
+#ifdef MADV_HUGEPAGE
+  const size_t skip = (0 - reinterpret_cast<uintptr_t>(data)) % 4096;
+  madvise(data + skip, size - skip, MADV_HUGEPAGE);
+#endif
+}
+
+// The bytes that `write(out)` makes in at most `room`. It runs without the GIL, and returns their size.
+template <class Write>
+nb::bytes written(size_t room, Write write) {
+  const auto run = [&](uint8_t* out) {
+    nb::gil_scoped_release unlocked;
+    return write(out);
+  };
+  // Small results are copied to a size that the allocator can reuse. Large ones are made in place.
+  if (room < 12 << 20) {
+    thread_local Scratch<uint8_t> scratch;
+    uint8_t* const out = scratch.reserve(room);
+    return nb::bytes(out, run(out));
+  }
+  nb::object whole = nb::steal(PyBytes_FromStringAndSize(nullptr, Py_ssize_t(room)));
+  if (!whole.is_valid()) throw nb::python_error();
+  uint8_t* const out = reinterpret_cast<uint8_t*>(PyBytes_AS_STRING(whole.ptr()));
+  prefer_huge_pages(out, room);
+  const size_t size = run(out);
+  PyObject* result = whole.release().ptr();
+  if (_PyBytes_Resize(&result, Py_ssize_t(size)) != 0) throw nb::python_error();
+  return nb::steal<nb::bytes>(result);
+}
+
+void bind_blocks(nb::module_& m) {
+  nb::enum_<Number::Kind>(m, "Kind")
+      .value("UNSIGNED", Number::kUnsigned)
+      .value("SIGNED", Number::kSigned)
+      .value("FLOAT", Number::kFloat);
+
+  m.def(
+      "encode_block",
+      [](Bytes values, size_t width, Number::Kind kind, uint32_t mantissa_bits, size_t row_length,
+         std::optional<Bytes> base) {
+        const Block block{block_shape(values.size(), width, row_length, base), number_of(width, kind, mantissa_bits),
+                          values.data(), base ? base->data() : nullptr};
+        return written(encoding_room(block.shape), [&](uint8_t* out) { return encode_block(block, out); });
+      },
+      "values"_a, "width"_a, "kind"_a, "mantissa_bits"_a, "row_length"_a, "base"_a.none());
+
+  m.def(
+      "decode_block",
+      [](const Bytes& data, size_t width, size_t row_length, const std::optional<Bytes>& base, const Room& values) {
+        const Shape shape = block_shape(values.size(), width, row_length, base);
+        decode_block(data.data(), data.size(), shape, base ? base->data() : nullptr, values.data());
+      },
+      "data"_a, "width"_a, "row_length"_a, "base"_a.none(), "values"_a.noconvert(), Unlocked());
+
+  m.def("encode_frames", [](Bytes prefix, Bytes values, size_t width, Number::Kind kind, uint32_t mantissa_bits,
+                            size_t row_length, size_t block_values, unsigned threads) {
+    const Layout layout = layout_of(values.size(), width, row_length, block_values);
+    const Number number = number_of(width, kind, mantissa_bits);
+    return written(prefix.size() + frames_room(layout), [&](uint8_t* out) {
+      out = std::copy_n(prefix.data(), prefix.size(), out);
+      return prefix.size() + encode_frames(values.data(), layout, number, threads, out);
+    });
+  });
+
+  m.def(
+      "decode_frames",
+      [](const Bytes& data, size_t width, size_t row_length, size_t block_values, unsigned threads, const Room& values) {
+        const Layout layout = layout_of(values.size(), width, row_length, block_values);
+        decode_frames(data.data(), data.size(), layout, threads, values.data());
+      },
+      "data"_a, "width"_a, "row_length"_a, "block_values"_a, "threads"_a, "values"_a.noconvert(), Unlocked());
+
+  m.def("crc32c", [](const Bytes& data) { return kernels().crc32c(data.data(), data.size()); }, Unlocked());
+}
+
+void bind_golomb(nb::module_& m) {
+  nb::enum_<SignForm>(m, "SignForm")
+      .value("UNSIGNED", SignForm::kUnsigned)
+      .value("H264", SignForm::kH264)
+      .value("SIGN_BIT", SignForm::kSignBit);
+
+  m.def(
+      "golomb_bits",
+      [](const Bytes& values, unsigned order, SignForm form) {
+        return golomb_bits(values.data(), values.size() / 4, golomb_code(values.size(), order, form));
+      },
+      Unlocked());
+
+  m.def("golomb_encode", [](Bytes values, unsigned order, SignForm form) {
+    const GolombCode code = golomb_code(values.size(), order, form);
+    constexpr size_t kLongestCode = 9;  // bytes; pages that stay untouched cost nothing
+    const size_t count = values.size() / 4;
+    return written(count * kLongestCode + 8, [&](uint8_t* out) { return golomb_encode(values.data(), count, code, out); });
+  });
+
+  m.def(
+      "golomb_decode",
+      [](const Bytes& data, unsigned order, SignForm form, const Room& values) {
+        const GolombCode code = golomb_code(values.size(), order, form);
+        return golomb_decode(data.data(), data.size(), code, values.size() / 4, values.data());
+      },
+      "data"_a, "order"_a, "form"_a, "values"_a.noconvert(), Unlocked());
+}
+
+void bind_grids(nb::module_& m) {
+  nb::enum_<FloatType>(m, "FloatType")
+      .value("FLOAT16", FloatType::kFloat16)
+      .value("BFLOAT16", FloatType::kBFloat16)
+      .value("FLOAT32", FloatType::kFloat32)
+      .value("FLOAT64", FloatType::kFloat64);
+
+  using Steps = const Flat<const double>&;
+  m.def(
+      "snap_to_grid",
+      [](const Bytes& values, FloatType type, Steps rows, Steps columns, double divisor, const Flat<int32_t>& integers) {
+        const size_t count = integers.size();
+        check(values.size() == count * width_of(type), "the sizes differ");
+        return snap_to_grid(values.data(), type, count, grid_of(count, rows, columns, divisor), integers.data());
+      },
+      "values"_a, "type"_a, "rows"_a, "columns"_a, "divisor"_a, "integers"_a.noconvert(), Unlocked());
+
+  m.def(
+      "read_off_grid",
+      [](const Flat<const int32_t>& integers, FloatType type, Steps rows, Steps columns, double divisor, const Room& values) {
+        const size_t count = integers.size();
+        check(values.size() == count * width_of(type), "the sizes differ");
+        read_off_grid(integers.data(), count, grid_of(count, rows, columns, divisor), type, values.data());
+      },
+      "integers"_a, "type"_a, "rows"_a, "columns"_a, "divisor"_a, "values"_a.noconvert(), Unlocked());
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::exception<Corrupt>(m, "CorruptError");
+  bind_blocks(m);
+  bind_golomb(m);
+  bind_grids(m);
+
+  m.def("usable_kernels", [] {
+    nb::list names;
+    for (const Kernels* usable : usable_kernels()) names.append(usable->name);
+    return names;
+  });
+  m.def("choose_kernels", choose_kernels);
+}

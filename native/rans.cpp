@@ -1,0 +1,154 @@
+#include "rans.hpp"
+
+#include <algorithm>
+
+#include "scratch.hpp"
+#include "sides.hpp"
+
+namespace weightsmith {
+namespace {
+
+// Side information is made a tile at a time, so that it stays in the first-level cache.
+constexpr size_t kTile = 4096;
+constexpr size_t kMostBytesPerValue = 6, kOverreach = 32;
+
+// Frequencies that sum to kSlots: one for each symbol that is present, and the rest shared out.
+Sequence frequencies_of(const Sequence& roots) {
+  uint64_t total = 0, spare = kSlots;
+  for (const int32_t root : roots) {
+    total += root * root;
+    spare -= root > 0;
+  }
+  Sequence frequencies(roots.size());
+  int32_t left = kSlots;
+  for (size_t s = 0; s < roots.size(); ++s) {
+    left -= frequencies[s] = roots[s] ? 1 + int32_t(spare * roots[s] * roots[s] / total) : 0;
+  }
+  frequencies[std::max_element(roots.begin(), roots.end()) - roots.begin()] += left;
+  return frequencies;
+}
+
+const uint32_t* symbol_entries(const Plan& plan) {
+  thread_local Scratch<uint32_t> scratch;
+  uint32_t* const entries = scratch.reserve(kMaxContexts * kMaxSymbols);
+  for (size_t context = 0; context < plan.roots.size(); ++context) {
+    const Sequence frequencies = frequencies_of(plan.roots[context]);
+    uint32_t* const table = entries + context * kMaxSymbols;
+    std::fill_n(table, kMaxSymbols, frequencies[kEscape]);
+    for (uint32_t symbol = 0, start = 0; symbol < frequencies.size(); start += frequencies[symbol++]) {
+      if (frequencies[symbol]) table[symbol] = start << 16 | frequencies[symbol];
+    }
+  }
+  return entries;
+}
+
+const uint32_t* slot_entries(const Plan& plan) {
+  thread_local Scratch<uint32_t> scratch;
+  uint32_t* const entries = scratch.reserve(kMaxContexts * kSlots);
+  uint32_t* next = entries;
+  for (const Sequence& roots : plan.roots) {
+    const Sequence frequencies = frequencies_of(roots);
+    for (uint32_t symbol = 0; symbol < frequencies.size(); ++symbol) {
+      const uint32_t frequency = frequencies[symbol], first = symbol << 24 | (frequency - 1) << kSlotBits;
+      for (uint32_t offset = 0; offset < frequency; ++offset) next[offset] = first + offset;
+      next += frequency;
+    }
+  }
+  return entries;
+}
+
+// A block cut into tiles. Values left over after the last whole round make a tile of their own.
+class Tiling {
+ public:
+  struct Part {
+    size_t start, count;
+    Lanes lanes;
+    const Kernels& kernels;
+    bool few;
+  };
+
+  Tiling(const Plan& plan, Shape shape, const uint8_t* base)
+      : shape_(shape), base_(base), sides_(plan.scales, shape), sides_vary_(plan.scales.varies()), lanes_(size_t{1} << plan.lanes_log2),
+        whole_(shape.count - shape.count % lanes_), kernels_(lanes_ % kernels().width ? kPortable : kernels()),
+        few_(plan.model.kind == ModelKind::kMagnitude && kFirstBin + plan.model.bins <= kFewSymbols &&
+             lanes_ == kernels_.lanes_for_few) {
+    std::fill_n(states_, lanes_, kStateFloor);
+    if (!sides_vary_) std::fill_n(tile_sides_, std::min(kTile, shape.count), int16_t(plan.scales.dead));
+  }
+
+  size_t parts() const { return (whole_ + kTile - 1) / kTile + (whole_ < shape_.count); }
+  Lanes lanes() { return {states_, lanes_}; }
+
+  Part part(size_t index) {
+    const size_t start = index * kTile, left_over = shape_.count - whole_;
+    if (start < whole_) return {start, std::min(kTile, whole_ - start), lanes(), kernels_, few_};
+    return {whole_, left_over, {states_, left_over}, kPortable, false};
+  }
+
+  template <class Byte>
+  Tile<Byte> tile(const Part& part, Byte* values) {
+    if (sides_vary_) sides_.expand(part.start, part.count, tile_sides_);
+    const size_t offset = part.start * shape_.width;
+    return {values + offset, base_ ? base_ + offset : nullptr, tile_sides_, part.count};
+  }
+
+ private:
+  Shape shape_;
+  const uint8_t* base_;
+  Sides sides_;
+  bool sides_vary_;
+  size_t lanes_, whole_;
+  const Kernels& kernels_;
+  bool few_;
+  alignas(64) uint32_t states_[kMaxLanes];
+  alignas(64) int16_t tile_sides_[kTile];
+};
+
+}  // namespace
+
+size_t rans_slack() { return kTile * kMostBytesPerValue + kOverreach + 4 * kMaxLanes; }
+
+uint8_t* rans_encode(const Plan& plan, const Block& block, uint8_t* out, const uint8_t* limit) {
+  Tiling tiling(plan, block.shape, block.base);
+  const uint32_t* const entries = symbol_entries(plan);
+  for (size_t index = tiling.parts(); index-- > 0;) {
+    if (out > limit) return nullptr;
+    const Tiling::Part part = tiling.part(index);
+    out = part.kernels.encode(plan.model, {entries, part.few}, tiling.tile(part, block.values), part.lanes, out);
+  }
+  const Lanes lanes = tiling.lanes();
+  std::memcpy(out, lanes.states, 4 * lanes.count);
+  out += 4 * lanes.count;
+  return out > limit ? nullptr : out;
+}
+
+void rans_decode(const Plan& plan, const uint8_t* data, size_t size, Shape shape, const uint8_t* base,
+                 uint8_t* values) {
+  Tiling tiling(plan, shape, base);
+  const Lanes lanes = tiling.lanes();
+  require(size >= 4 * lanes.count, "the coder's states are cut short");
+  const uint8_t* top = data + size - 4 * lanes.count;  // the states cover what vectors read above the top
+  std::memcpy(lanes.states, top, 4 * lanes.count);
+
+  // The kernels check no bounds. Before a tile could reach the bottom, the words move to where it may overrun.
+  constexpr size_t kReach = kTile * kMostBytesPerValue;
+  thread_local std::vector<uint8_t> padded(2 * kReach + kOverreach);
+  uint8_t* const padded_bottom = padded.data() + kReach;
+
+  const uint32_t* entries[2] = {};
+  for (size_t index = 0; index < tiling.parts(); ++index) {
+    if (const size_t left = top - data; data != padded_bottom && left < kReach) {
+      std::memcpy(padded_bottom, data, left);
+      data = padded_bottom;
+      top = data + left;
+    }
+    const Tiling::Part part = tiling.part(index);
+    if (!entries[part.few]) entries[part.few] = part.few ? symbol_entries(plan) : slot_entries(plan);
+    top = part.kernels.decode(plan.model, {entries[part.few], part.few}, tiling.tile(part, values), part.lanes, top);
+    require(top >= data, "the coded values end too soon");
+  }
+  const bool at_rest = std::all_of(lanes.states, lanes.states + lanes.count, [](uint32_t x) { return x == kStateFloor; });
+  require(top == data && at_rest, "the coded values do not end where they should");
+}
+
+}  // namespace weightsmith

@@ -1,0 +1,56 @@
+import enum
+from typing import TypeAlias
+
+from weightsmith.core.dtypes import Array
+
+# Flat uint8 data. What is written to must be an array.
+_Bytes: TypeAlias = bytes | memoryview | Array
+
+class CorruptError(Exception): ...
+
+class Kind(enum.Enum):
+    UNSIGNED = 0
+    SIGNED = 1
+    FLOAT = 2
+
+class SignForm(enum.Enum):
+    UNSIGNED = 0
+    H264 = 1
+    SIGN_BIT = 2
+
+class FloatType(enum.Enum):
+    FLOAT16 = 0
+    BFLOAT16 = 1
+    FLOAT32 = 2
+    FLOAT64 = 3
+
+def encode_block(
+    values: _Bytes, width: int, kind: Kind, mantissa_bits: int, row_length: int, base: _Bytes | None
+) -> bytes: ...
+def decode_block(data: _Bytes, width: int, row_length: int, base: _Bytes | None, values: Array) -> None: ...
+def encode_frames(
+    prefix: _Bytes,
+    values: _Bytes,
+    width: int,
+    kind: Kind,
+    mantissa_bits: int,
+    row_length: int,
+    block_values: int,
+    threads: int,
+    /,
+) -> bytes: ...
+def decode_frames(
+    data: _Bytes, width: int, row_length: int, block_values: int, threads: int, values: Array
+) -> None: ...
+def crc32c(data: _Bytes, /) -> int: ...
+def golomb_bits(values: _Bytes, order: int, form: SignForm, /) -> int: ...
+def golomb_encode(values: _Bytes, order: int, form: SignForm, /) -> bytes: ...
+def golomb_decode(data: _Bytes, order: int, form: SignForm, values: Array) -> int: ...
+def snap_to_grid(
+    values: _Bytes, type: FloatType, rows: Array, columns: Array, divisor: float, integers: Array
+) -> int: ...
+def read_off_grid(
+    integers: Array, type: FloatType, rows: Array, columns: Array, divisor: float, values: Array
+) -> None: ...
+def usable_kernels() -> list[str]: ...
+def choose_kernels(name: str, /) -> None: ...
