@@ -40,7 +40,7 @@ def recipe_from_example(model: torch.nn.Module, inputs: object, dynamic: Dynamic
 
     def call(tensors: Tensors) -> Tensors:
         arguments: dict[str, Any] = tree_unflatten((leaves | tensors).values(), structure)
-        result = model(*(arguments.pop(name) for name in positional), **arguments)
+        result = model(*arguments.values()) if positional else model(**arguments)
         return {f"{name}_out" if name in example else name: value for name, value in named_tensors(result)}
 
     def sample(shapes: Mapping[str, tuple[int, ...]], generator: torch.Generator) -> Tensors:

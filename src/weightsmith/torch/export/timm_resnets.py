@@ -16,7 +16,7 @@ _STRIDE = 32  # a dilated ResNet has a smaller one, and only timm builds those
 
 
 def replace_timm_resnet(config: Any) -> dict[str, str]:
-    """Put transformers' ResNet in the config if it names timm's. Returns the renames that the weights need."""
+    """Put transformers' ResNet in the config if it names timm's. Returns how to rename the weights."""
     backbone: Any = getattr(config, "backbone_config", None)
     if getattr(backbone, "model_type", None) != "timm_backbone" or backbone.backbone not in _DEPTHS:
         return {}

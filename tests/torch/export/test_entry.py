@@ -1,0 +1,191 @@
+"""export_onnx on modules of the user's own."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from weightsmith.core.errors import CheckError, InputError, OutputError, UsageError
+from weightsmith.onnx import files
+from weightsmith.torch import export_onnx
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+def convolutional():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout())
+
+
+def assert_matches(path, expected, **inputs):
+    actual = onnxruntime.InferenceSession(path).run(None, {n: t.numpy() for n, t in inputs.items()})[0]
+    np.testing.assert_allclose(actual, expected.detach().numpy(), atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    model = convolutional().eval()
+    return model, export_onnx(model, torch.randn(1, 3, 16, 16), tmp_path_factory.mktemp("conv") / "m.onnx")
+
+
+@settings(max_examples=10)
+@given(batch=st.integers(1, 4), height=st.integers(3, 40), width=st.integers(3, 40))
+def test_an_image_model_is_right_at_any_size(exported, batch, height, width):
+    model, report = exported
+    image = torch.randn(batch, 3, height, width)
+    assert_matches(report.output, model(image), input=image)
+
+
+def test_the_report_names_dynamic_axes_and_the_other_shapes_checked(exported):
+    _, report = exported
+    assert report.inputs[0].shape == ["batch", 3, "height", "width"]
+    assert report.outputs[0].shape[:2] == ["batch", 4]
+    assert len({tuple(check.shapes["input"]) for check in report.checks}) == 4
+    onnx.checker.check_model(report.output, full_check=True)
+
+
+def test_an_axis_that_the_model_cannot_vary_is_fixed_and_reported(path):
+    report = export_onnx(nn.Linear(6, 2), torch.randn(2, 5, 6), path)
+    assert report.inputs[0].shape == ["batch", "sequence", 6]
+    assert "length = 6" in report.notes[0]
+
+
+def test_an_axis_that_takes_only_multiples_is_still_dynamic(path):
+    report = export_onnx(nn.PixelUnshuffle(8), torch.randn(1, 1, 16, 16), path)
+    assert report.inputs[0].shape == ["batch", 1, "height", "width"]
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "shape"), [(False, [2, 3, 8, 8]), ({"input": {-1: "columns"}}, [2, 3, 8, "columns"])]
+)
+def test_dynamic_axes_can_be_chosen(path, dynamic, shape):
+    assert (
+        export_onnx(convolutional(), torch.randn(2, 3, 8, 8), path, dynamic=dynamic).inputs[0].shape == shape
+    )
+
+
+def test_nested_inputs_and_outputs_are_named_by_their_keys(path):
+    class Nested(nn.Module):
+        def forward(self, pair, scale, unused):
+            return {"sum": (pair[0] + pair[1]) * scale, "parts": [pair[0].relu(), None]}
+
+    inputs = {"pair": [torch.randn(2, 3), torch.randn(2, 3)], "scale": 2.0, "unused": torch.ones(2)}
+    report = export_onnx(Nested(), inputs, path)
+    assert [port.name for port in report.inputs] == ["pair.0", "pair.1"]
+    assert [port.name for port in report.outputs] == ["sum", "parts_0"]
+    assert "unused" in report.notes[0]
+
+
+def test_the_model_and_the_example_are_left_as_they_were(path):
+    model = nn.Sequential(nn.ReLU(inplace=True), convolutional())
+    model[1][3].eval()
+    image = torch.randn(2, 3, 8, 8)
+    state, original = {name: value.clone() for name, value in model.state_dict().items()}, image.clone()
+    modes = [module.training for module in model.modules()]
+    export_onnx(model, image, path)
+    assert [module.training for module in model.modules()] == modes
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(image, original)
+
+
+def test_weights_keep_their_names_and_feed_their_matmuls_directly(path):
+    model = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 5), nn.LayerNorm(5), nn.LayerNorm(5))
+    export_onnx(model, torch.randn(2, 3, 4), path)
+    graph = onnx.load(path).graph
+    assert {tensor.name for tensor in graph.initializer} == set(model.state_dict())
+    assert [node.input[1] for node in graph.node if node.op_type == "MatMul"] == ["0.weight", "1.weight"]
+
+
+def test_sizes_gathered_into_a_tensor_stay_dynamic(path):
+    model = Calling(lambda x: x * torch.as_tensor([x.shape]).sum() + torch.linspace(0, 1, x.shape[1]))
+    export_onnx(model, torch.randn(2, 5), path)
+    x = torch.randn(3, 1)
+    assert_matches(path, model(x), x=x)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x / int(x.shape[1]), r"at x=1x7: the output 'output' \(1x7\) is off by"),
+        (lambda x: x[:, : int(x.shape[1]) // 2], "at x=1x7: 'output' is 1x4, not 1x3"),
+        (
+            lambda x: x.reshape(int(x.shape[0]), int(x.shape[1])),
+            "at x=1x7: onnxruntime cannot compute 'output'",
+        ),
+        (lambda x: x * (1.0 if x.shape[1] == 8 else torch.nan), "off by nan"),
+        (lambda x: x.topk(3, largest=bool(x.shape[1] == 8)).values, "is off by"),
+    ],
+)
+def test_a_frozen_size_fails_the_check_and_leaves_no_file(path, function, message):
+    with pytest.raises(CheckError, match=message):
+        export_onnx(Calling(function), torch.randn(2, 8), path)
+    assert not list(path.parent.iterdir())
+
+
+def test_tied_scores_may_rank_in_any_order(path):
+    model = Calling(lambda x: x.gather(1, (x * 0).topk(20).indices))
+    report = export_onnx(model, torch.randn(2, 64), path)
+    assert any(check.reordered for check in report.checks)
+    assert "tied" in report.notes[0]
+
+
+def test_an_operator_with_no_onnx_form_is_named_with_its_module(path):
+    blocks = [nn.Sequential(nn.Identity(), Calling(function)) for function in (torch.relu, torch.lgamma)]
+    with pytest.raises(InputError, match=r"aten::lgamma in the module '1\.1' \(Calling\)"):
+        export_onnx(nn.Sequential(*blocks), torch.rand(2, 3), path)
+    assert not list(path.parent.iterdir())
+
+
+def test_a_failed_export_keeps_the_file_that_it_would_have_replaced(path):
+    path.write_bytes(b"earlier")
+    with pytest.raises(OutputError, match="already exists"):
+        export_onnx(nn.ReLU(), torch.rand(2), path)
+    with pytest.raises(InputError, match="does not run in torch at input=2x4"):
+        export_onnx(nn.Linear(3, 3), torch.rand(2, 4), path, force=True)
+    assert path.read_bytes() == b"earlier"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"opset": 99},
+        {"target": "tpu"},
+        {"atol": -1},
+        {"dynamic": {"inptu": {}}},
+        {"dynamic": {"input": {5: "n"}}},
+    ],
+)
+def test_bad_options_are_refused(path, options):
+    with pytest.raises(UsageError):
+        export_onnx(nn.ReLU(), torch.rand(2), path, **options)
+
+
+def test_simplifying_folds_batch_norm_away(path):
+    report = export_onnx(convolutional(), torch.randn(1, 3, 8, 8), path, simplify=True)
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["Conv", "Relu"]
+    assert report.inputs[0].shape == ["batch", 3, "height", "width"]
+
+
+def test_weights_past_the_limit_go_to_a_data_file(path, monkeypatch):
+    monkeypatch.setattr(files, "MOST_INLINE_BYTES", 1000)
+    model, x = nn.Linear(64, 64), torch.randn(2, 64)
+    report = export_onnx(model, x, path)
+    sizes = {file.name: file.stat().st_size for file in path.parent.iterdir()}
+    assert sizes["model.onnx.data"] == 64 * 64 * 4
+    assert report.output_bytes == sum(sizes.values())
+    assert_matches(path, model(x), input=x)
