@@ -63,3 +63,10 @@ def test_what_holds_nothing_is_a_failure(tmp_path):
     (tmp_path / "list.csv").write_text("name\n")
     found = expand([tmp_path / "empty", tmp_path / "list.csv", tmp_path / "gone"])
     assert (len(found.failures), found.items) == (3, [])
+
+
+def test_a_name_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights(tmp_path / "~1.safetensors")
+    (tmp_path / "list.csv").write_text("name\n~1.safetensors\n")
+    assert relatives("list.csv") == relatives(".") == ["~1.safetensors"]

@@ -31,6 +31,7 @@ def test_any_encoding_and_delimiter_reads_the_same(tmp_path, encoding, delimiter
         (b'name\n"""a b.pt"""\n', "a b.pt"),
         (b"name\n.\\a.pt\nname\n\x1a", "a.pt"),
         ("name\nmodèle.pt".encode("cp1252"), "modèle.pt"),
+        ("name\nmode\u0300le.pt".encode(), "modèle.pt"),
         ("name\n重み.pt".encode("cp932"), "重み.pt"),
     ],
 )

@@ -10,7 +10,7 @@ from pathlib import Path
 from weightsmith.core.errors import InputError, WeightsmithError
 from weightsmith.formats.registry import FORMATS, format_of, is_index, read_model
 from weightsmith.formats.shards import INDEX_SUFFIX
-from weightsmith.sources.lists import Entry, read_list
+from weightsmith.sources.lists import Entry, inside, read_list
 from weightsmith.storage.locations import Location, is_remote, locate
 from weightsmith.storage.tree import Tree
 
@@ -101,10 +101,10 @@ class _Walk:
         if not models and not tables:
             raise InputError(f"{folder} holds no weight file and no list.")
         for path in models:
-            if self._is_new(location := posixpath.join(folder, path)):
+            if self._is_new(location := inside(folder, path)):
                 self.found.items.append(Item(location, path))
         for path in tables:
-            location = posixpath.join(folder, path)
+            location = inside(folder, path)
             if not models or _lists_weights(tree, path, location):
                 self.add(location)
             else:

@@ -5,6 +5,7 @@ import csv
 import io
 import os
 import posixpath
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -90,7 +91,18 @@ def _resolve(cell: str, folder: str) -> str:
     path = cell.strip('"')  # Windows' "Copy as path" adds quotes
     if not path or is_remote(path):
         return path
-    path = path.replace("\\", "/")
+    path = path.replace("\\", "/").removeprefix("./")
     if is_remote(folder):
-        return posixpath.join(folder, posixpath.normpath(path))
-    return os.path.join(folder, os.path.expanduser(path.removeprefix("./")))
+        return inside(folder, posixpath.normpath(path))
+    # macOS decomposes accents where others compose them, and names are UTF-8 even if the locale is not.
+    spellings = dict.fromkeys([path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)])
+    paths = [inside(folder, os.path.expanduser(os.fsdecode(text.encode()))) for text in spellings]
+    return next(filter(os.path.exists, paths), paths[0])
+
+
+def inside(folder: str, path: str) -> str:
+    """The location of `path` from `folder`, made absolute if its name would pass for a home folder."""
+    if is_remote(folder):
+        return posixpath.join(folder, path)
+    location = os.path.join(os.path.expanduser(folder), path)
+    return os.path.abspath(location) if os.path.normpath(location).startswith("~") else location

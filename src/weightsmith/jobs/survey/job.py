@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
+from weightsmith.codecs.golomb import MAX_ORDER
 from weightsmith.core.errors import InputError, UsageError, WeightsmithError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Patterns, as_patterns
@@ -21,8 +22,6 @@ from weightsmith.sources.expansion import Failure, expand
 from weightsmith.sources.source import open_source
 from weightsmith.storage.locations import Location, is_remote
 from weightsmith.storage.outputs import Output
-
-_MOST_ORDER = 31
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,8 +100,8 @@ def _scales(scale: float | str | Iterable[float | str]) -> list[float]:
 
 
 def _code(order: int, signed: str) -> GolombCode:
-    if not isinstance(order, int) or not 0 <= order <= _MOST_ORDER:
-        raise UsageError(f"The Exp-Golomb order must be from 0 to {_MOST_ORDER}, not {order!r}.")
+    if not isinstance(order, int) or not 0 <= order <= MAX_ORDER:
+        raise UsageError(f"The Exp-Golomb order must be from 0 to {MAX_ORDER}, not {order!r}.")
     if signed not in ("h264", "sign-bit"):
         raise UsageError(f"The signed form must be h264 or sign-bit, not {signed!r}.")
     return GolombCode(order, "h264" if signed == "h264" else "sign-bit")

@@ -55,7 +55,7 @@ class _Meter(TorchDispatchMode):
     """Charges each operator, and each tensor saved for the backward pass, to the module that is running."""
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.costs: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.calls: Counter[str] = Counter()
         self.shapes: dict[str, tuple[int, ...]] = {}

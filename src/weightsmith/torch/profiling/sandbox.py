@@ -39,7 +39,7 @@ class _WeightGuard(TorchDispatchMode):
     """Copies a weight only if it is about to be written to, as by an Embedding with `max_norm`."""
 
     def __init__(self, model: nn.Module, undo: ExitStack) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._untouched = {storage_of(parameter) for parameter in model.parameters()} - {None}
         self._undo = undo
 
