@@ -125,6 +125,18 @@ def test_torchscript_gives_its_state_dict(tmp_path, make):
     assert_reads_as(tmp_path / "a.pt", torch.jit.load(tmp_path / "a.pt").state_dict())
 
 
+def test_a_quantised_modules_packed_weights_are_named_as_in_its_state_dict(tmp_path):
+    net = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)))
+    name = "0._packed_params._packed_params"
+    weight, bias = net.state_dict()[name]
+    assert_reads_as(save(net, tmp_path / "a.pt"), {f"{name}.0": weight, f"{name}.1": bias})
+
+
+def test_a_masked_array_gives_the_data_under_its_mask(tmp_path):
+    array = np.ma.array([1.0, 2.0], mask=[False, True])
+    assert_reads_as(save({"m": array}, tmp_path / "a.pt"), {"m": array.data})
+
+
 def test_a_graph_module_gives_its_state_dict(tmp_path):
     net = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
     assert_reads_as(save(net, tmp_path / "a.pt"), net.state_dict())

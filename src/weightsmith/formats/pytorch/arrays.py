@@ -18,7 +18,7 @@ _TEXT_BLOCK_BYTES = 256 << 10
 
 def is_array(node: Object) -> bool:
     match node.callee:
-        case Global(module, "_reconstruct" | "_frombuffer"):
+        case Global(module, "_reconstruct" | "_frombuffer" | "_mareconstruct"):
             return module.startswith("numpy.")
     return False
 
@@ -28,23 +28,23 @@ def objects_in(node: Object) -> Node:
     match node.state:
         case (_, (), _, _, [only]) if isinstance(node.state[-1], list):
             return only
-        case (_, _, _, _, list(items)):
+        case (_, _, _, _, list(items), *_):
             return items
     return None
 
 
 def array_tensor(node: Object, label: str) -> Tensor | None:
-    """The tensor that an array is, or None if its elements are not numbers."""
+    """The tensor that an array is, or None if its elements are not numbers. A mask is not applied."""
     match node.args, node.state:
-        case (data, kind, sizes, "K", order), _:
+        case (data, kind, sizes, "K", order), None:
             # The shape is given as stored, and `order` takes it back to the array's.
             stored = shape_of(sizes, label)
             axes = counts_of(order)
             if axes is None or sorted(axes) != list(range(len(stored))):
                 raise damaged(label, "the axes of a NumPy array are malformed")
-        case (data, kind, sizes, str(order), *_), _:
+        case (data, kind, sizes, str(order), *_), None:
             stored, axes = _stored_order(shape_of(sizes, label), order == "F")
-        case _, (_, sizes, kind, fortran, data) | (sizes, kind, fortran, data):
+        case _, (_, sizes, kind, fortran, data, *_) | (sizes, kind, fortran, data):
             stored, axes = _stored_order(shape_of(sizes, label), bool(fortran))
         case _:
             raise damaged(label, "a NumPy array is malformed")

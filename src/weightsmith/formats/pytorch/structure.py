@@ -64,6 +64,8 @@ def _object_children(node: Object, label: str) -> Iterator[Child]:
     match node.state:
         case (data, gradient, _, _, _) if _is_variable(node.callee):
             yield from (Child(None, data), Child("grad", gradient))
+        case (state, str()) if node.callee == Global("torch", "ScriptObject"):  # with its class's name
+            yield Child(None, state)
         case (None | Object(callee=None) as attributes, Object(callee=None) as slots):
             yield from _keyed(_pairs(attributes) + _pairs(slots), label)
         case Object(callee=None | Global("collections", "OrderedDict"), args=()) as attributes:
