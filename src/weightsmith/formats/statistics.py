@@ -1,0 +1,187 @@
+"""The statistics file: safetensors, with a manifest in its metadata. docs/calibration.md specifies it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from weightsmith.core.checkpoint import Checkpoint
+from weightsmith.core.dtypes import Array, as_bytes, is_float
+from weightsmith.core.errors import InputError
+from weightsmith.core.tensor import ArrayTensor, Tensor
+from weightsmith.formats import safetensors
+from weightsmith.formats.model import Model
+from weightsmith.formats.pieces import chunks_of
+from weightsmith.shrink.statistics import LayerStatistics, Layout
+from weightsmith.storage.locations import Location, locate
+from weightsmith.storage.outputs import Output
+
+VERSION = 1
+_MANIFEST = "weightsmith.statistics"
+_ARRAYS = ("covariance", "mean", "sensitivity", "coupling")
+_REMAKE = "Make it again with `weightsmith calibrate`."
+
+
+def digest_of(tensor: Tensor) -> str:
+    """Identifies a float tensor's values whatever its dtype, so that widening a model changes nothing."""
+    digest = xxhash.xxh3_64()
+    for chunk in tensor.chunks():
+        with np.errstate(over="ignore", invalid="ignore"):
+            digest.update(as_bytes(chunk.astype("<f4", copy=False)).data)
+    return digest.hexdigest()
+
+
+def write_statistics(
+    layers: Mapping[str, LayerStatistics], weights: Mapping[str, Tensor], output: Output
+) -> int:
+    """Write the layers' statistics, and return the file's size. `weights` has theirs, and may have others."""
+    arrays: dict[str, Tensor] = {}
+    keys: dict[int, str] = {}
+
+    def store(name: str, part: str, array: Array) -> str:
+        if id(array) not in keys:
+            keys[id(array)] = key = f"{name}/{part}"
+            arrays[key] = ArrayTensor(array)
+        return keys[id(array)]
+
+    manifest = {
+        "version": VERSION,
+        "weights": {
+            name: {"shape": tensor.shape, "digest": digest_of(tensor)}
+            for name, tensor in weights.items()
+            if is_float(tensor.dtype)
+        },
+        "layers": {
+            name: {"groups": layer.layout.groups, "transposed": layer.layout.transposed, "count": layer.count}
+            | {
+                part: store(name, part, array)
+                for part in _ARRAYS
+                if (array := getattr(layer, part)) is not None
+            }
+            for name, layer in layers.items()
+        },
+    }
+    metadata = {_MANIFEST: json.dumps(manifest, separators=(",", ":"))}
+    return output.write_file(chunks_of(safetensors.write(Checkpoint(arrays, metadata))))
+
+
+@dataclass(frozen=True)
+class _Entry:
+    layout: Layout
+    count: int
+    arrays: dict[str, Tensor]
+
+
+class Statistics(Mapping[str, LayerStatistics]):
+    """The layers of a statistics file, by the names of a checkpoint's distinct tensors. Read on demand."""
+
+    def __init__(self, label: str, entries: Mapping[str, _Entry]) -> None:
+        self.label = label
+        self._entries = entries
+
+    def __getitem__(self, name: str) -> LayerStatistics:
+        entry = self._entries[name]
+        arrays = {
+            part: tensor.numpy().astype(np.float32, copy=False) for part, tensor in entry.arrays.items()
+        }
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise InputError(f"{self.label} is damaged: the statistics of {name!r} are not finite. {_REMAKE}")
+        if "sensitivity" in arrays and (arrays["sensitivity"] < 0).any():
+            raise InputError(f"{self.label} is damaged: a sensitivity of {name!r} is negative. {_REMAKE}")
+        return LayerStatistics(layout=entry.layout, count=entry.count, **arrays)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+def open_statistics(location: Location, model: Model) -> Statistics:
+    """The statistics at a location, which must have been made from the weights of `model`."""
+    label, arrays, manifest = _read_manifest(location)
+    try:
+        weights = {name: (tuple(each["shape"]), each["digest"]) for name, each in manifest["weights"].items()}
+        entries = {name: _entry(each, weights[name][0], arrays) for name, each in manifest["layers"].items()}
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError):
+        raise InputError(f"{label} is damaged: its manifest does not fit its arrays. {_REMAKE}") from None
+
+    checkpoint = model.checkpoint
+    finder = TensorFinder(checkpoint)
+    found: dict[str, _Entry] = {}
+    for name in dict.fromkeys([*entries, *weights]):
+        match = finder.find(name, *weights[name]) if name in entries or name in checkpoint else name
+        if match is None or (name in checkpoint and match != name):
+            fault = "differs from the one in" if name in checkpoint else "is not in"
+            raise InputError(
+                f"{label} was made from other weights: its tensor {name!r} {fault} {model.label}. "
+                "Run `weightsmith calibrate` on this model."
+            )
+        if name in entries:
+            found.setdefault(checkpoint.aliases.get(match, match), entries[name])
+    return Statistics(label, found)
+
+
+class TensorFinder:
+    """Finds a checkpoint's tensors by their values, since loading a model may change their names."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._digests: dict[str, str] = {}
+
+    def find(self, name: str, shape: tuple[int, ...], digest: str) -> str | None:
+        """The name of a tensor with these values. Of several, the one whose name is most like `name`."""
+        if name in self._checkpoint and self._matches(name, shape, digest):
+            return name
+        alike = sorted(self._checkpoint, key=lambda other: not (name.endswith(other) or other.endswith(name)))
+        return next((other for other in alike if self._matches(other, shape, digest)), None)
+
+    def _matches(self, name: str, shape: tuple[int, ...], digest: str) -> bool:
+        tensor = self._checkpoint[name]
+        if tensor.shape != shape or not is_float(tensor.dtype):
+            return False
+        if name not in self._digests:
+            self._digests[name] = digest_of(tensor)
+        return self._digests[name] == digest
+
+
+def _read_manifest(location: Location) -> tuple[str, Checkpoint, dict[str, Any]]:
+    tree, path = locate(location)
+    blob = tree.blob(path) if path else None
+    label = blob.label if blob else tree.label
+    is_container = blob is not None and safetensors.recognises(blob.read(0, min(blob.size, 64)), blob)
+    arrays = safetensors.read(tree, path).checkpoint if path and is_container else Checkpoint({})
+    if _MANIFEST not in arrays.metadata:
+        raise InputError(f"{label} is not a statistics file. Make one with `weightsmith calibrate`.")
+    try:
+        manifest = json.loads(arrays.metadata[_MANIFEST])
+        version = manifest["version"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(f"{label} is damaged: its manifest cannot be read. {_REMAKE}") from None
+    if version != VERSION:
+        raise InputError(
+            f"{label} is a statistics file of version {version}, and this release reads version {VERSION}. "
+            "Upgrade Weightsmith."
+        )
+    return label, arrays, manifest
+
+
+def _entry(fields: Mapping[str, Any], shape: tuple[int, ...], arrays: Checkpoint) -> _Entry:
+    layout = Layout(shape, int(fields["groups"]), bool(fields["transposed"]))
+    if layout.groups < 1 or shape[0] % layout.groups or fields["count"] < 1:
+        raise ValueError
+    if layout.transposed and (layout.groups, len(shape)) != (1, 2):
+        raise ValueError
+    groups, outputs, inputs = layout.groups, layout.outputs, layout.inputs
+    shapes = [(groups, inputs, inputs), (groups, inputs), (groups, outputs), (outputs, outputs)]
+    wanted = dict(zip(_ARRAYS, shapes, strict=True))
+    parts = {part: arrays[fields[part]] for part in _ARRAYS if part in fields or part in _ARRAYS[:2]}
+    if any(tensor.shape != wanted[part] or not is_float(tensor.dtype) for part, tensor in parts.items()):
+        raise ValueError
+    return _Entry(layout, int(fields["count"]), parts)
