@@ -4,7 +4,7 @@ import pytest
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import InputError
 from weightsmith.core.tensor import ComputedTensor, Role, Usage
-from weightsmith.shrink.roles import input_axis_of, role_of
+from weightsmith.shrink.roles import input_axes, role_of
 from weightsmith.shrink.selection import select_weights
 
 
@@ -75,12 +75,19 @@ def test_common_names_have_their_roles(name, shape, role):
 
 def test_the_formats_word_outranks_the_name():
     weight = tensor(4, 4).with_usage(Usage(Role.WEIGHT, 0))
-    assert (role_of("bias", weight), input_axis_of("bias", weight)) == (Role.WEIGHT, 0)
+    assert (role_of("bias", weight), input_axes({"bias": weight})["bias"]) == (Role.WEIGHT, 0)
 
 
-def test_the_input_axis_follows_the_frameworks_layout():
-    assert input_axis_of("conv.weight", tensor(8, 4, 3, 3)) == 1
-    assert input_axis_of("conv/kernel", tensor(3, 3, 4, 8)) == 2
+@pytest.mark.parametrize(
+    ("shapes", "axes"),
+    [
+        ({"conv.weight": (8, 4, 3, 3), "conv/kernel": (3, 3, 4, 8), "up_exps.weight": (2, 8, 4)}, [1, 2, 2]),
+        ({"attn.c_attn.weight": (4, 12), "attn.c_proj.weight": (4, 4), "lm_head.weight": (9, 4)}, [0, 0, 1]),
+        ({"attn.c_attn.weight": (12, 4), "attn.c_proj.weight": (4, 4)}, [1, 1]),
+    ],
+)
+def test_the_input_axis_follows_the_frameworks_layout(shapes, axes):
+    assert list(input_axes({name: tensor(*shape) for name, shape in shapes.items()}).values()) == axes
 
 
 @pytest.fixture

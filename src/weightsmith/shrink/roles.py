@@ -1,6 +1,7 @@
 """What a tensor is for, judged by naming conventions, rank and dtype where its format cannot tell."""
 
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -35,6 +36,12 @@ _WIDEST_LAYER = 32_768
 _SHORTEST_FLATTENED = 1024
 _FLATTENED = re.compile(r"(^|[._])(grad|grads|gradients?|flat|flattened|updates?)\d*($|[._])")
 
+# Weights that are not stored as torch's [outputs, inputs, ...].
+_KERNEL = re.compile(r"(^|[./])kernel(:0)?$")  # Keras and Flax: [..., inputs, outputs]
+_STACKED_EXPERTS = re.compile(r"_exps\.weight$")  # GGUF: [experts, outputs, inputs]
+_GPT2_LAYER = re.compile(r"(^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")  # [inputs, outputs]
+_GPT2_WIDENING = re.compile(r"(^|\.)(c_attn|c_fc)\.weight$")
+
 
 def role_of(name: str, tensor: Tensor) -> Role:
     """The role that the format gave the tensor, or else the likeliest one."""
@@ -64,17 +71,27 @@ def role_of(name: str, tensor: Tensor) -> Role:
     return Role.EMBEDDING if tensor.ndim <= 3 and _EMBEDDING.fullmatch(owner) else Role.WEIGHT
 
 
-def input_axis_of(name: str, tensor: Tensor) -> int | None:
-    """The axis that a weight's operator sums over. Without the format's word, torch's layout is assumed.
+def input_axes(tensors: Mapping[str, Tensor]) -> dict[str, int | None]:
+    """The axis that each weight's operator sums over, or None where the format knows of no single one.
 
-    None if the format knows the operators and yet can name no one axis.
+    Without the format's word, torch's layout is assumed unless the names show another.
     """
-    if tensor.usage.input_axis is not None or tensor.usage.operators:
-        return tensor.usage.input_axis
-    if tensor.ndim < 2:
-        return 0
-    # Keras and Flax call a weight "kernel", and store it as [..., inputs, outputs].
-    return tensor.ndim - 2 if re.search(r"(^|[./])kernel(:0)?$", name) else 1
+    # Ports of GPT-2 keep its names but not always its layout. The layers that widen show which it is.
+    is_gpt2_layout = any(
+        _GPT2_WIDENING.search(name) and tensor.ndim == 2 and tensor.shape[0] < tensor.shape[1]
+        for name, tensor in tensors.items()
+    )
+
+    def axis_of(name: str, tensor: Tensor) -> int | None:
+        if tensor.usage.input_axis is not None or tensor.usage.operators or not tensor.ndim:
+            return tensor.usage.input_axis
+        if tensor.ndim == 1 or (is_gpt2_layout and _GPT2_LAYER.search(name)):
+            return 0
+        if _KERNEL.search(name):
+            return tensor.ndim - 2
+        return tensor.ndim - 1 if _STACKED_EXPERTS.search(name) else 1
+
+    return {name: axis_of(name, tensor) for name, tensor in tensors.items()}
 
 
 def _is_quantized(leaf: str, is_parameter: bool, tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from weightsmith.core.units import plural
 from weightsmith.formats.model import Model
 from weightsmith.jobs.prune.options import DEFAULT_OPERATORS, Options
 from weightsmith.jobs.prune.report import NothingToPruneError
-from weightsmith.shrink.roles import input_axis_of
+from weightsmith.shrink.roles import input_axes
 from weightsmith.shrink.selection import Selection, named_by, select_weights
 
 
@@ -23,13 +23,14 @@ def choose(model: Model, options: Options) -> Selection:
         checkpoint, model.fixed, include=options.include, exclude=options.exclude, also=options.also
     )
     added = named_by(checkpoint, options.also)
+    axes = input_axes(checkpoint) if options.pattern else {}
     chosen, left = [], {}
     for name, tensor in checkpoint.distinct().items():
         reason = wide.left.get(name)
         if reason is None and name not in added:
             reason = _why_protected(tensor, options.operators or DEFAULT_OPERATORS)
         if reason is None and options.pattern:
-            reason = _why_unfit(name, tensor, run=options.pattern[1])
+            reason = _why_unfit(tensor, axes[name], run=options.pattern[1])
         if reason is None:
             chosen.append(name)
         else:
@@ -46,9 +47,8 @@ def _why_protected(tensor: Tensor, operators: tuple[str, ...]) -> str | None:
     return Role.QUANTIZED.value if tensor.dtype.itemsize == 1 else None
 
 
-def _why_unfit(name: str, tensor: Tensor, run: int) -> str | None:
-    axis = input_axis_of(name, tensor)
-    if axis is None or not tensor.ndim:
+def _why_unfit(tensor: Tensor, axis: int | None, run: int) -> str | None:
+    if axis is None:
         return "no single input axis"
     return f"input axis not a multiple of {run}" if tensor.shape[axis] % run else None
 

@@ -17,7 +17,7 @@ from weightsmith.jobs.prune.report import LeftTensor, PrunedTensor, PruneReport
 from weightsmith.jobs.rewriting import output_for, write_changed
 from weightsmith.shrink.error import Error, array_error
 from weightsmith.shrink.pruning import keep_largest, threshold_for, zero_below
-from weightsmith.shrink.roles import input_axis_of
+from weightsmith.shrink.roles import input_axes
 from weightsmith.sources.source import Source
 from weightsmith.storage.locations import Location
 
@@ -27,13 +27,17 @@ def zero_weights(source: Source, model: Model, dst: Location | None, options: Op
     output = output_for(source, dst, "pruned", options.force)
     selection = choose(model, options)
     weights = {name: model.checkpoint[name] for name in selection.chosen}
-    thresholds = _thresholds(weights, options)
-    changes = {
-        name: keep_largest(tensor, *options.pattern, input_axis_of(name, tensor) or 0)
-        if options.pattern
-        else zero_below(tensor, thresholds[name])
-        for name, tensor in weights.items()
-    }
+    thresholds: dict[str, float] = {}
+    if options.pattern:
+        axes = input_axes(model.checkpoint)
+        changes = {
+            name: keep_largest(tensor, *options.pattern, axis)
+            for name, tensor in weights.items()
+            if (axis := axes[name]) is not None
+        }
+    else:
+        thresholds = _thresholds(weights, options)
+        changes = {name: zero_below(tensor, thresholds[name]) for name, tensor in weights.items()}
     rows = _measure(model, changes, thresholds, options.threads)
     changed = {row.name: changes[row.name] for row in rows if row.zeroed}
     output_bytes = write_changed(source, model, changed, output)
@@ -56,8 +60,6 @@ def zero_weights(source: Source, model: Model, dst: Location | None, options: Op
 
 
 def _thresholds(weights: Mapping[str, Tensor], options: Options) -> dict[str, float]:
-    if options.pattern:
-        return {}
     groups = [list(weights)] if options.method == "global" else [[name] for name in weights]
     thresholds: dict[str, float] = {}
     with progress("Finding thresholds", len(weights)) as advance:
