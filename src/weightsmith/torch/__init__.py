@@ -14,14 +14,16 @@ require_extra("torch", "weightsmith.torch")
 if TYPE_CHECKING:
     from weightsmith.torch.export import custom_operator, export_onnx
     from weightsmith.torch.freezing import freeze
+    from weightsmith.torch.pretrained import from_pretrained
     from weightsmith.torch.profiling import profile
 
-__all__ = ["custom_operator", "export_onnx", "freeze", "profile"]
+__all__ = ["custom_operator", "export_onnx", "freeze", "from_pretrained", "profile"]
 
 _MODULES = {
     "custom_operator": "export",
     "export_onnx": "export",
     "freeze": "freezing",
+    "from_pretrained": "pretrained",
     "profile": "profiling",
 }
 

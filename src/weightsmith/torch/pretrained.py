@@ -1,0 +1,159 @@
+"""Building a transformers model from any source, with its weights going straight into memory."""
+
+import json
+import posixpath
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from weightsmith.core.checkpoint import Checkpoint
+from weightsmith.core.errors import InputError
+from weightsmith.core.extras import require_extra
+from weightsmith.core.parallel import ordered_map
+from weightsmith.formats.model import Model
+from weightsmith.sources.pretrained import CONFIG, Description, description_of, weights_of
+from weightsmith.sources.source import open_source
+from weightsmith.storage.local import LocalTree
+from weightsmith.storage.locations import Location
+from weightsmith.storage.outputs import Output
+from weightsmith.torch.retelling import explained
+from weightsmith.torch.tensors import to_torch
+
+# What configs, tokenizers and a model's own code are kept in.
+_DESCRIBING = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".bpe", ".codes", ".py")
+
+
+def from_pretrained(
+    src: Location,
+    *,
+    model_class: Any = None,
+    config: Location | None = None,
+    member: str | None = None,
+    trust_remote_code: bool = False,
+    threads: int | None = None,
+    **options: Any,
+) -> Any:
+    """The transformers model in an archive, or in any other source. No weights are written to disk.
+
+    The config is the one with the weights, unless `config` names another source that has one. The class is
+    the one that it names, unless `model_class` gives another, such as `AutoModel`. `options`, such as `dtype`,
+    go to transformers. Python code that comes with the model runs only with `trust_remote_code`.
+    """
+    source = open_source(src)
+    weights = weights_of(source, member)
+    described = source if config is None else open_source(config)
+    description = description_of(described, weights if config is None else None)
+    if description is None:
+        raise InputError(
+            f"{described.label} has no {CONFIG} in it or beside it. Pack the model's whole folder, or give "
+            "`config`, a source that has one."
+        )
+    with blueprint_of(description, trust_remote_code) as blueprint:
+        return blueprint.build(weights, model_class, threads=threads, **options)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All of a transformers model but its weights, in a local folder."""
+
+    label: str
+    folder: Path
+    trust_remote_code: bool
+
+    def tokenizer(self) -> Any:
+        import transformers
+
+        with explained(f"The tokenizer of {self.label} cannot be loaded", "Keep its files with the config."):
+            return transformers.AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=self.trust_remote_code
+            )
+
+    def build(self, weights: Model, kind: Any = None, *, threads: int | None = None, **options: Any) -> Any:
+        """What transformers' `from_pretrained` would give if the weights lay in this folder."""
+        import transformers
+
+        with explained(f"The config of {self.label} cannot be read", f"Check its {CONFIG}."):
+            own_code = self._own_code()
+            config, options = transformers.AutoConfig.from_pretrained(
+                self.folder, trust_remote_code=self.trust_remote_code, return_unused_kwargs=True, **options
+            )
+            kind = self._class_for(config, kind, own_code)
+            if (self.folder / "generation_config.json").is_file() and "generation_config" not in options:
+                options["generation_config"] = transformers.GenerationConfig.from_pretrained(self.folder)
+        options.pop("name_or_path", None)
+        state = _state_dict(weights.checkpoint, threads)
+        with explained(
+            f"{weights.label} cannot be loaded", f"Check that it fits the config of {self.label}."
+        ):
+            return kind.from_pretrained(None, config=config, state_dict=state, **options)
+
+    def _own_code(self) -> Mapping[str, str]:
+        """The classes that the model brings and may run, by the auto class that each stands for."""
+        import transformers
+
+        declared = json.loads((self.folder / CONFIG).read_bytes())
+        own_code: Mapping[str, str] = declared.get("auto_map") or {}
+        if self.trust_remote_code:
+            return own_code
+        if own_code and declared.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise InputError(
+                f"{self.label} is defined by Python code of its own, which is not run unless you ask. Read "
+                "that code, and if you trust it, add --trust-remote-code (in Python, trust_remote_code=True)."
+            )
+        return {}
+
+    def _class_for(self, config: Any, wanted: Any, own_code: Mapping[str, str]) -> Any:
+        """A concrete class: the auto classes load only from files."""
+        import transformers
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+        from transformers.models.auto.auto_factory import _get_model_class
+
+        def is_model(kind: object) -> bool:
+            return isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+
+        if is_model(wanted):
+            return wanted
+        if wanted is None:
+            architecture = next(iter(config.architectures or ()), "")
+            brought = [name for name in own_code.values() if str(name).endswith(f".{architecture}")]
+            if brought:
+                return get_class_from_dynamic_module(brought[0], self.folder)
+            if is_model(named := getattr(transformers, architecture, None)):
+                return named
+        auto = wanted or transformers.AutoModel
+        if auto.__name__ in own_code:
+            return get_class_from_dynamic_module(own_code[auto.__name__], self.folder)
+        if type(config) not in auto._model_mapping:
+            raise InputError(f"{self.label} is a {config.model_type} model, which {auto.__name__} cannot be.")
+        return _get_model_class(config, auto._model_mapping)  # type: ignore[no-untyped-call,unused-ignore]
+
+
+@contextmanager
+def blueprint_of(description: Description, trust_remote_code: bool = False) -> Iterator[Blueprint]:
+    """The small files that lie in an archive or on the Hub are copied out for as long as this lasts."""
+    require_extra("torch", "Building a transformers model", "transformers")
+    tree, folder = description.tree, description.folder
+    if isinstance(tree, LocalTree) and (config := tree.local_path(posixpath.join(folder, CONFIG))):
+        yield Blueprint(description.label, config.parent, trust_remote_code)
+        return
+    files = {
+        posixpath.basename(path): tree.blob(path).chunks()
+        for path in tree.paths()
+        if posixpath.dirname(path) == folder and path.endswith(_DESCRIBING)
+    }
+    with tempfile.TemporaryDirectory(prefix="weightsmith-") as scratch:
+        copy = Path(scratch, "model")
+        Output(copy).write_folder(files)
+        yield Blueprint(description.label, copy, trust_remote_code)
+
+
+def _state_dict(checkpoint: Checkpoint, threads: int | None) -> dict[str, torch.Tensor]:
+    tensors = checkpoint.distinct()
+    arrays = ordered_map(lambda tensor: tensor.numpy(), tensors.values(), threads)
+    state = {name: to_torch(name, array) for name, array in zip(tensors, arrays, strict=True)}
+    return {name: state[checkpoint.aliases.get(name, name)] for name in checkpoint}
