@@ -11,6 +11,9 @@ from transformers.utils import logging
 from weightsmith.core.errors import InputError
 from weightsmith.torch.export.failures import explained, some_of
 
+# GroundingDINO hands its BERT a mask of booleans, which eager attention adds to the scores as 0 and 1.
+_ATTENTION = {"grounding-dino": {"": "eager", "text_config": "sdpa", "backbone_config": "eager"}}
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -19,13 +22,14 @@ class Loaded:
     notes: list[str]
 
 
-def load_weights(label: str, kind: Any, place: str | None, **options: Any) -> Loaded:
+def load_weights(label: str, kind: Any, place: str | None, config: Any, **options: Any) -> Loaded:
     """`kind.from_pretrained`, in float32 and with attention written out in plain operators."""
     with quietly(), explained(f"{label} cannot be loaded", "Check that it holds a whole transformers model."):
         model, found = kind.from_pretrained(
             place,
+            config=config,
             dtype=torch.float32,
-            attn_implementation="eager",
+            attn_implementation=_ATTENTION.get(config.model_type, "eager"),
             ignore_mismatched_sizes=True,  # to name them here
             output_loading_info=True,
             **options,

@@ -26,7 +26,7 @@ def load_pretrained(source: Source, trust_remote_code: bool) -> Loaded:
     renames = replace_timm_resnet(config)
     options: dict[str, Any] = {"key_mapping": renames} if renames else {}
     loaded = load_weights(
-        source.label, kind, str(folder), config=config, trust_remote_code=trust_remote_code, **options
+        source.label, kind, str(folder), config, trust_remote_code=trust_remote_code, **options
     )
     return _without_missing_parts(source.label, loaded) if loaded.missing else loaded
 

@@ -48,7 +48,7 @@ def _usual_sizes(traced: Sizes) -> Iterator[Sizes]:
     yield {axis: size + size // 8 + 2 * index + 1 for index, (axis, size) in enumerate(traced.items())} | {
         "batch": batch + 1
     }
-    yield {axis: size * 3 // 2 for axis, size in traced.items()} | {"batch": batch}
+    yield {axis: size * 3 // 2 for axis, size in traced.items()} | {"batch": 1}
 
 
 def _nearest(recipe: Recipe, wanted: Sizes, generator: torch.Generator) -> Trial | None:

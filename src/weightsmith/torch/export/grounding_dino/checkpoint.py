@@ -47,7 +47,7 @@ def load_authors_checkpoint(source: Source) -> Loaded:
         for new, part in zip(several, weights[old].chunk(len(several)), strict=False)
     }
     kind = transformers.GroundingDinoForObjectDetection
-    loaded = load_weights(label, kind, None, config=config, state_dict=state)
+    loaded = load_weights(label, kind, None, config, state_dict=state)
     remarks = {
         "Detection does not use these weights": unused,
         "These lie outside 'model', and were not read": outside,
