@@ -38,11 +38,15 @@ def test_the_report_names_the_layers_and_counts_the_weights():
     assert removal.weights_after == 3 * 16 + 16 * 32 + 32 * 5
 
 
-def test_the_channels_that_go_are_those_with_the_smallest_weights():
-    model = chain(3, 16, 5)
-    faint = np.where(np.arange(16) % 2, 1e-6, 1)
-    change(model, "layers.0.weight", lambda weight: np.sign(weight) * faint[:, None, None, None])
-    change(model, "layers.1.weight", lambda weight: np.sign(weight) * faint[:, None, None])
+@pytest.mark.parametrize(("name", "axes"), [("filters", 3), ("gain", 0), ("reader", 2)])
+def test_the_channels_that_go_are_those_that_are_barely_made_or_barely_read(name, axes):
+    b = Builder({"x": ["n", 3, 2, 2]})
+    zeros, ones = b.constant(np.zeros(16, np.float32)), b.constant(np.ones(16, np.float32))
+    x = b.node("Conv", "x", b.weight(16, 3, 1, 1, name="filters"))
+    x = b.node("BatchNormalization", x, b.weight(16, name="gain"), zeros, zeros, ones)
+    model = b.model(b.conv(x, 16, 5, name="reader"))
+    faint = np.where(np.arange(16) % 2, 1e-6, 1).reshape(16, *[1] * axes)
+    change(model, name, lambda values: values * faint)
     x = np.ones((1, 3, 2, 2), np.float32)
     [before] = run(model, x=x)
     assert widths_after(remove_channels(model, 0.5)) == [8, 5]
@@ -146,10 +150,11 @@ def test_channels_that_a_quantised_layer_reads_stay():
     assert "computed or quantised" in group.reason
 
 
-def test_a_reshaped_bias_leaves_nothing_unused_behind():
+def test_a_reshaped_bias_is_known_by_its_name_and_leaves_nothing_unused_behind():
     b = Builder({"x": ["n", 3, 2, 2]})
-    bias = b.node("Unsqueeze", b.weight(2048), b.constant([1, 2]))
+    bias = b.node("Unsqueeze", b.weight(2048, name="bias"), b.constant([1, 2]))
     model = b.model(b.conv(b.node("Add", b.node("Conv", "x", b.weight(2048, 3, 1, 1)), bias), 2048, 1))
+    assert remove_channels(model, 0.5, exclude="bias").groups[0].reason == "'bias' is excluded"
     remove_and_check(model)
     assert sum(np.prod(tensor.dims) for tensor in model.graph.initializer) == 1024 * (3 + 1 + 1) + 1
 

@@ -43,6 +43,7 @@ class Cut:
 
     node: onnx.NodeProto
     position: int
+    source: str  # the constant's own name, behind any Identity nodes
     axis: int
     ids: Array
     role: Role
@@ -113,7 +114,7 @@ class Coupling:
             raise NotFollowedError(f"takes {name!r}, which is computed or quantised")
         if shape[axis : axis + 1] != (len(ids),):
             raise NotFollowedError(f"takes {name!r}, which does not match its channels")
-        self.cuts.append(Cut(node, position, axis, ids, role))
+        self.cuts.append(Cut(node, position, self.facts.origin(name), axis, ids, role))
 
     def first_input(self, node: onnx.NodeProto) -> Channels:
         """The channels of a node that follows only those of its first input."""

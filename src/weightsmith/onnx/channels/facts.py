@@ -43,6 +43,12 @@ class Facts:
             name = self.producers[name].input[0]
         return name
 
+    def tensor_behind(self, name: str) -> str:
+        """As `origin`, through changes of shape too."""
+        while name in self.producers and operator_of(self.producers[name]) in ("Identity", *_RESHAPES):
+            name = self.producers[name].input[0]
+        return name
+
     def stored(self, name: str) -> onnx.TensorProto | None:
         return self.tensors.get(self.origin(name))
 

@@ -32,11 +32,10 @@ class Grouping:
     unit_of: Array  # by id
 
     def choose(self, scores: Array, share: float) -> Array:
-        """For each id, whether it stays. A unit's score is the sum of `scores`, which is by id."""
-        unit_scores = np.bincount(self.unit_of, scores, len(self.unit_of))
+        """For each id, whether it stays, given a score for each unit."""
         stays = np.ones(len(self.unit_of), bool)
         for pool in (pool for group in self.groups if not group.reason for pool in group.pools):
-            best_first = pool[np.argsort(-unit_scores[pool], kind="stable")]
+            best_first = pool[np.argsort(-scores[pool], kind="stable")]
             stays[best_first[fast_width(len(pool), share) :]] = False
         kept: Array = stays[self.unit_of]
         return kept

@@ -8,7 +8,7 @@ import onnx
 
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import UsageError
-from weightsmith.core.patterns import Patterns, narrow
+from weightsmith.core.patterns import Patterns, as_patterns, narrow, select
 from weightsmith.onnx.channels.coupling import Coupling, Role
 from weightsmith.onnx.channels.cutting import cut_channels
 from weightsmith.onnx.channels.groups import Group, Grouping, find_groups
@@ -50,7 +50,7 @@ def remove_channels(
     coupling = trace(model)
     _pin_unchosen(coupling, include, exclude)
     grouping = find_groups(coupling)
-    kept = grouping.choose(magnitude_scores(coupling), share)
+    kept = grouping.choose(magnitude_scores(coupling, grouping.unit_of), share)
     groups = [_describe(group, coupling, grouping, kept) for group in grouping.groups]
 
     # A layer's weight is always changed where it lies, so the same tensors can be counted again.
@@ -65,11 +65,10 @@ def remove_channels(
 
 def _pin_unchosen(coupling: Coupling, include: Patterns | None, exclude: Patterns | None) -> None:
     facts = coupling.facts
-    allowed = set(narrow(facts.tensors, None, exclude))
+    excluded = select(as_patterns(exclude), facts.tensors)
     included = set(narrow(facts.tensors, include, None))
     for cut in coupling.cuts:
-        name = facts.origin(cut.node.input[cut.position])
-        if name in facts.tensors and name not in allowed:
+        if (name := facts.tensor_behind(cut.source)) in excluded:
             coupling.pin(cut.ids, f"{name!r} is excluded")
         elif cut.is_weight and name not in included:
             coupling.pin(cut.ids, f"{name!r} is not included")

@@ -4,25 +4,41 @@ import numpy as np
 
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
-from weightsmith.onnx.channels.coupling import Coupling, Role
+from weightsmith.onnx.channels.coupling import Coupling, Cut, Role
+
+# A filter or gain under a tenth of its layer's usual size, and so this much in squares, counts as fading.
+_FAINT = 0.01
 
 
-def magnitude_scores(coupling: Coupling) -> Array:
-    """A score for each id: the squared size of the weights that make, scale and read it.
+def magnitude_scores(coupling: Coupling, unit_of: Array) -> Array:
+    """A score for each unit: the squared size of the weights that read it, less if it is barely made.
 
-    Each tensor's part is relative to its own mean, since one layer's scale says nothing about another's.
+    A filter's size is a poor guide otherwise: normalisation evens out the channels, and once it is folded in,
+    the largest filters are those whose output varied least.
     """
-    scores = np.zeros(coupling.size)
+    size = len(unit_of)
+    sums = {role: np.zeros(size) for role in Role}
+    counts = {role: np.zeros(size) for role in Role}
     for cut in coupling.cuts:
-        name = cut.node.input[cut.position]
-        if cut.role is Role.FOLLOWS or (values := coupling.facts.constant(name)) is None:
-            continue
-        others = tuple(axis for axis in range(values.ndim) if axis != cut.axis)
-        energy = np.square(values.astype(np.float64)).sum(others)
-        if not np.isfinite(energy).all():
-            raise InputError(
-                f"{coupling.facts.origin(name)!r} holds NaN or infinity, so its channels cannot be ranked. "
-                "Export the model again from a sound checkpoint."
-            )
-        np.add.at(scores, cut.ids, energy / (energy.mean() or 1))
+        if cut.role is not Role.FOLLOWS:
+            np.add.at(sums[cut.role], unit_of[cut.ids], _relative_energy(coupling, cut))
+            np.add.at(counts[cut.role], unit_of[cut.ids], 1)
+    scores = sums[Role.READS]
+    for role in (Role.MAKES, Role.SCALES):
+        mean = np.divide(sums[role], counts[role], out=np.ones(size), where=counts[role] > 0)
+        scores *= np.minimum(mean / _FAINT, 1)
     return scores
+
+
+def _relative_energy(coupling: Coupling, cut: Cut) -> Array:
+    """The sum of squares of each slice over the mean of those, as layers' scales cannot be compared."""
+    values = coupling.facts.constant(cut.source)
+    assert values is not None  # nothing else is ever given a cut
+    others = tuple(axis for axis in range(values.ndim) if axis != cut.axis)
+    energy: Array = np.square(values.astype(np.float64)).sum(others)
+    if not np.isfinite(energy).all():
+        raise InputError(
+            f"{cut.source!r} holds NaN or infinity, so its channels cannot be ranked. Export the model again "
+            "from a sound checkpoint."
+        )
+    return energy / (float(energy.mean()) or 1)

@@ -94,7 +94,7 @@ def _couple_shared_weights(coupling: Coupling) -> None:
     by_weight: defaultdict[str, list[Cut]] = defaultdict(list)
     for cut in coupling.cuts:
         if cut.is_weight:
-            by_weight[coupling.facts.origin(cut.node.input[cut.position])].append(cut)
+            by_weight[cut.source].append(cut)
     for name, cuts in by_weight.items():
         has_other_use = coupling.facts.uses(name) > len({cut.node.output[0] for cut in cuts})
         along = {cut.axis: cut.ids for cut in cuts}
