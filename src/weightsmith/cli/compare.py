@@ -18,6 +18,16 @@ def compare(
         str | None,
         Option(metavar="X.npz", help="Run two ONNX models on these samples. --atol then checks the outputs."),
     ] = None,
+    text: Annotated[
+        str | None, Option(metavar="FILE", help="Run two transformers models on this text.")
+    ] = None,
+    budget: Annotated[
+        str | None,
+        Option(metavar="kl=X|error=X", help="Exit with status 3 if the outputs drift further than this."),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="With --text: run Python code that comes with a model.")
+    ] = False,
     include: Include = None,
     exclude: Exclude = None,
     member: Member = None,
@@ -35,6 +45,9 @@ def compare(
             b,
             atol=atol,
             inputs=inputs,
+            text=text,
+            budget=budget,
+            trust_remote_code=trust_remote_code,
             include=include,
             exclude=exclude,
             member=member,

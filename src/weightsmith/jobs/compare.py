@@ -1,18 +1,19 @@
-"""How two checkpoints differ: in their names, their values and, for ONNX models, their outputs."""
+"""How two checkpoints differ: in their names, their values and their outputs."""
 
 from dataclasses import dataclass
 
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import name_of
 from weightsmith.core.errors import UsageError
-from weightsmith.core.extras import require_extra
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.patterns import Patterns, narrow
 from weightsmith.core.progress import progress
 from weightsmith.core.report import Report
-from weightsmith.formats.model import Model
+from weightsmith.jobs.judging import Contender, Run, Trial, judge_for
+from weightsmith.shrink.budget import Budget
 from weightsmith.shrink.error import Error, tensor_error
-from weightsmith.sources.source import open_source
+from weightsmith.sources.pretrained import weights_of
+from weightsmith.sources.source import Source, open_source
 from weightsmith.storage.locations import Location
 
 
@@ -36,29 +37,6 @@ class ShapeDifference:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputDifference:
-    """If an output cannot be compared, `problem` says why and it has no figures."""
-
-    name: str
-    max_abs_error: float | None
-    relative_error: float | None
-    kl: float | None
-    top1_agreement: float | None
-    problem: str | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Run:
-    """Both models on the same inputs."""
-
-    samples: int
-    outputs: list[OutputDifference]
-    missing: list[str]  # outputs of A that pair with none of B
-    seconds_a: float
-    seconds_b: float
-
-
-@dataclass(frozen=True, kw_only=True)
 class CompareReport(Report):
     a: str
     b: str
@@ -71,7 +49,8 @@ class CompareReport(Report):
     relative_error: float
     run: Run | None
     atol: float | None
-    passed: bool | None  # None without `atol`
+    budget: str | None
+    passed: bool | None  # None without `atol` or `budget`
 
 
 def compare(
@@ -80,25 +59,37 @@ def compare(
     *,
     atol: float | None = None,
     inputs: Location | None = None,
+    text: Location | None = None,
+    budget: str | None = None,
+    trust_remote_code: bool = False,
     include: Patterns | None = None,
     exclude: Patterns | None = None,
     member: str | None = None,
     member_b: str | None = None,
     threads: int | None = None,
 ) -> CompareReport:
-    """Compare `b` with the reference `a`, tensor by tensor, and with `inputs`, output by output.
+    """Compare `b` with the reference `a`, tensor by tensor, and on `inputs` or `text`, output by output.
 
-    With `atol`, it passes if `b` has each tensor of `a`, in the same shape and within that error. With
-    `inputs` too, that is asked of the outputs instead. `member` applies to each source that is a folder.
+    With `atol`, it passes if `b` has each tensor of `a`, in the same shape and within that error. When the
+    models are run, that is asked of the outputs instead. With a `budget` such as "kl=0.02", the outputs must
+    keep to it. `member` applies to each source that is a folder.
     """
     if atol is not None and not atol >= 0:
         raise UsageError(f"--atol must be zero or more, not {atol}.")
+    limits = None if budget is None else Budget.parse(budget)
+    trial = Trial.of(inputs, text, trust_remote_code, threads, needed=limits is not None)
     source_a, source_b = open_source(a), open_source(b)
-    model_a = source_a.model(None if source_a.entry and not source_b.entry else member)
-    model_b = source_b.model(member_b or (None if source_b.entry else member))
+    choose = Source.model if text is None else weights_of
+    model_a = choose(source_a, None if source_a.entry and not source_b.entry else member)
+    model_b = choose(source_b, member_b or (None if source_b.entry else member))
     first, second = model_a.checkpoint, model_b.checkpoint
     notes = list(dict.fromkeys(model_a.notes + model_b.notes))
-    run = None if inputs is None else _run(model_a, model_b, inputs, threads, notes)
+    run = None
+    if trial:
+        contender = Contender(source_b, model_b)
+        with judge_for(Contender(source_a, model_a), trial, contender) as judge:
+            run, remarks = judge(contender)
+        notes += remarks
 
     names = narrow(dict.fromkeys([*first, *second]), include, exclude)
     missing = [name for name in names if name not in second]
@@ -114,13 +105,9 @@ def compare(
     if missing and added and not shapes and run is None:
         notes.append("No name is in both. `convert` with --key, --strip or --rename can align them.")
 
-    if atol is None:
-        passed = None
-    elif run is None:
-        passed = not (missing or reshaped) and total.max_abs <= atol
-    else:
-        drifts = [output.max_abs_error for output in run.outputs]
-        passed = not run.missing and all(drift is not None and drift <= atol for drift in drifts)
+    checks = [] if limits is None or run is None else [run.spent(limits) <= 1]
+    if atol is not None:
+        checks.append(run.is_within(atol) if run else not (missing or reshaped) and total.max_abs <= atol)
     return CompareReport(
         a=source_a.label,
         b=source_b.label,
@@ -145,7 +132,8 @@ def compare(
         relative_error=total.relative_rms,
         run=run,
         atol=atol,
-        passed=passed,
+        budget=str(limits) if limits else None,
+        passed=all(checks) if checks else None,
         notes=notes,
     )
 
@@ -158,21 +146,3 @@ def _errors(first: Checkpoint, second: Checkpoint, names: list[str], threads: in
             errors[name] = error
             advance(error.count)
     return errors
-
-
-def _run(first: Model, second: Model, inputs: Location, threads: int | None, notes: list[str]) -> Run:
-    require_extra("onnx", "Comparing outputs")
-    from weightsmith.onnx.drift import measure_drift
-    from weightsmith.onnx.running import Session
-
-    session_a, session_b = Session(first, threads=threads), Session(second, threads=threads)
-    drift = measure_drift(session_a, session_b, inputs)
-    notes += drift.notes
-    paired = {output.name for output in drift.outputs}
-    return Run(
-        samples=drift.samples,
-        outputs=[OutputDifference(**vars(output)) for output in drift.outputs],
-        missing=[name for name in session_a.output_names if name not in paired],
-        seconds_a=drift.first_seconds,
-        seconds_b=drift.second_seconds,
-    )

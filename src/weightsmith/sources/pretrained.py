@@ -35,7 +35,7 @@ def weights_of(source: Source, member: str | None = None) -> Model:
 
 
 def description_of(source: Source, weights: Model | None = None) -> Description | None:
-    """The folder with the config: that of the weights, the source's top, or the one that an archive lies in."""
+    """The folder with the config: that of the weights, the top one, or the one that an archive lies in."""
     places = [(source.tree, posixpath.dirname(weights.path) if weights else ""), (source.tree, "")]
     if source.entry and source.local:
         places.append((LocalTree(source.local.parent), ""))

@@ -34,6 +34,7 @@ def from_pretrained(
     model_class: Any = None,
     config: Location | None = None,
     member: str | None = None,
+    base: Location | None = None,
     trust_remote_code: bool = False,
     threads: int | None = None,
     **options: Any,
@@ -41,10 +42,10 @@ def from_pretrained(
     """The transformers model in an archive, or in any other source. No weights are written to disk.
 
     The config is the one with the weights, unless `config` names another source that has one. The class is
-    the one that it names, unless `model_class` gives another, such as `AutoModel`. `options`, such as `dtype`,
-    go to transformers. Python code that comes with the model runs only with `trust_remote_code`.
+    the one that it names, unless `model_class` gives another, such as `AutoModel`. `options`, such as
+    `dtype`, go to transformers. Code that comes with the model runs only with `trust_remote_code`.
     """
-    source = open_source(src)
+    source = open_source(src, base)
     weights = weights_of(source, member)
     described = source if config is None else open_source(config)
     description = description_of(described, weights if config is None else None)

@@ -1,6 +1,7 @@
-from weightsmith.core.units import format_share, plural
-from weightsmith.jobs.compare import CompareReport, OutputDifference, TensorDifference
+from weightsmith.core.units import format_share
+from weightsmith.jobs.compare import CompareReport, TensorDifference
 from weightsmith.render.view import Table, View
+from weightsmith.render.views.judging import outputs_table, run_facts
 
 _MOST_ROWS = 40
 
@@ -24,14 +25,12 @@ def view(report: CompareReport) -> View:
     ]
     if changed:
         facts.append(("Error", f"{report.max_abs_error:.3g} at most, {report.relative_error:.3g} relative"))
-    if run := report.run:
-        times = f"{1e3 * run.seconds_a:,.2f} ms for A, {1e3 * run.seconds_b:,.2f} ms for B"
-        facts.append(("Time", f"{times}, over {plural(run.samples, 'sample')}"))
-    outputs = [_output_row(output) for output in run.outputs] if run else []
+    if report.run:
+        facts += run_facts(report.run)
     errors = [_tensor_row(each) for each in changed]
     shapes = [[each.name, str(each.shape_a), str(each.shape_b)] for each in report.reshaped]
     tables = [
-        Table(["Output", "Max error", "Relative", "KL", "Same top 1"], outputs),
+        outputs_table(report.run.outputs if report.run else []),
         Table(["Tensor", "Dtype", "Max error", "RMS error", "Relative", "Differ"], errors, "", 2, _MOST_ROWS),
         Table(["Another shape", "In A", "In B"], shapes, "", 3, _MOST_ROWS),
         Table(["Missing from B"], [[name] for name in report.missing], most_rows=_MOST_ROWS),
@@ -44,20 +43,13 @@ def _headline(report: CompareReport) -> str:
     if report.passed is None:
         return "The tensors are identical" if report.identical else "The tensors differ"
     subject = "output" if report.run else "tensor"
-    if report.passed:
-        return f"Passed: B has every {subject} of A within {report.atol:g}"
-    return f"Failed: B does not have every {subject} of A within {report.atol:g}"
+    limits = [] if report.atol is None else [f"{report.atol:g}"]
+    limits += [f"the budget {report.budget}"] if report.budget else []
+    verdict = "Passed: B has" if report.passed else "Failed: B does not have"
+    return f"{verdict} every {subject} of A within {' and '.join(limits)}"
 
 
 def _tensor_row(tensor: TensorDifference) -> list[str]:
     dtype = tensor.dtype_a if tensor.dtype_a == tensor.dtype_b else f"{tensor.dtype_a} to {tensor.dtype_b}"
     errors = (f"{error:.3g}" for error in (tensor.max_abs_error, tensor.rms_error, tensor.relative_error))
     return [tensor.name, dtype, *errors, format_share(tensor.differing, tensor.values)]
-
-
-def _output_row(output: OutputDifference) -> list[str]:
-    figures = (
-        "-" if x is None else f"{x:.3g}" for x in (output.max_abs_error, output.relative_error, output.kl)
-    )
-    agreement = "-" if output.top1_agreement is None else format_share(output.top1_agreement)
-    return [f"{output.name}: {output.problem}" if output.problem else output.name, *figures, agreement]

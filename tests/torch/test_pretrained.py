@@ -1,0 +1,102 @@
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import weightsmith as ws
+from tests.torch.tiny_language_model import save_language_model
+from weightsmith.core.errors import InputError
+from weightsmith.torch import from_pretrained
+
+TOKENS = torch.arange(24).reshape(2, 12)
+
+
+def assert_same(model, folder, **options):
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    assert (type(model), model.dtype, model.training) == (type(original), original.dtype, False)
+    assert torch.equal(model(TOKENS).logits, original(TOKENS).logits)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_language_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.mark.parametrize(("dtype", "shard"), [(torch.float32, "1GB"), (torch.bfloat16, "20KB")])
+def test_an_archive_gives_the_logits_of_the_folder_exactly(tmp_path, dtype, shard):
+    folder = save_language_model(tmp_path / "model", dtype, max_shard_size=shard)
+    ws.pack(folder, tmp_path / "model.wsz")
+    model = from_pretrained(tmp_path / "model.wsz")
+    assert_same(model, folder)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.generation_config.max_new_tokens == 7
+
+
+def test_no_weights_are_written_and_nothing_is_left(folder, tmp_path, monkeypatch):
+    ws.pack(folder, tmp_path / "model.wsz")
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    seen = []
+
+    class Watching(transformers.LlamaForCausalLM):
+        def post_init(self):
+            seen.extend(path.suffix for path in scratch.rglob("*.*"))
+            super().post_init()
+
+    from_pretrained(tmp_path / "model.wsz", model_class=Watching)
+    assert (set(seen), list(scratch.iterdir())) == ({".json"}, [])
+
+
+def test_options_reach_the_config_and_the_loader(folder):
+    model = from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="eager", use_cache=False)
+    assert_same(model, folder, dtype=torch.bfloat16, attn_implementation="eager")
+    assert (model.config.use_cache, model.config._attn_implementation) == (False, "eager")
+    assert type(from_pretrained(folder, model_class=transformers.AutoModel)) is transformers.LlamaModel
+    with pytest.raises(InputError, match="AutoModelForImageClassification"):
+        from_pretrained(folder, model_class=transformers.AutoModelForImageClassification)
+
+
+def test_a_bare_file_takes_the_config_beside_it_or_the_one_given(folder, tmp_path):
+    assert_same(from_pretrained(folder / "model.safetensors"), folder)
+    ws.pack(folder / "model.safetensors", tmp_path / "bare.wsz")
+    with pytest.raises(InputError, match=r"no config\.json"):
+        from_pretrained(tmp_path / "bare.wsz")
+    assert_same(from_pretrained(tmp_path / "bare.wsz", config=folder), folder)
+
+
+def test_an_optimiser_in_the_folder_is_passed_over(tmp_path):
+    folder = save_language_model(tmp_path)
+    torch.save({"state": {0: {"exp_avg": torch.ones(3)}}}, folder / "optimizer.pt")
+    assert_same(from_pretrained(folder), folder)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "brought"])
+def test_code_in_the_archive_runs_only_when_trusted(tmp_path, monkeypatch, model_type):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder, mark = save_language_model(tmp_path / "model"), tmp_path / "ran"
+    Path(folder, f"own_{model_type}.py").write_text(
+        f"import transformers\nopen({str(mark)!r}, 'w').close()\n"
+        f"class Config(transformers.LlamaConfig):\n    model_type = {model_type!r}\n"
+        "class Own(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    config = json.loads((folder / "config.json").read_text()) | {
+        "model_type": model_type,
+        "architectures": ["Own"],
+        "auto_map": {
+            "AutoConfig": f"own_{model_type}.Config",
+            "AutoModelForCausalLM": f"own_{model_type}.Own",
+        },
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    ws.pack(folder, archive := tmp_path / "model.wsz")
+    if model_type == "llama":
+        from_pretrained(archive)
+    else:
+        with pytest.raises(InputError, match="trust_remote_code"):
+            from_pretrained(archive)
+    assert not mark.exists()
+    if model_type == "brought":
+        assert type(from_pretrained(archive, trust_remote_code=True)).__name__ == "Own"
