@@ -51,6 +51,13 @@ class Layer:
     tap: Tap
     node: onnx.NodeProto
 
+    @property
+    def output_axis(self) -> int:
+        """The axis of the node's result that runs over the weight's outputs."""
+        if self.tap.window is not None:
+            return 1
+        return -1 if self.tap.value == self.node.input[0] else -2
+
 
 def find_layers(graph: onnx.GraphProto) -> dict[str, list[Layer]]:
     """The Conv, Gemm and MatMul nodes outside subgraphs, by their weight. A weight has one layout."""

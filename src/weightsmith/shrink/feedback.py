@@ -34,7 +34,7 @@ class Feedback:
 
 
 def damp(covariance: Array, count: int | None = None) -> Array:
-    """A positive definite float64 copy of [groups, inputs, inputs], which was averaged over `count` vectors."""
+    """A positive definite float64 copy of [groups, inputs, inputs], an average over `count` vectors."""
     damped = np.nan_to_num(covariance.astype(np.float64), copy=False, posinf=0, neginf=0)
     diagonal = np.einsum("gii->gi", damped)
     live = diagonal[diagonal > 0]

@@ -12,14 +12,16 @@ from weightsmith.core.extras import require_extra
 require_extra("torch", "weightsmith.torch")
 
 if TYPE_CHECKING:
+    from weightsmith.torch.calibration import calibrate
     from weightsmith.torch.export import custom_operator, export_onnx
     from weightsmith.torch.freezing import freeze
     from weightsmith.torch.pretrained import from_pretrained
     from weightsmith.torch.profiling import profile
 
-__all__ = ["custom_operator", "export_onnx", "freeze", "from_pretrained", "profile"]
+__all__ = ["calibrate", "custom_operator", "export_onnx", "freeze", "from_pretrained", "profile"]
 
 _MODULES = {
+    "calibrate": "calibration",
     "custom_operator": "export",
     "export_onnx": "export",
     "freeze": "freezing",

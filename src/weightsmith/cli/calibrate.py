@@ -1,0 +1,44 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+import weightsmith
+from weightsmith.cli.options import Dst, Force, Json, Member, Quiet, Threads
+from weightsmith.cli.running import run
+
+
+def calibrate(
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="An ONNX model, a transformers folder or hf://owner/repo.")
+    ],
+    dst: Dst = None,
+    inputs: Annotated[str | None, Option(metavar="X.npz", help="Samples to run an ONNX model on.")] = None,
+    text: Annotated[str | None, Option(metavar="FILE", help="Text to run a transformers model on.")] = None,
+    tokens: Annotated[
+        int | None, Option(metavar="N", help="How many tokens of the text to use. By default 8192.")
+    ] = None,
+    member: Member = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")
+    ] = False,
+    force: Force = False,
+    json: Json = False,
+    quiet: Quiet = False,
+    threads: Threads = None,
+) -> None:
+    """Gather the statistics that let pack and prune do far less damage."""
+    run(
+        lambda: weightsmith.calibrate(
+            model,
+            dst,
+            inputs=inputs,
+            text=text,
+            tokens=tokens,
+            member=member,
+            trust_remote_code=trust_remote_code,
+            force=force,
+            threads=threads,
+        ),
+        json=json,
+        quiet=quiet,
+    )

@@ -1,0 +1,50 @@
+"""Calibrating a live module from Python."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from weightsmith.core.checkpoint import Checkpoint
+from weightsmith.core.tensor import ArrayTensor
+from weightsmith.formats.statistics import write_statistics
+from weightsmith.shrink.coverage import Coverage, coverage_of
+from weightsmith.storage.locations import Location
+from weightsmith.storage.outputs import Output
+from weightsmith.torch.calibration.gathering import gather_statistics
+from weightsmith.torch.live import named_tensors
+from weightsmith.torch.tensors import to_numpy
+
+
+def calibrate(
+    model: nn.Module, batches: Iterable[Any], dst: Location, *, logits: bool = False, force: bool = False
+) -> Coverage:
+    """Run a module on batches, and write the statistics that `pack` and `prune` take as `calibration`.
+
+    A batch is the module's input, a tuple of its arguments or a dict of its keywords. Sensitivity is to KL
+    divergence if the output is named "logits" or `logits` is set, and otherwise to squared error. The module
+    runs in eval mode and is left as it was. The statistics serve any file that holds its weights.
+    """
+    output = Output(Path(dst).expanduser(), force)
+    checkpoint = checkpoint_of(model)
+    layers = gather_statistics(model, batches, logits=logits)
+    coverage = coverage_of(layers, checkpoint, type(model).__name__)
+    write_statistics(layers, checkpoint.distinct(), output)
+    return coverage
+
+
+def checkpoint_of(model: nn.Module) -> Checkpoint:
+    """The module's floating-point tensors, which are not copied if they lie on the CPU."""
+    tensors = {
+        name: tensor
+        for name, tensor in named_tensors(model).items()
+        if tensor.is_floating_point() and tensor.layout == torch.strided
+    }
+    firsts = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    arrays = {name: ArrayTensor(to_numpy(name, tensors[name])) for name in firsts.values()}
+    return Checkpoint(
+        {name: arrays[firsts[id(tensor)]] for name, tensor in tensors.items()},
+        aliases={name: firsts[id(tensor)] for name, tensor in tensors.items() if name not in arrays},
+    )

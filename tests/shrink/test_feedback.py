@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.shrink.layers import cost, layer_for
+from weightsmith.shrink.feedback import damp, factorise, round_with_feedback
+from weightsmith.shrink.statistics import Layout, Moments
+
+
+def nearest(index, values):
+    return np.rint(values)
+
+
+def test_it_rounds_as_gptq_does():
+    rng = np.random.default_rng(0)
+    layer = layer_for(Layout((5, 50)), rng)
+    weights = 3 * rng.normal(size=(5, 50))
+    upper = np.linalg.cholesky(np.linalg.inv(damp(layer.covariance)[0])).T
+    expected = weights.copy()
+    for j in range(50):
+        expected[:, j:] -= np.outer((expected[:, j] - np.rint(expected[:, j])) / upper[j, j], upper[j, j:])
+    rounded = round_with_feedback(weights[None], factorise(layer.covariance, reorder=False), nearest)
+    np.testing.assert_allclose(rounded[0], expected, atol=1e-9)
+
+
+def test_feedback_lowers_the_error_of_each_groups_outputs_even_with_clipping():
+    rng = np.random.default_rng(1)
+    layer = layer_for(Layout((60, 48), groups=3), rng)
+    weights = 3 * rng.normal(size=(3, 20, 48))
+    rounded = round_with_feedback(weights, factorise(layer.covariance), lambda _, v: np.rint(v).clip(-8, 7))
+    assert set(np.unique(rounded)) <= set(range(-8, 8))
+    assert cost(layer, rounded - weights) < 0.4 * cost(layer, np.rint(weights).clip(-8, 7) - weights)
+
+
+def test_the_rounder_is_told_each_inputs_own_index():
+    layer = layer_for(Layout((2, 40)), np.random.default_rng(2))
+    rounded = round_with_feedback(np.ones((1, 2, 40)), factorise(layer.covariance), lambda j, v: 0 * v + j)
+    np.testing.assert_array_equal(rounded[0, 0], np.arange(40))
+
+
+@given(st.integers(1, 40), st.integers(1, 12), st.floats(0, 1), st.integers(-15, 15))
+def test_singular_covariances_and_dead_inputs_give_values_near_the_weights(width, count, dead, exponent):
+    rng = np.random.default_rng(width)
+    inputs = rng.normal(size=(1, count, width)) * (rng.random(width) >= dead) * 10.0**exponent
+    feedback = factorise(np.float32(inputs.transpose(0, 2, 1) @ inputs / count), count)
+    weights = 5 * rng.normal(size=(1, 6, width))
+    assert (feedback.pivots > 0).all()
+    assert np.abs(round_with_feedback(weights, feedback, nearest) - weights).max() < 4
+
+
+@pytest.mark.parametrize("matrix", [[[1, 9], [9, 1]], [[np.nan, 0], [0, np.inf]], [[-1, 0], [0, 0]]])
+def test_what_is_no_covariance_gives_plain_rounding(matrix):
+    rounded = round_with_feedback(np.array([[[0.4, 1.6]]]), factorise(np.float32([matrix])), nearest)
+    assert rounded.tolist() == [[[0, 2]]]
+
+
+def test_moments_do_not_depend_on_how_the_vectors_are_batched():
+    vectors = np.random.default_rng(3).normal(1, 1, size=(2, 37, 20))
+    moments = Moments(2, 20)
+    for part in np.array_split(vectors, [1, 3, 30, 36], axis=1):
+        moments.add(part)
+    covariance, mean = moments.averages()
+    np.testing.assert_allclose(covariance, np.einsum("gti,gtj->gij", vectors, vectors) / 37, atol=1e-5)
+    np.testing.assert_allclose(mean, vectors.mean(axis=1), atol=1e-5)
