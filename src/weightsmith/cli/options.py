@@ -33,3 +33,4 @@ Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only errors.")]
 Threads = Annotated[
     int | None, Option(metavar="N", min=1, help="Threads to use. By default one a core, up to 8.")
 ]
+Archive = Annotated[str, Argument(metavar="ARCHIVE", help="A .wsz archive.")]

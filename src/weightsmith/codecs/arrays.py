@@ -24,7 +24,9 @@ from weightsmith.core.parallel import ordered_map, thread_count
 
 _MAGIC = b"WSA"
 _VERSION = 1
-_HEADER = struct.Struct("<3sBBBBII")  # magic, version, lossy, name bytes, dimensions, block values, row length
+_HEADER = struct.Struct(
+    "<3sBBBBII"
+)  # magic, version, lossy, name bytes, dimensions, block values, row length
 _FRAME = struct.Struct("<II")  # size, checksum
 
 
@@ -87,7 +89,9 @@ def native_array(values: ArrayLike) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def _header(dtype: DType, shape: tuple[int, ...], is_lossy: bool, block_values: int, row_length: int) -> bytes:
+def _header(
+    dtype: DType, shape: tuple[int, ...], is_lossy: bool, block_values: int, row_length: int
+) -> bytes:
     name = name_of(dtype).encode()
     fields = _HEADER.pack(_MAGIC, _VERSION, is_lossy, len(name), len(shape), block_values, row_length)
     header = fields + name + struct.pack(f"<{len(shape)}Q", *shape)

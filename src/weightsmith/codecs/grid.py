@@ -105,7 +105,9 @@ def encode_snapped(block: Snapped, base: Array | None = None, *, use_golomb: boo
     return b"".join([_HEADER.pack(flags, grid.step, grid.divisor), *parts, body])
 
 
-def decode_snapped(data: Array, dtype: DType, count: int, row_length: int, base: Array | None = None) -> Array:
+def decode_snapped(
+    data: Array, dtype: DType, count: int, row_length: int, base: Array | None = None
+) -> Array:
     """The values of a block that `encode_snapped` wrote. Raises `CorruptError`."""
     if len(data) < _HEADER.size or dtype not in GRID_TYPES:
         raise CorruptError("a lossy block is malformed")
@@ -150,7 +152,9 @@ def _nearest(values: Array, grid: Grid) -> tuple[Array, int]:
 def _encode_golomb(integers: Array, predicted: Array | None) -> tuple[bytes, bool]:
     choices = [integers] if predicted is None else [integers, integers - predicted]
     orders = [golomb.best_order(choice, "h264") for choice in choices]
-    streams = [bytes([k]) + golomb.encode(choice, k, "h264") for choice, k in zip(choices, orders, strict=True)]
+    streams = [
+        bytes([k]) + golomb.encode(choice, k, "h264") for choice, k in zip(choices, orders, strict=True)
+    ]
     best = min(streams, key=len)
     return best, best is not streams[0]
 

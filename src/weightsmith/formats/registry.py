@@ -41,7 +41,15 @@ class Format:
 
 
 # Tried in this order: those with no magic number come last.
-FORMATS = (Format("safetensors", (".safetensors",), writable=True),)
+FORMATS = (
+    Format("safetensors", (".safetensors",), writable=True),
+    Format("gguf", (".gguf",)),
+    Format("npy", (".npy",)),
+    Format("npz", (".npz",), writable=True),
+    Format("pytorch", (".pt", ".pth", ".bin", ".ckpt"), writable=True),
+    Format("cpm", (), writable=True),
+    Format("onnx", (".onnx",)),
+)
 
 
 def format_of(blob: Blob) -> Format | None:

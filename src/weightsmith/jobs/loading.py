@@ -10,9 +10,9 @@ from weightsmith.sources.source import open_source
 from weightsmith.storage.locations import Location
 
 
-def open(src: Location, *, member: str | None = None) -> Checkpoint:
+def open(src: Location, *, member: str | None = None, base: Location | None = None) -> Checkpoint:
     """The tensors of a file, folder, archive or Hub model. Nothing is decoded until a tensor is read."""
-    return open_source(src).model(member).checkpoint
+    return open_source(src, base).model(member).checkpoint
 
 
 def load(
@@ -20,12 +20,13 @@ def load(
     *,
     framework: Literal["numpy", "torch"] = "numpy",
     member: str | None = None,
+    base: Location | None = None,
     threads: int | None = None,
 ) -> dict[str, Any]:
     """Every tensor of a source, in memory. Tied weights share one array."""
     if framework not in ("numpy", "torch"):
         raise UsageError(f"framework must be 'numpy' or 'torch', not {framework!r}.")
-    checkpoint = open(src, member=member)
+    checkpoint = open(src, member=member, base=base)
     tensors = checkpoint.distinct()
     arrays = ordered_map(lambda tensor: tensor.numpy(), tensors.values(), threads)
     loaded: dict[str, Any] = dict(zip(tensors, arrays, strict=True))

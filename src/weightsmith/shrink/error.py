@@ -55,12 +55,27 @@ def tensor_error(reference: Tensor, other: Tensor, threads: int | None = 1) -> E
     return sum(parts, Error())
 
 
-def array_error(reference: Array, other: Array) -> Error:
-    """The error between two arrays of one size and any dtypes. Integers are subtracted exactly."""
+def array_error(reference: Array, other: Array, *, quick: bool = False) -> Error:
+    """The error between two arrays of one size and any dtypes. Integers are subtracted exactly.
+
+    With `quick`, for floats only, the figures may be right to no more than six digits.
+    """
     reference, other = reference.reshape(-1), other.reshape(-1)
-    blocks = (slice(start, start + _BLOCK) for start in range(0, reference.size, _BLOCK))
+    quick = quick and max(reference.itemsize, other.itemsize) <= 4
+    pairs = ((reference[i : i + _BLOCK], other[i : i + _BLOCK]) for i in range(0, reference.size, _BLOCK))
     with np.errstate(all="ignore"):
-        return sum((_block_error(reference[block], other[block]) for block in blocks), Error())
+        return sum(((quick and _quick_error(a, b)) or _block_error(a, b) for a, b in pairs), Error())
+
+
+def _quick_error(reference: Array, other: Array) -> Error | None:
+    """In float32, several times as fast, for narrow floats whose squares neither overflow nor vanish."""
+    a = reference.astype(np.float32, copy=False)
+    distance = np.abs(a - other.astype(np.float32, copy=False))
+    largest, squares = float(distance.max()), float(np.square(a).sum())
+    if not (1e-15 < largest < 1e15 and 1e-25 < squares < 1e35):
+        return None
+    differing = int(np.count_nonzero(distance.view(np.uint32)))
+    return Error(a.size, differing, largest, math.sqrt(np.square(distance).sum()), math.sqrt(squares))
 
 
 def _block_error(reference: Array, other: Array) -> Error:

@@ -46,7 +46,7 @@ def from_integers(integers: Array, scale: float, dtype: DType) -> Array:
 
 def quantize_values(values: Array, scale: float) -> Array:
     """round(values * scale) / scale in the same dtype. NaN and infinity keep their very bits."""
-    result = from_integers(to_integers(values, scale), scale, values.dtype)
+    result = from_integers(to_integers(values, scale) + 0.0, scale, values.dtype)  # integers have one zero
     with np.errstate(invalid="ignore"):
         finite = np.isfinite(values)
     return result if finite.all() else np.where(finite, result, values)

@@ -10,8 +10,9 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.patterns import suggest
 from weightsmith.formats.model import Model
 from weightsmith.formats.registry import read_model
+from weightsmith.sources.chains import LinkedArchive, open_location
 from weightsmith.sources.discovery import find_models
-from weightsmith.storage.locations import Location, is_remote, locate
+from weightsmith.storage.locations import Location, is_remote, local_path
 from weightsmith.storage.tree import Tree
 
 
@@ -31,7 +32,13 @@ class Source:
 
     def paths(self) -> list[str]:
         """Every file that travels with the source."""
-        return sorted(self.models[0].storages) if self.entry else self.tree.paths()
+        if self.entry is None or isinstance(self.tree, LinkedArchive):
+            return self.tree.paths()
+        return sorted(self.models[0].storages)
+
+    @property
+    def size(self) -> int:
+        return sum(self.tree.blob(path).size for path in self.paths())
 
     def local_files(self) -> tuple[Path, ...]:
         """The local files and folders that a job must not replace."""
@@ -58,6 +65,11 @@ class Source:
             )
         return models[0]
 
+    def whole_model(self, member: str) -> Model:
+        """As `model`, but a shard stands for the model that it belongs to."""
+        path = self._member(member).path
+        return next(model for model in self.models if path in model.storages)
+
     def _member(self, member: str) -> Model:
         path = posixpath.normpath(member.replace("\\", "/"))
         if self.tree.has(path) and path in self.paths():
@@ -69,11 +81,15 @@ class Source:
         raise InputError(f"{self.label} has no single checkpoint at {member!r}.{hint}")
 
 
-def open_source(location: Location) -> Source:
-    tree, entry = locate(location)
+def open_source(location: Location, base: Location | None = None) -> Source:
+    """`base` says where an archive's base is, if that is not where it was."""
+    tree, entry = open_location(location, base)
     label = os.fspath(location)
-    local = None if is_remote(location) else Path(location).expanduser()
-    name = entry or (Path(os.path.abspath(local)).name if local else posixpath.basename(tree.label))
+    local = None if is_remote(location) else local_path(location)
+    if isinstance(tree, LinkedArchive):
+        name = tree.index.name
+    else:
+        name = entry or (Path(os.path.abspath(local)).name if local else posixpath.basename(tree.label))
     return Source(label, name, tree, entry, local)
 
 

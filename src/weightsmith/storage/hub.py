@@ -30,6 +30,10 @@ class HubTree(Tree):
         self._files = sorted(file.removeprefix(prefix) for file in files if file.startswith(prefix))
         self._blobs: dict[str, Blob] = {}
 
+    def address(self, path: str | None) -> str:
+        """An address of this folder, or of a file in it, that stays true when the repository changes."""
+        return posixpath.join(f"hf://{self._repo}@{self._commit}", self._folder, path or "").rstrip("/")
+
     def copies(self) -> list[str]:
         """What `paths` leaves out: the weights in other formats, where there is a safetensors model."""
         if not any(name in self._files for name in ("model.safetensors", "model.safetensors.index.json")):

@@ -12,6 +12,7 @@ from typing import BinaryIO, TypeAlias
 
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import OutputError
+from weightsmith.storage.locations import Location, local_path
 
 Chunks: TypeAlias = Iterable[bytes | Array]  # arrays are flat uint8
 
@@ -31,6 +32,10 @@ class Output:
 
     def __post_init__(self) -> None:
         self._check(self.path)
+
+    @property
+    def location(self) -> str:
+        return str(self.path)
 
     @contextmanager
     def file(self) -> Iterator[BinaryIO]:
@@ -139,6 +144,12 @@ class Output:
             os.replace(hidden, path)
         finally:
             hidden.unlink(missing_ok=True)
+
+
+def output_at(
+    location: Location, force: bool, inputs: tuple[Path, ...] = (), durable: bool = False
+) -> Output:
+    return Output(local_path(location), force, inputs, durable)
 
 
 def _write(stream: BinaryIO, chunks: Chunks) -> int:

@@ -1,0 +1,87 @@
+"""Matching tensors to those of a base."""
+
+import math
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from weightsmith.core.blob import Blob
+from weightsmith.core.dtypes import Array, DType
+from weightsmith.core.tensor import Tensor
+from weightsmith.formats.model import Model, Storage
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """Where a base holds the values that predict a tensor."""
+
+    path: str
+    blob: Blob
+    offset: int
+    size: int
+
+    def read(self, dtype: DType, start: int, stop: int) -> Array | None:
+        """Values `start` to `stop`, unless the base has fewer."""
+        if stop * dtype.itemsize > self.size:
+            return None
+        return self.blob.array(self.offset + start * dtype.itemsize, (stop - start) * dtype.itemsize).view(
+            dtype
+        )
+
+
+class BaseTensors:
+    """A base's tensors by name. A match has the same dtype and shape, but for rows added to a vocabulary."""
+
+    def __init__(self, models: Iterable[Model]) -> None:
+        self._by_name: defaultdict[str, list[tuple[Storage, Reference]]] = defaultdict(list)
+        self._by_tail: defaultdict[str, list[tuple[Storage, Reference]]] = defaultdict(list)
+        for model in models:
+            for path, storages in model.storages.items():
+                for storage in storages:
+                    size = math.prod(storage.shape) * storage.dtype.itemsize
+                    found = storage, Reference(path, model.tree.blob(path), storage.offset, size)
+                    self._by_name[storage.name].append(found)
+                    for tail in _tails(storage.name)[1:]:
+                        self._by_tail[tail].append(found)
+
+    def matcher(self) -> "Matcher":
+        return Matcher(self)
+
+    def candidates(self, name: str, tensor: Tensor) -> list[Reference]:
+        """Those of the same name; else of that name less a prefix; else of that name with one prefix."""
+        for tail in _tails(name):
+            if found := _fitting(self._by_name.get(tail, ()), tensor):
+                return found
+        found = _fitting(self._by_tail.get(name, ()), tensor)
+        return found if len({reference.path for reference in found}) == len(found) else []
+
+
+class Matcher:
+    """Matches a source's tensors in order. Where the files of several ranks repeat a name, each gets its own."""
+
+    def __init__(self, base: BaseTensors) -> None:
+        self._base = base
+        self._seen: Counter[str] = Counter()
+
+    def match(self, path: str, name: str, tensor: Tensor) -> Reference | None:
+        found = self._base.candidates(name, tensor)
+        rank = self._seen[name]
+        self._seen[name] += 1
+        for key in (str, posixpath.basename):
+            if len(same := [reference for reference in found if key(reference.path) == key(path)]) == 1:
+                return same[0]
+        return found[rank % len(found)] if found else None
+
+
+def _tails(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
+
+
+def _fitting(found: Iterable[tuple[Storage, Reference]], tensor: Tensor) -> list[Reference]:
+    return [
+        reference
+        for storage, reference in found
+        if storage.dtype == tensor.dtype and storage.shape[1:] == tensor.shape[1:] and reference.size
+    ]

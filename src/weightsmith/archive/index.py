@@ -1,0 +1,216 @@
+"""An archive's index: which blocks make up which files."""
+
+import enum
+import json
+import math
+import posixpath
+from dataclasses import dataclass
+from typing import Any
+
+from weightsmith.codecs.blocks import block_layout, coded_as
+from weightsmith.core.dtypes import DTYPES, DType, bits_of, name_of
+from weightsmith.core.limits import MAX_DIMENSIONS
+from weightsmith.storage.tree import is_safe_path
+
+SKELETON_BLOCK_BYTES = 4 << 20
+
+
+class MalformedError(Exception):
+    """The index breaks the format."""
+
+
+class NewerError(Exception):
+    """The index names something that a later release added."""
+
+
+class Codec(enum.StrEnum):
+    LOSSLESS = "lossless"
+    GRID = "grid"
+
+
+@dataclass(frozen=True, slots=True)
+class BaseRange:
+    """The bytes of a base's file that predict a tensor. Blocks that reach past them are coded alone."""
+
+    file: int
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class TensorEntry:
+    """A tensor in a file, as consecutive blocks. Tensors that repeat share theirs."""
+
+    name: str
+    offset: int
+    dtype: DType  # never complex: see `coded_as`
+    shape: tuple[int, ...]
+    codec: Codec
+    first_block: int
+    base: BaseRange | None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def block_size(self) -> int:
+        return block_layout(self.shape)[0] * self.dtype.itemsize
+
+    @property
+    def blocks(self) -> range:
+        return range(self.first_block, self.first_block - (-self.size // self.block_size))
+
+
+@dataclass(frozen=True)
+class FileIdentity:
+    path: str
+    size: int
+    hash: str  # XXH3-128 of the content, in hexadecimal
+
+
+@dataclass(frozen=True)
+class FileEntry(FileIdentity):
+    tensors: list[TensorEntry]
+    skeleton: list[int]  # the blocks that hold the bytes outside the tensors
+
+
+@dataclass(frozen=True)
+class BaseLink:
+    location: str  # from the archive's folder, or a Hub address
+    files: list[FileIdentity]
+
+
+@dataclass(frozen=True)
+class Index:
+    name: str  # of the file or folder that was packed
+    entry: str | None  # the file that was packed, or None for a folder
+    lossy: bool
+    base: BaseLink | None
+    files: list[FileEntry]
+    empty_folders: list[str]
+
+    def to_json(self) -> bytes:
+        return json.dumps(self, default=_plain, separators=(",", ":")).encode()
+
+
+def _plain(value: Any) -> object:
+    if hasattr(value, "__dataclass_fields__"):
+        return {name: getattr(value, name) for name in value.__dataclass_fields__}
+    return name_of(value)
+
+
+def parse_index(text: bytes, block_count: int) -> Index:
+    """Read an index, and check all that a reader relies on. Unknown fields are ignored."""
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        raise MalformedError("its index is not JSON") from None
+    match fields:
+        case {
+            "name": str(name),
+            "entry": str() | None as entry,
+            "lossy": bool(lossy),
+            "base": base_fields,
+            "files": list(file_fields),
+            "empty_folders": list(folders),
+        }:
+            base = _base(base_fields)
+            files = [_file(file, base, block_count) for file in file_fields]
+        case _:
+            raise MalformedError("its index lacks a field")
+    _check_paths(name, [file.path for file in files], folders)
+    _require(entry is None or any(file.path == entry and "/" not in entry for file in files), "its main file")
+    _require(
+        lossy or all(t.codec is Codec.LOSSLESS for file in files for t in file.tensors), "its lossy flag"
+    )
+    return Index(name, entry, lossy, base, files, folders)
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise MalformedError(f"its index is wrong about {what}")
+
+
+def _are_counts(*values: object) -> bool:
+    return all(type(value) is int and 0 <= value < 1 << 60 for value in values)
+
+
+def _check_paths(name: str, files: list[str], folders: list[Any]) -> None:
+    for path in (name, *files, *folders):
+        if not isinstance(path, str) or not is_safe_path(path) or "/" in name:
+            raise MalformedError(f"the name {path!r} in it leads outside its folder")
+    parents: set[str] = set(folders)
+    for path in (*files, *folders):
+        while (path := posixpath.dirname(path)) and path not in parents:
+            parents.add(path)
+    _require(len(set(files)) == len(files) and parents.isdisjoint(files), "a name that it uses twice")
+
+
+def _identity(fields: Any) -> FileIdentity:
+    match fields:
+        case {"path": str(path), "size": size, "hash": str(hash)} if _are_counts(size):
+            return FileIdentity(path, size, hash)
+    raise MalformedError("its index is wrong about a file")
+
+
+def _base(fields: Any) -> BaseLink | None:
+    match fields:
+        case None:
+            return None
+        case {"location": str(location), "files": list(files)} if files and "\0" not in location:
+            return BaseLink(location, [_identity(file) for file in files])
+    raise MalformedError("its index is wrong about its base")
+
+
+def _file(fields: Any, base: BaseLink | None, block_count: int) -> FileEntry:
+    identity = _identity(fields)
+    match fields:
+        case {"tensors": list(tensor_fields), "skeleton": list(skeleton)} if _are_counts(*skeleton):
+            tensors = [_tensor(tensor, base, block_count) for tensor in tensor_fields]
+        case _:
+            raise MalformedError(f"its index is wrong about {identity.path!r}")
+    end = 0
+    for tensor in tensors:
+        _require(end <= tensor.offset and (end := tensor.offset + tensor.size) <= identity.size, "an offset")
+    skeleton_size = identity.size - sum(tensor.size for tensor in tensors)
+    fits = (
+        len(skeleton) == -(-skeleton_size // SKELETON_BLOCK_BYTES) and max(skeleton, default=-1) < block_count
+    )
+    _require(fits, f"the size of {identity.path!r}")
+    return FileEntry(identity.path, identity.size, identity.hash, tensors, skeleton)
+
+
+def _tensor(fields: Any, base: BaseLink | None, block_count: int) -> TensorEntry:
+    match fields:
+        case {
+            "name": str(name),
+            "offset": offset,
+            "dtype": str(dtype_name),
+            "shape": list(shape),
+            "codec": str(codec),
+            "first_block": first_block,
+            "base": base_fields,
+        } if len(shape) <= MAX_DIMENSIONS + 1 and _are_counts(offset, first_block, *shape) and all(shape):
+            pass
+        case _:
+            raise MalformedError("its index is wrong about a tensor")
+    if codec not in list(Codec) or dtype_name not in DTYPES:
+        raise NewerError(f"{name!r} is {dtype_name} in the codec {codec!r}")
+    dtype = DTYPES[dtype_name]
+    _require(bits_of(dtype) >= 8 and coded_as(dtype, ())[0] == dtype, f"the dtype of {name!r}")
+    entry = TensorEntry(
+        name, offset, dtype, tuple(shape), Codec(codec), first_block, _range(base_fields, base)
+    )
+    _require(entry.blocks.stop <= block_count, f"the size of {name!r}")
+    return entry
+
+
+def _range(fields: Any, base: BaseLink | None) -> BaseRange | None:
+    match fields:
+        case None:
+            return None
+        case {"file": file, "offset": offset, "size": size} if base and _are_counts(file, offset, size):
+            if file < len(base.files) and offset + size <= base.files[file].size:
+                return BaseRange(file, offset, size)
+    raise MalformedError("its index is wrong about a tensor's base")

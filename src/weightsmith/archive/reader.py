@@ -1,0 +1,184 @@
+"""An archive as a folder of seekable files, which decode only the blocks that a read touches."""
+
+import bisect
+import posixpath
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from weightsmith.archive.bases import Reference
+from weightsmith.archive.coding import decode_range
+from weightsmith.archive.container import damaged, read_contents
+from weightsmith.archive.identity import Hasher
+from weightsmith.archive.index import SKELETON_BLOCK_BYTES, BaseLink, FileEntry, TensorEntry
+from weightsmith.codecs import zstd
+from weightsmith.codecs.blocks import CorruptError, crc32c
+from weightsmith.core.blob import Blob
+from weightsmith.core.dtypes import Array, as_bytes
+from weightsmith.core.errors import InputError
+from weightsmith.core.parallel import ordered_map
+from weightsmith.storage.tree import Tree
+
+_BATCH_BYTES = 1 << 20  # small blocks go to a thread together
+
+
+class Archive(Tree):
+    """`find_base` gives the files of the link, in its order. It is not called until a block needs them."""
+
+    def __init__(self, file: Blob, find_base: Callable[[BaseLink], Sequence[tuple[str, Blob]]]) -> None:
+        contents = read_contents(file)
+        self.label = file.label
+        self.file = file
+        self.index = contents.index
+        self._blocks = contents.blocks
+        self._offsets = contents.offsets
+        self._find_base = find_base
+        self._base: Sequence[tuple[str, Blob]] | None = None
+        self._base_lock = threading.Lock()
+        self._members = {entry.path: Member(self, entry) for entry in self.index.files}
+        # Readers take ranges that cut across blocks, so the last few are kept.
+        self._recent_skeleton = lru_cache(maxsize=2)(self._skeleton_block)
+        self._recent_tensor = lru_cache(maxsize=4)(self._tensor_block)
+
+    def paths(self) -> list[str]:
+        return sorted(self._members)
+
+    def has(self, path: str) -> bool:
+        return path in self._members
+
+    def blob(self, path: str) -> "Member":
+        return self._members[path]
+
+    def empty_folders(self) -> list[str]:
+        return self.index.empty_folders
+
+    def base_files(self) -> Sequence[tuple[str, Blob]]:
+        with self._base_lock:
+            if self._base is None:
+                self._base = self._find_base(self.index.base) if self.index.base else ()
+            return self._base
+
+    def skeleton_bytes(self, entry: FileEntry, size: int, start: int, stop: int) -> Array:
+        """Bytes from `start` of a skeleton of `size`: up to `stop`, or to the end of their block."""
+        number, skipped = divmod(start, SKELETON_BLOCK_BYTES)
+        block_size = min(SKELETON_BLOCK_BYTES, size - start + skipped)
+        return self._recent_skeleton(entry.skeleton[number], block_size)[skipped : skipped + stop - start]
+
+    def tensor_bytes(self, entry: TensorEntry, start: int, stop: int) -> Array:
+        """Bytes from `start` of a tensor: up to `stop`, or to the end of their block."""
+        number, skipped = divmod(start, entry.block_size)
+        if not skipped and stop >= min(start + entry.block_size, entry.size):
+            return self._tensor_block(entry, number)
+        return self._recent_tensor(entry, number)[skipped : skipped + stop - start]
+
+    def _skeleton_block(self, block: int, size: int) -> Array:
+        try:
+            content = np.frombuffer(zstd.decompress(self._stored(block), size), np.uint8)
+            return self._checked(block, content)
+        except CorruptError as error:
+            raise damaged(self.label, f"outside its tensors, {error}") from None
+
+    def _tensor_block(self, entry: TensorEntry, number: int) -> Array:
+        block, step = entry.first_block + number, entry.block_size // entry.dtype.itemsize
+        start = number * step
+        stop = min(start + step, entry.size // entry.dtype.itemsize)
+        base = None
+        try:
+            data = self._stored(block)
+            if entry.base:
+                base = Reference(*self.base_files()[entry.base.file], entry.base.offset, entry.base.size)
+            return self._checked(block, as_bytes(decode_range(data, entry, start, stop, base)))
+        except CorruptError as error:
+            if base:  # the stored bytes were sound
+                raise InputError(
+                    f"{base.blob.label} is not the base that {self.label} was packed against: "
+                    f"{entry.name!r} does not decode with it. Give the right one with --base."
+                ) from None
+            raise damaged(self.label, f"in {entry.name!r}, {error}") from None
+
+    def _stored(self, block: int) -> Array:
+        record = self._blocks[block]
+        data = self.file.array(int(self._offsets[block]), int(record["size"]))
+        if crc32c(data) != record["stored_crc"]:
+            raise CorruptError("the bytes do not match their checksum")
+        return data
+
+    def _checked(self, block: int, content: Array) -> Array:
+        if crc32c(content) != self._blocks[block]["content_crc"]:
+            raise CorruptError("the values do not match their checksum")
+        return content
+
+
+class Member(Blob):
+    """One of an archive's files."""
+
+    def __init__(self, archive: Archive, entry: FileEntry) -> None:
+        is_whole = archive.index.entry == entry.path
+        super().__init__(archive.label if is_whole else posixpath.join(archive.label, entry.path), entry.size)
+        self.archive = archive
+        self.entry = entry
+
+    def fill(self, offset: int, out: memoryview) -> None:
+        target = np.asarray(out)
+        while len(target):
+            run = self._run_at(offset, offset + len(target))
+            target[: len(run)] = run
+            offset, target = offset + len(run), target[len(run) :]
+
+    def checked_chunks(self, threads: int | None) -> Iterator[Array]:
+        """The whole file, decoded on several threads. Raises at the end if its hash is not the recorded one."""
+        hasher = Hasher()
+        for runs in ordered_map(self._runs_of, self._batches(), threads):
+            for run in runs:
+                hasher.update(run.data)
+                yield run
+        if hasher.hexdigest() != self.entry.hash:
+            raise damaged(self.archive.label, f"{self.entry.path!r} does not match its recorded hash")
+
+    @cached_property
+    def _layout(self) -> tuple[list[int], list[int]]:
+        """Where each tensor starts, and how many bytes the tensors before it have. Both end with the file."""
+        before = [0]
+        for tensor in self.entry.tensors:
+            before.append(before[-1] + tensor.size)
+        return [*(tensor.offset for tensor in self.entry.tensors), self.size], before
+
+    def _run_at(self, start: int, stop: int) -> Array:
+        """Bytes from `start` that lie in one block, up to `stop` at most."""
+        starts, before = self._layout
+        following = bisect.bisect_right(starts, start)
+        if following and start < (tensor := self.entry.tensors[following - 1]).offset + tensor.size:
+            return self.archive.tensor_bytes(tensor, start - tensor.offset, stop - tensor.offset)
+        shift, stop = before[following], min(stop, starts[following])
+        return self.archive.skeleton_bytes(self.entry, self.size - before[-1], start - shift, stop - shift)
+
+    def _runs_of(self, batch: tuple[int, int]) -> list[Array]:
+        runs = []
+        start, stop = batch
+        while start < stop:
+            runs.append(self._run_at(start, stop))
+            start += len(runs[-1])
+        return runs
+
+    def _batches(self) -> Iterator[tuple[int, int]]:
+        """Ranges that cover the file and end where blocks do."""
+        start = 0
+        for end in self._block_ends():
+            if end - start >= _BATCH_BYTES or end == self.size > start:
+                yield start, end
+                start = end
+
+    def _block_ends(self) -> Iterator[int]:
+        starts, before = self._layout
+        position = 0
+        for number, start in enumerate(starts):
+            to_boundary = SKELETON_BLOCK_BYTES - (position - before[number]) % SKELETON_BLOCK_BYTES
+            yield from range(position + to_boundary, start, SKELETON_BLOCK_BYTES)
+            yield start
+            if number < len(self.entry.tensors):
+                tensor = self.entry.tensors[number]
+                position = start + tensor.size
+                yield from range(start + tensor.block_size, position, tensor.block_size)
+                yield position

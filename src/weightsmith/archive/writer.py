@@ -1,0 +1,217 @@
+"""Writing an archive in one pass, with blocks coded on several threads."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from weightsmith.archive import container
+from weightsmith.archive.bases import BaseTensors, Reference
+from weightsmith.archive.coding import as_real, block_ranges, codec_of, encode_range
+from weightsmith.archive.identity import Hasher
+from weightsmith.archive.index import (
+    SKELETON_BLOCK_BYTES,
+    BaseLink,
+    BaseRange,
+    Codec,
+    FileEntry,
+    FileIdentity,
+    Index,
+    TensorEntry,
+)
+from weightsmith.archive.repeats import Repeats
+from weightsmith.codecs import zstd
+from weightsmith.codecs.blocks import crc32c
+from weightsmith.core.dtypes import Array, as_bytes, bits_of
+from weightsmith.core.parallel import ordered_map
+from weightsmith.core.progress import Advance
+from weightsmith.core.tensor import Tensor
+from weightsmith.formats.pieces import Piece, chunks_of
+
+_SMALLEST_TENSOR = 128  # bytes; a smaller one costs more in the index than coding it saves
+_BATCH_BYTES = 1 << 20  # small blocks go to a thread together
+
+# A piece of a file, and its name if it is a tensor.
+Part: TypeAlias = tuple[str, Piece]
+
+
+@dataclass(frozen=True)
+class Base:
+    tensors: BaseTensors
+    location: str
+    identify: Callable[[str], FileIdentity]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cargo:
+    """What goes into an archive. A `GridTensor` among the parts is stored as its integers."""
+
+    name: str
+    entry: str | None
+    files: Iterable[tuple[str, Iterable[Part]]]
+    empty_folders: list[str] = field(default_factory=list)
+    lossy: bool = False
+    base: Base | None = None
+    use_golomb: bool = False
+    # Told of each block's values as they will decode, and where they start. Runs on any thread.
+    observe: Callable[[Tensor, int, Array], None] | None = None
+
+
+@dataclass(frozen=True)
+class Packed:
+    index: Index
+    size: int
+    stored: Counter[tuple[str, str | None]]  # bytes by file and tensor, None being the file's skeleton
+    repeats: int
+
+
+def write_archive(
+    cargo: Cargo, write: Callable[[bytes], object], threads: int | None, advance: Advance
+) -> Packed:
+    """Write the archive through `write`. The bytes do not depend on `threads`."""
+    planner = _Planner(cargo)
+    records = []
+    stored: Counter[tuple[str, str | None]] = Counter()
+    write(header := container.header())
+    for results in ordered_map(_run, _batches(planner.tasks()), threads):
+        for task, content, block, record in results:
+            if content is not None:
+                task.file.hasher.update(content.data)
+                advance(len(content))
+            if block is not None:
+                write(block)
+                records.append(record)
+                stored[task.file.path, task.tensor] += len(block)
+    size = len(header) + stored.total()
+    index = planner.index()
+    write(footer := container.footer(index, np.array(records, container.BLOCK_RECORD), size))
+    return Packed(index, size + len(footer), stored, planner.repeats)
+
+
+@dataclass
+class _File:
+    path: str
+    size: int = 0
+    hasher: Hasher = field(default_factory=Hasher)
+    tensors: list[TensorEntry] = field(default_factory=list)
+    skeleton: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class _Task:
+    """Work that gives a file's next bytes, a block, or both."""
+
+    file: _File
+    tensor: str | None
+    size: int
+    work: Callable[[], tuple[bytes | None, Array]]  # the block if any, and the bytes
+    is_next: bool = True  # False for a block of the skeleton, whose bytes have gone by already
+
+
+def _run(batch: list[_Task]) -> list[tuple[_Task, Array | None, bytes | None, tuple[int, int, int] | None]]:
+    results = []
+    for task in batch:
+        block, content = task.work()
+        record = None if block is None else (len(block), crc32c(block), crc32c(content))
+        results.append((task, content if task.is_next else None, block, record))
+    return results
+
+
+def _batches(tasks: Iterable[_Task]) -> Iterator[list[_Task]]:
+    batch: list[_Task] = []
+    size = 0
+    for task in tasks:
+        batch.append(task)
+        size += task.size + 1024
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+class _Planner:
+    """Turns files into tasks, and builds the index as it goes. Blocks are numbered in the order of tasks."""
+
+    def __init__(self, cargo: Cargo) -> None:
+        self.repeats = 0
+        self._cargo = cargo
+        self._files: list[_File] = []
+        self._blocks = 0
+        self._seen: Repeats[TensorEntry] = Repeats()
+        self._matcher = cargo.base.tensors.matcher() if cargo.base else None
+        self._base_paths: dict[str, int] = {}
+
+    def tasks(self) -> Iterator[_Task]:
+        for path, parts in self._cargo.files:
+            self._files.append(file := _File(path))
+            pending = bytearray()
+            for name, piece in parts:
+                if (
+                    isinstance(piece, Tensor)
+                    and piece.nbytes >= _SMALLEST_TENSOR
+                    and bits_of(piece.dtype) >= 8
+                ):
+                    yield from self._tensor_tasks(file, name, piece)
+                    continue
+                for chunk in chunks_of([piece]):
+                    content = np.frombuffer(chunk, np.uint8)
+                    file.size += len(content)
+                    yield _Task(file, None, len(content), partial(_pass_on, content))
+                    pending += content.data
+                    while len(pending) >= SKELETON_BLOCK_BYTES:
+                        yield self._skeleton_task(file, bytes(pending[:SKELETON_BLOCK_BYTES]))
+                        del pending[:SKELETON_BLOCK_BYTES]
+            if pending:
+                yield self._skeleton_task(file, bytes(pending))
+
+    def index(self) -> Index:
+        """Call this once all tasks are done."""
+        cargo, link = self._cargo, None
+        if cargo.base and self._base_paths:
+            link = BaseLink(cargo.base.location, [cargo.base.identify(path) for path in self._base_paths])
+        files = [FileEntry(f.path, f.size, f.hasher.hexdigest(), f.tensors, f.skeleton) for f in self._files]
+        lossy = cargo.lossy or any(t.codec is not Codec.LOSSLESS for file in files for t in file.tensors)
+        return Index(cargo.name, cargo.entry, lossy, link, files, cargo.empty_folders)
+
+    def _skeleton_task(self, file: _File, data: bytes) -> _Task:
+        file.skeleton.append(self._blocks)
+        self._blocks += 1
+        return _Task(
+            file, None, len(data), lambda: (zstd.compress(data), np.frombuffer(data, np.uint8)), False
+        )
+
+    def _tensor_tasks(self, file: _File, name: str, tensor: Tensor) -> Iterator[_Task]:
+        reference = self._matcher.match(file.path, name, tensor) if self._matcher else None
+        tensor = as_real(tensor)
+        entry = TensorEntry(name, file.size, tensor.dtype, tensor.shape, codec_of(tensor), self._blocks, None)
+        if reference:
+            number = self._base_paths.setdefault(reference.path, len(self._base_paths))
+            entry = replace(entry, base=BaseRange(number, reference.offset, reference.size))
+        first = self._seen.first(tensor, entry)
+        is_repeat = first is not entry
+        file.tensors.append(replace(first, name=name, offset=file.size) if is_repeat else entry)
+        file.size += tensor.nbytes
+        self.repeats += is_repeat
+        for start, stop in block_ranges(tensor):
+            self._blocks += not is_repeat
+            work = partial(self._code, tensor, start, stop, reference, is_repeat)
+            yield _Task(file, name, (stop - start) * tensor.dtype.itemsize, work)
+
+    def _code(
+        self, tensor: Tensor, start: int, stop: int, reference: Reference | None, is_repeat: bool
+    ) -> tuple[bytes | None, Array]:
+        if is_repeat:
+            block, values = None, tensor.read(start, stop)
+        else:
+            block, read = encode_range(tensor, start, stop, reference, self._cargo.use_golomb)
+            values = read()
+        if self._cargo.observe:
+            self._cargo.observe(tensor, start, values)
+        return block, as_bytes(values)
+
+
+def _pass_on(content: Array) -> tuple[None, Array]:
+    return None, content

@@ -1,0 +1,180 @@
+"""The pack job."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal
+
+from weightsmith.archive.container import SUFFIX
+from weightsmith.archive.writer import Cargo, Packed, write_archive
+from weightsmith.core.errors import InputError, UsageError
+from weightsmith.core.parallel import thread_count
+from weightsmith.core.patterns import Patterns
+from weightsmith.core.units import format_bytes, plural
+from weightsmith.formats.pieces import Piece
+from weightsmith.jobs.pack.base import Lineage
+from weightsmith.jobs.pack.packer import Packer
+from weightsmith.jobs.pack.report import BaseUse, PackedFile, PackedTensor, PackReport
+from weightsmith.jobs.pack.scaling import pack_at_scale
+from weightsmith.jobs.pack.sizing import choose_weights, data_free, pack_to_size
+from weightsmith.jobs.pack.weights import find_weights
+from weightsmith.jobs.quantize import choose_tensors
+from weightsmith.shrink.fixed_point import check_scale
+from weightsmith.sources.chains import MAX_DEPTH
+from weightsmith.sources.source import Source, open_source
+from weightsmith.storage.hub import HubTree
+from weightsmith.storage.locations import Location
+from weightsmith.storage.outputs import Output, output_at
+
+_CODERS = ("rans", "exp-golomb")
+_LARGE_COMPANION = 16_000_000  # bytes; tokenizers are smaller
+
+
+def pack(
+    src: Location,
+    dst: Location | None = None,
+    *,
+    base: Location | None = None,
+    bits: float | None = None,
+    scale: float | None = None,
+    coder: Literal["rans", "exp-golomb"] = "rans",
+    member: str | None = None,
+    include: Patterns | None = None,
+    exclude: Patterns | None = None,
+    also: Patterns | None = None,
+    force: bool = False,
+    threads: int | None = None,
+) -> PackReport:
+    """Pack a file, a model or a folder into one archive, by default its name with `.wsz` added.
+
+    That is lossless, unless `bits` gives the size for each value or `scale` the fixed-point scale. With `base`,
+    tensors are coded against those of an earlier model, which unpacking then needs.
+    """
+    start = time.perf_counter()
+    threads = thread_count(threads)
+    _check_options(bits, scale, coder, narrows=bool(member or include or exclude or also))
+    source = open_source(src)
+    if not source.paths():
+        raise InputError(f"{source.label} is an empty folder.")
+    lineage = None if base is None else Lineage.of(base, source)
+    inputs = source.local_files() + (lineage.source.local_files() + lineage.local_links() if lineage else ())
+    output = output_at(
+        source.beside(source.name + SUFFIX) if dst is None else dst, force, inputs, durable=True
+    )
+    usable_base = lineage.base_for(output.location) if lineage and not lineage.is_too_deep else None
+    packer = Packer(source, output, usable_base, coder == "exp-golomb", threads)
+
+    weights = None
+    if scale is not None:
+        weights = find_weights(source, choose_tensors, member, include, exclude, also)
+        attempt = pack_at_scale(packer, weights, check_scale(scale))
+    elif bits is not None:
+        weights = found = find_weights(source, choose_weights, member, include, exclude, also)
+        attempt = pack_to_size(packer, weights, bits, lambda: data_free(found, threads))
+    else:
+        attempt = packer.write({}, {})
+
+    packed = attempt.packed
+    files = _files(source, packed)
+    notes = _source_notes(source, files) + _base_notes(lineage, packed)
+    if weights and not attempt.errors:
+        cause = "it fits that size without loss" if weights.chosen else "there is no weight to round"
+        notes.append(f"Nothing was rounded: {cause}.")
+    return PackReport(
+        source=source.label,
+        output=output.location,
+        lossy=packed.index.lossy,
+        source_bytes=source.size,
+        output_bytes=packed.size,
+        files=files,
+        tensors=[
+            PackedTensor(
+                file=f.path, name=t.name, source_bytes=t.size, stored_bytes=packed.stored[f.path, t.name]
+            )
+            for f in packed.index.files
+            for t in f.tensors
+        ],
+        repeats=packed.repeats,
+        base=_base_use(lineage, packed),
+        rounding=weights.report(attempt) if weights else None,
+        seconds=time.perf_counter() - start,
+        notes=notes,
+    )
+
+
+def pack_pieces(name: str, pieces: Iterable[Piece], output: Output, threads: int | None = None) -> int:
+    """Write an archive of one new file, and return its size."""
+    cargo = Cargo(name=name, entry=name, files=[(name, (("", piece) for piece in pieces))])
+    with output.file() as stream:
+        return write_archive(cargo, stream.write, threads, lambda done: None).size
+
+
+def _check_options(bits: float | None, scale: float | None, coder: str, narrows: bool) -> None:
+    if bits is not None and scale is not None:
+        raise UsageError("Give --bits or --scale, not both: each sets the steps.")
+    if bits is not None and not 0 < bits < math.inf:
+        raise UsageError(f"--bits must be a positive number such as 4.5, not {bits}.")
+    if scale is not None:
+        check_scale(scale)
+    if coder not in _CODERS:
+        raise UsageError(f"The coder must be {' or '.join(_CODERS)}, not {coder!r}.")
+    if bits is None and scale is None:
+        if coder != "rans":
+            raise UsageError("Exp-Golomb codes integers, so it needs --scale or --bits.")
+        if narrows:
+            raise UsageError(
+                "--member, --include, --exclude and --also say what to round, so they need --bits or --scale. "
+                "To leave tensors out, use convert."
+            )
+
+
+def _files(source: Source, packed: Packed) -> list[PackedFile]:
+    formats = {path: model.format for model in source.models for path in model.storages}
+    stored: Counter[str] = Counter()
+    for (path, _), size in packed.stored.items():
+        stored[path] += size
+    return [
+        PackedFile(
+            path=file.path,
+            format=formats.get(file.path),
+            source_bytes=file.size,
+            stored_bytes=stored[file.path],
+        )
+        for file in packed.index.files
+    ]
+
+
+def _source_notes(source: Source, files: list[PackedFile]) -> list[str]:
+    notes = [
+        f"{file.path} ({format_bytes(file.source_bytes)}) is not a weight file, and went through zstd."
+        for file in files
+        if file.format is None and file.source_bytes >= _LARGE_COMPANION
+    ]
+    if isinstance(source.tree, HubTree) and source.entry is None and (copies := source.tree.copies()):
+        notes.append(
+            f"{plural(len(copies), 'file')} with the same model in other formats, such as {copies[0]}, "
+            "were left out. To pack one, name it in the address."
+        )
+    return notes
+
+
+def _base_use(lineage: Lineage | None, packed: Packed) -> BaseUse | None:
+    if lineage is None or packed.index.base is None:
+        return None
+    tensors = [tensor for file in packed.index.files for tensor in file.tensors]
+    matched = sum(tensor.base is not None for tensor in tensors)
+    return BaseUse(
+        location=lineage.source.label,
+        depth=len(lineage.chain),
+        matched=matched,
+        unmatched=len(tensors) - matched,
+    )
+
+
+def _base_notes(lineage: Lineage | None, packed: Packed) -> list[str]:
+    if lineage is None or packed.index.base:
+        return []
+    if lineage.is_too_deep:
+        return [f"The chain of bases has reached its depth of {MAX_DEPTH}, so this was coded without a base."]
+    return [f"No tensor has the name, dtype and shape of one in {lineage.source.label}, so no base was used."]

@@ -1,0 +1,57 @@
+"""What packing reports."""
+
+from dataclasses import dataclass
+
+from weightsmith.core.report import Report
+from weightsmith.jobs.losses import Loss, TensorLoss
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedFile:
+    path: str
+    format: str | None  # None for a file that holds no weights, and went through zstd
+    source_bytes: int
+    stored_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedTensor:
+    file: str
+    name: str
+    source_bytes: int
+    stored_bytes: int  # 0 for a repeat of another
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseUse:
+    location: str
+    depth: int  # the links in the chain, 1 if the base has no base
+    matched: int
+    unmatched: int  # tensors that were coded alone
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossyPacking:
+    values: int  # the model's floating-point values, ties once, without optimiser state
+    bits_per_value: float  # of `model_bytes`
+    model_bytes: int  # all of the archive but the next two
+    optimizer_bytes: int
+    companion_bytes: int
+    error: Loss  # over all the tensors that were rounded
+    tensors: list[TensorLoss]
+    left: dict[str, str]  # why each other tensor is exact
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackReport(Report):
+    source: str
+    output: str
+    lossy: bool
+    source_bytes: int
+    output_bytes: int
+    files: list[PackedFile]
+    tensors: list[PackedTensor]
+    repeats: int
+    base: BaseUse | None
+    rounding: LossyPacking | None
+    seconds: float

@@ -1,0 +1,114 @@
+"""Checking an archive against its own hashes, and against the original."""
+
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from weightsmith.core.blob import Blob
+from weightsmith.core.dtypes import Array
+from weightsmith.core.parallel import thread_count
+from weightsmith.core.progress import Advance, progress
+from weightsmith.core.report import Report
+from weightsmith.jobs.unpack import notes_on
+from weightsmith.sources.chains import LinkedArchive, open_archive
+from weightsmith.sources.source import Source, open_source
+from weightsmith.storage.locations import Location, is_remote, local_path
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport(Report):
+    source: str
+    against: str | None
+    passed: bool
+    lossy: bool
+    files: list[str]
+    bases: list[str]
+    differences: dict[str, str]  # for each path that would not come back as it is in `against`, why
+    source_bytes: int
+    content_bytes: int
+    seconds: float
+
+
+def verify(
+    src: Location,
+    *,
+    base: Location | None = None,
+    against: Location | None = None,
+    threads: int | None = None,
+) -> VerifyReport:
+    """Decode all of an archive and check its hashes. Damage raises an error.
+
+    With `against`, the report has `passed` only if that could be deleted and every byte of it come back.
+    """
+    start = time.perf_counter()
+    threads = thread_count(threads)
+    archive = open_archive(src, base)
+    bases = archive.chain()
+    originals: dict[str, Blob] = {}
+    differences: dict[str, str] = {}
+    if against is not None:
+        originals, differences = _pair(archive, original := open_source(against))
+        differences |= {
+            needed: "is a base of the archive" for needed in bases if _is_within(needed, original)
+        }
+    size = sum(file.size for file in archive.index.files)
+    with progress("Verifying", size) as advance:
+        for path in archive.paths():
+            member = archive.blob(path)
+            if fault := _compare(member.checked_chunks(threads), member.size, originals.get(path), advance):
+                differences[path] = fault
+    return VerifyReport(
+        source=os.fspath(src),
+        against=None if against is None else os.fspath(against),
+        passed=not differences,
+        lossy=archive.index.lossy,
+        files=archive.paths(),
+        bases=bases,
+        differences=differences,
+        source_bytes=archive.file.size,
+        content_bytes=size,
+        seconds=time.perf_counter() - start,
+        notes=notes_on(archive, base),
+    )
+
+
+def _pair(archive: LinkedArchive, original: Source) -> tuple[dict[str, Blob], dict[str, str]]:
+    """The original's files by their paths in the archive, and the paths that only one side has."""
+    blobs = {
+        path: original.tree.blob(path) for path in original.paths() if not _is_itself(archive, original, path)
+    }
+    if original.entry and archive.index.entry:
+        blobs[archive.index.entry] = blobs.pop(original.entry)  # either may have been renamed
+    differences = {path: "is not in the archive" for path in blobs if not archive.has(path)}
+    if original.entry is None:
+        differences |= {path: "is only in the archive" for path in archive.paths() if path not in blobs}
+    return blobs, differences
+
+
+def _is_itself(archive: LinkedArchive, original: Source, path: str) -> bool:
+    """Whether the file is the archive, lying in the folder that it was made from."""
+    file = original.tree.local_path(path) if original.local and not is_remote(archive.location) else None
+    return file is not None and file.samefile(local_path(archive.location))
+
+
+def _is_within(location: str, original: Source) -> bool:
+    if original.local is None or is_remote(location):
+        return False
+    return local_path(location).resolve().is_relative_to(original.local.resolve())
+
+
+def _compare(chunks: Iterable[Array], size: int, original: Blob | None, advance: Advance) -> str | None:
+    """Read all the chunks, and say how they differ from the original, if there is one."""
+    fault = None
+    if original and original.size != size:
+        fault = f"has {original.size:,} bytes, and would come back with {size:,}"
+    offset = 0
+    for chunk in chunks:
+        if original and not fault and (unequal := original.array(offset, len(chunk)) != chunk).any():
+            fault = f"differs from byte {offset + int(np.argmax(unequal)):,}"
+        offset += len(chunk)
+        advance(len(chunk))
+    return fault

@@ -1,0 +1,56 @@
+from weightsmith.core.units import format_bytes, format_share, plural
+from weightsmith.jobs.pack.report import LossyPacking, PackReport
+from weightsmith.render.view import Table, View
+from weightsmith.render.views.losses import describe_loss, left_table, loss_table
+
+
+def view(report: PackReport) -> View:
+    before, after = report.source_bytes, report.output_bytes
+    saving = f", saving {format_bytes(before - after)}" if after < before else ""
+    repeats = f", of which {report.repeats:,} repeat others" if report.repeats else ""
+    facts = [
+        ("size", f"{format_bytes(before)} to {format_bytes(after)} ({format_share(after, before)}){saving}"),
+        (
+            "holds",
+            f"{plural(len(report.files), 'file')}, {plural(len(report.tensors), 'coded tensor')}{repeats}",
+        ),
+    ]
+    if base := report.base:
+        alone = f", {base.unmatched:,} coded alone" if base.unmatched else ""
+        matched = f"{plural(base.matched, 'tensor')} matched{alone}"
+        facts.append(
+            ("base", f"{base.location} ({matched}; depth {base.depth}). Keep it: unpacking needs it")
+        )
+    tables = [_files(report)] if len(report.files) > 1 else []
+    if report.rounding and report.rounding.tensors:
+        facts += _rounding(report.rounding)
+        tables = [loss_table(report.rounding.tensors), left_table(report.rounding.left)]
+    facts.append(("time", f"{report.seconds:.1f} s"))
+    return View(
+        f"Packed {report.source} to {report.output}, {'lossy' if report.lossy else 'lossless'}", facts, tables
+    )
+
+
+def _rounding(rounding: LossyPacking) -> list[tuple[str, str]]:
+    facts = [
+        ("rate", f"{rounding.bits_per_value:.3f} bits for each of {rounding.values:,} values"),
+        ("error", describe_loss(rounding.error)),
+    ]
+    apart = {"optimiser state": rounding.optimizer_bytes, "companion files": rounding.companion_bytes}
+    if listed := [f"{format_bytes(size)} of {what}" for what, size in apart.items() if size]:
+        facts.append(("apart", f"{' and '.join(listed)}, kept exact"))
+    return facts
+
+
+def _files(report: PackReport) -> Table:
+    rows = [
+        [
+            file.path,
+            file.format or "zstd",
+            format_bytes(file.source_bytes),
+            format_bytes(file.stored_bytes),
+            format_share(file.stored_bytes, file.source_bytes),
+        ]
+        for file in sorted(report.files, key=lambda file: -file.source_bytes)
+    ]
+    return Table(["file", "as", "size", "packed", "share"], rows, text_columns=2, most_rows=6)

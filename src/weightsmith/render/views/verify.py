@@ -1,0 +1,21 @@
+from weightsmith.core.units import format_bytes, plural
+from weightsmith.jobs.verify import VerifyReport
+from weightsmith.render.view import Table, View
+
+
+def view(report: VerifyReport) -> View:
+    if report.against is None:
+        headline = f"{report.source} is sound"
+    elif report.passed:
+        headline = f"{report.source} gives back every byte of {report.against}"
+    else:
+        headline = f"{report.source} is sound, but does not give back {report.against}: keep the original"
+    facts = [
+        ("checked", f"{format_bytes(report.content_bytes)} in {plural(len(report.files), 'file')}"),
+        *(("base", base) for base in report.bases),
+        ("time", f"{report.seconds:.1f} s"),
+    ]
+    differences = Table(
+        ["file", "difference"], list(report.differences.items()), text_columns=2, most_rows=20
+    )
+    return View(headline, facts, [differences])

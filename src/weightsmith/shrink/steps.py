@@ -1,0 +1,121 @@
+"""Choosing steps with no data: one rule for all models, with one free constant that sets the size.
+
+A step is in proportion to the RMS of the weights that feed one output, so that every output gets the same
+relative noise. It is then made finer for a small tensor, where bits are cheap: if every layer's output
+mattered equally, the best step would grow with the square root of the layer's size. That holds for
+convolutions, whose first layers are both small and fragile. Among a transformer's matrices the large ones
+matter more, so there only the very small get finer steps. docs/lossy.md has the measurements.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from weightsmith.codecs.blocks import block_layout
+from weightsmith.codecs.grid import Grid
+from weightsmith.codecs.gridded import RoundedTensor
+from weightsmith.core.dtypes import Array
+from weightsmith.core.notches import notch_of
+from weightsmith.core.parallel import ordered_map
+from weightsmith.core.progress import progress
+from weightsmith.core.tensor import Tensor
+
+Key = TypeVar("Key")
+
+_SMALL_MATRIX = 1 / 8  # of the typical layer's size
+_FEWEST_FOR_A_SCALE = 8  # values; a scale for fewer costs more than it saves
+_NORMAL_ENTROPY = 2.05  # bits, of a normal value in steps of its RMS
+_STEP_RANGE = 1e-300, 1e300
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A tensor, and its grid at a coarseness of 1."""
+
+    tensor: Tensor
+    grid: Grid
+    relative: float  # that grid's steps over the RMS of the values
+
+    def rounded(self, coarseness: float) -> RoundedTensor:
+        step = min(max(self.grid.step * coarseness, _STEP_RANGE[0]), _STEP_RANGE[1])
+        return RoundedTensor(self.tensor, replace(self.grid, step=step))
+
+    def expected_bits(self, coarseness: float) -> float:
+        """For the whole tensor, if its values were normal."""
+        return self.tensor.size * max(0, _NORMAL_ENTROPY - math.log2(self.relative * coarseness))
+
+
+def choose_steps(tensors: Mapping[Key, Tensor], threads: int | None) -> dict[Key, Steps]:
+    """Steps for one model's weights, each laid out as it will be stored."""
+    typical = _typical_size([tensor.size for tensor in tensors.values()])
+    steps = {}
+    with progress("Measuring", sum(tensor.size for tensor in tensors.values())) as advance:
+        grids = ordered_map(_unit_grid, tensors.values(), threads)
+        for (key, tensor), grid in zip(tensors.items(), grids, strict=True):
+            if _is_convolution(tensor):
+                relative = math.sqrt(tensor.size / typical)
+            else:
+                relative = math.sqrt(min(1, tensor.size / (_SMALL_MATRIX * typical)))
+            steps[key] = Steps(tensor, replace(grid, step=grid.step * relative), relative)
+            advance(tensor.size)
+    return steps
+
+
+def _is_convolution(tensor: Tensor) -> bool:
+    """A stack of matrices, as experts are stored, has three axes too, but no short one last."""
+    if tensor.usage.operators:
+        return any(operator.startswith("Conv") for operator in tensor.usage.operators)
+    return tensor.ndim > 3 or (tensor.ndim == 3 and tensor.shape[0] > 1 and tensor.shape[-1] < 64)
+
+
+def _typical_size(sizes: list[int]) -> int:
+    """The size of the layer that holds the median weight, the largest tensor aside: that is often a vocabulary."""
+    layers = sorted(sizes)[:-1] or sizes or [1]
+    return layers[int(np.searchsorted(np.cumsum(layers), sum(layers) / 2))]
+
+
+def _unit_grid(tensor: Tensor) -> Grid:
+    """The grid whose steps are the RMS of each output's weights."""
+    row_length = block_layout(tensor.shape)[1]
+    by_column = tensor.ndim == 2 and tensor.usage.input_axis == 0 and tensor.shape[1] == row_length
+    count = tensor.size // row_length if by_column else row_length
+    if count < _FEWEST_FOR_A_SCALE:
+        norms = [_norms(chunk.reshape(1, -1))[0] for chunk in tensor.chunks()]
+        return Grid(row_length, math.hypot(*norms) / math.sqrt(tensor.size) or 1.0)
+
+    matrices = (_as_rows(chunk, row_length) for chunk in tensor.chunks(row_length))
+    if by_column:
+        scales = np.zeros(row_length)
+        for matrix in matrices:
+            scales = np.hypot(scales, _norms(matrix.T))
+    else:
+        scales = np.concatenate([_norms(matrix) for matrix in matrices])
+    scales /= math.sqrt(count)
+    middle = float(np.median(scales[scales > 0])) if scales.any() else 1.0
+    notches = notch_of(np.where(scales > 0, scales / middle, 1))
+    return Grid(row_length, middle, columns=notches) if by_column else Grid(row_length, middle, rows=notches)
+
+
+def _as_rows(values: Array, row_length: int) -> Array:
+    """A short last row is filled out with its own values."""
+    if short := values.size % row_length:
+        values = np.concatenate([values[:-short], np.resize(values[-short:], row_length)])
+    return values.reshape(-1, row_length)
+
+
+def _norms(matrix: Array) -> Array:
+    """The Euclidean norm of each row's finite values."""
+    with np.errstate(all="ignore"):
+        narrow = matrix.astype(np.float32, copy=False)
+        norms: Array = np.sqrt(np.einsum("ij,ij->i", narrow, narrow), dtype=np.float64)
+        # Rows whose squares overflow or vanish in float32 are done again, scaled first.
+        if (doubtful := ~((norms > 1e-15) & (norms < 1e15))).any():
+            wide = np.nan_to_num(matrix[doubtful].astype(np.float64), posinf=0, neginf=0)
+            peaks = np.abs(wide).max(axis=1, keepdims=True)
+            norms[doubtful] = np.minimum(
+                peaks[:, 0] * np.linalg.norm(np.nan_to_num(wide / peaks), axis=1), 1e300
+            )
+    return norms

@@ -1,0 +1,174 @@
+"""Opening an archive with the chain of bases behind it."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from weightsmith.archive.container import SUFFIX, is_archive
+from weightsmith.archive.identity import hash_of
+from weightsmith.archive.index import BaseLink, FileIdentity
+from weightsmith.archive.reader import Archive, Member
+from weightsmith.core.blob import Blob
+from weightsmith.core.errors import InputError
+from weightsmith.formats.registry import read_model
+from weightsmith.storage.locations import Location, exists, is_remote, locate
+from weightsmith.storage.tree import Tree
+
+# Reading a tensor decodes it in every link, so `pack` stops lengthening a chain here.
+MAX_DEPTH = 16
+# A chain can grow after the fact, when a base is packed against an earlier one, so readers go further.
+MAX_DEPTH_READ = 64
+
+
+class LinkedArchive(Archive):
+    """An archive that finds its base: `base` if given, else where it lay when the archive was made."""
+
+    def __init__(self, location: str, file: Blob, base: Location | None = None, depth: int = 0) -> None:
+        super().__init__(file, self._match)
+        self.location = location
+        self._given = None if base is None else os.fspath(base)
+        self._depth = depth
+
+    @cached_property
+    def base(self) -> tuple[str, Tree, str | None]:
+        """The base's location, tree and main file. The archive must have a base."""
+        link = self.index.base
+        assert link
+        if self._depth >= MAX_DEPTH_READ:
+            raise InputError(
+                f"The chain of bases at {self.label} loops, or has over {MAX_DEPTH_READ} links. "
+                "Unpack one from its middle, and give that with --base."
+            )
+        recorded = resolve_link(self.location, link.location)
+        places = [self._given] if self._given else [p for p in _guises(recorded) if self._may_hold_base(p)]
+        if not places:
+            raise InputError(
+                f"{self.label} was packed against {recorded}, which is missing. "
+                "Put it back, packed or not, or say where it is with --base."
+            )
+        for place in places[:-1]:
+            if self._holds(link, found := open_location(place, depth=self._depth + 1)):
+                return place, *found
+        return places[-1], *open_location(places[-1], depth=self._depth + 1)
+
+    def chain(self) -> list[str]:
+        """The locations of the base, its base and so on, each checked in full against its identity."""
+        if self.index.base is None:
+            return []
+        location, tree, _ = self.base
+        for (_, blob), identity in zip(self.base_files(), self.index.base.files, strict=True):
+            if identify(identity.path, blob).hash != identity.hash:
+                raise self._wrong_base(identity)
+        return [location, *(tree.chain() if isinstance(tree, LinkedArchive) else ())]
+
+    def _may_hold_base(self, place: str) -> bool:
+        return exists(place) and os.path.realpath(place) != os.path.realpath(self.location)
+
+    def _holds(self, link: BaseLink, found: tuple[Tree, str | None]) -> bool:
+        """Whether this is the base, of several things that might be."""
+        blobs = [_find(*found, identity) for identity in link.files]
+        return all(b and identify("", b[1]).hash == i.hash for b, i in zip(blobs, link.files, strict=True))
+
+    def _match(self, link: BaseLink) -> list[tuple[str, Blob]]:
+        _, tree, entry = self.base
+        files = []
+        for identity in link.files:
+            if (found := _find(tree, entry, identity)) is None:
+                raise self._wrong_base(identity)
+            files.append(found)
+        return files
+
+    def _wrong_base(self, identity: FileIdentity) -> InputError:
+        return InputError(
+            f"{self.base[0]} is not the base that {self.label} was packed against: it has no file with the "
+            f"content of {identity.path} ({identity.size:,} bytes). Give the right one with --base."
+        )
+
+
+def open_location(
+    location: Location, base: Location | None = None, depth: int = 0
+) -> tuple[Tree, str | None]:
+    """As `locate`, but an archive stands for what was packed into it."""
+    tree, entry = locate(location)
+    if entry is None or not is_archive(tree.blob(entry)):
+        return tree, entry
+    archive = LinkedArchive(os.fspath(location), tree.blob(entry), base, depth)
+    return archive, archive.index.entry
+
+
+def open_archive(location: Location, base: Location | None = None) -> LinkedArchive:
+    tree, _ = open_location(location, base)
+    if not isinstance(tree, LinkedArchive):
+        raise InputError(
+            f"{os.fspath(location)} is not a Weightsmith archive, or is an empty or damaged one."
+        )
+    return tree
+
+
+def identify(path: str, blob: Blob) -> FileIdentity:
+    """An archive knows its files' hashes. Any other file is read."""
+    return FileIdentity(
+        path, blob.size, blob.entry.hash if isinstance(blob, Member) else hash_of(blob.chunks())
+    )
+
+
+def link_to(base: str, archive: Location) -> str:
+    """How an archive records where its base is."""
+    if is_remote(base):
+        return base
+    try:
+        return Path(os.path.relpath(_real(base), _real(archive).parent)).as_posix()
+    except ValueError:  # on another drive
+        return _real(base).as_posix()
+
+
+def resolve_link(archive: str, link: str) -> str:
+    if is_remote(link):
+        return link
+    if is_remote(archive):
+        scheme, _, path = archive.partition("://")
+        return f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(path), link))}"
+    target = os.path.normpath(_real(archive).parent / link)
+    return target if os.path.isabs(archive) else os.path.relpath(target)
+
+
+def future_chain(base: str) -> Iterator[str]:
+    """The links behind `base`, itself first, as they will be once those that have been packed are deleted."""
+    location: str | None = base
+    for _ in range(MAX_DEPTH_READ):
+        if location is None:
+            return
+        yield location
+        current, location = location, None
+        for place in filter(exists, _guises(current)):
+            tree, _ = open_location(place)
+            if isinstance(tree, LinkedArchive) and tree.index.base:
+                location = resolve_link(place, tree.index.base.location)
+                break
+
+
+def _real(location: Location) -> Path:
+    """With the folder's links resolved. In the Hub's cache, a file's own link leads to a nameless blob."""
+    path = Path(os.path.abspath(os.path.expanduser(location)))
+    return path.parent.resolve() / path.name
+
+
+def _guises(location: str) -> list[str]:
+    """Where a base may be now: where it was, or packed or unpacked since under the usual names."""
+    if location.startswith("hf://"):
+        return [location]
+    if location.endswith(SUFFIX):
+        return [location, location.removesuffix(SUFFIX)]
+    return list(dict.fromkeys([location, location + SUFFIX, os.path.splitext(location)[0] + SUFFIX]))
+
+
+def _find(tree: Tree, entry: str | None, identity: FileIdentity) -> tuple[str, Blob] | None:
+    """The file that can be the wanted one. Files outside archives are hashed only to choose among several."""
+    paths = tree.paths() if entry is None or isinstance(tree, Archive) else read_model(tree, entry).storages
+    found = [(path, tree.blob(path)) for path in paths if tree.blob(path).size == identity.size]
+    found.sort(key=lambda file: file[0] != identity.path)
+    if not isinstance(tree, Archive) and (len(found) == 1 or (found and found[0][0] == identity.path)):
+        return found[0]
+    return next(((path, blob) for path, blob in found if identify(path, blob).hash == identity.hash), None)
