@@ -30,6 +30,10 @@ def prune(
     channels: Annotated[
         bool, Option("--channels", help="Remove whole channels, making an ONNX model smaller and faster.")
     ] = False,
+    calibration: Annotated[
+        str | None,
+        Option(metavar="STATS", help="From `calibrate`: choose by effect on the output, and refit the rest."),
+    ] = None,
     ops: Annotated[
         list[str] | None,
         Option(metavar="OP,OP", help="ONNX operators to prune. By default Conv,ConvTranspose,Gemm,MatMul."),
@@ -63,6 +67,7 @@ def prune(
         "scope": scope,
         "pattern": pattern,
         "channels": channels,
+        "calibration": calibration,
         "ops": ops,
         "include": include,
         "exclude": exclude,
@@ -73,6 +78,10 @@ def prune(
     if target_dir is not None:
         if (src, dst, member) != (None, None, None):
             raise BadParameter("--target_dir takes the place of SRC, -o and --member.")
+        if calibration is not None:
+            raise BadParameter(
+                "statistics belong to one model, so --calibration needs SRC, not --target_dir."
+            )
         run(lambda: _prune_folder(target_dir, pruned_saved_dir, shared), json=json, quiet=quiet)
     elif pruned_saved_dir is not None:
         raise BadParameter("--pruned_saved_dir goes with --target_dir. For one model, use -o.")

@@ -128,12 +128,12 @@ def _by_inputs(reference: Contender, trial: Trial) -> Iterator[Judge]:
 def _by_text(reference: Contender, trial: Trial, other: Contender | None) -> Iterator[Judge]:
     for each in filter(None, (reference, other)):
         if each.model.format == "onnx":
-            raise InputError(f"{each.model.label} is an ONNX model. Run it with --inputs, not --text.")
+            raise InputError(f"{each.model.label} is ONNX. Use --inputs, not --text.")
     description = reference.description or (other and other.description)
     if not description:
         raise InputError(
-            f"--text needs the model's {CONFIG} and tokenizer, and {reference.source.label} has none in it or "
-            "beside it. Give the model's folder, or an archive of that folder."
+            f"--text needs the model's {CONFIG} and tokenizer, and {reference.source.label} has none in it "
+            "or beside it. Give the model's folder, or an archive of that folder."
         )
     require_extra("torch", "Running a model on text")
     from weightsmith.torch.drift import Reference

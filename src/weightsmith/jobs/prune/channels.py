@@ -1,10 +1,12 @@
 """Pruning that removes whole channels from an ONNX graph."""
 
+import os
 import time
 
 from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
 from weightsmith.formats.model import Model
+from weightsmith.formats.statistics import open_statistics
 from weightsmith.jobs.prune.options import Options
 from weightsmith.jobs.prune.report import ChannelGroup, NothingToPruneError, PruneReport
 from weightsmith.jobs.rewriting import output_for
@@ -31,9 +33,12 @@ def prune_channels(source: Source, model: Model, dst: Location | None, options: 
     if dst is None and source.entry is None:
         dst = source.beside(f"{source.name}_pruned.onnx")
     output = output_for(source, dst, "pruned", options.force)
+    statistics = open_statistics(options.calibration, model) if options.calibration else None
     graph = load_graph(model)
     try:
-        removal = remove_channels(graph, options.sparsity, include=options.include, exclude=options.exclude)
+        removal = remove_channels(
+            graph, options.sparsity, include=options.include, exclude=options.exclude, statistics=statistics
+        )
     except InputError as error:
         raise InputError(f"{model.label}: {error}") from None  # a graph in memory does not know its file
     if not removal.weights_before:
@@ -61,5 +66,8 @@ def prune_channels(source: Source, model: Model, dst: Location | None, options: 
             )
             for group in removal.groups
         ],
+        calibration=os.fspath(options.calibration) if options.calibration else None,
+        uncalibrated=removal.uncalibrated,
+        corrected_biases=removal.corrected_biases,
         notes=[_ACCURACY if removed else "There was nothing to prune: every group was left whole."],
     )

@@ -19,6 +19,7 @@ def prune(
     scope: str = "global",
     pattern: str | None = None,
     channels: bool = False,
+    calibration: Location | None = None,
     ops: str | Iterable[str] | None = None,
     include: Patterns | None = None,
     exclude: Patterns | None = None,
@@ -33,12 +34,16 @@ def prune(
     strictly below it become zero. With `scope="tensor"`, each tensor has its own. A `pattern` such as "2:4"
     keeps the two largest of each four along the input axis. `ops` names the ONNX operators whose weights are
     pruned. `channels` instead removes the share `sparsity` of the channels of an ONNX model's layers.
+
+    With the statistics file `calibration`, what goes is chosen by its effect on the output, and the weights
+    that stay and their biases are refitted.
     """
     options = check_options(
         sparsity=sparsity,
         scope=scope,
         pattern=pattern,
         channels=channels,
+        calibration=calibration,
         ops=ops,
         include=include,
         exclude=exclude,

@@ -8,6 +8,7 @@ from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Patterns, as_patterns
 from weightsmith.formats.onnx.operators import WEIGHT_OPERATORS
+from weightsmith.storage.locations import Location
 
 DEFAULT_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SCOPES = ("global", "tensor")
@@ -22,6 +23,7 @@ class Options:
     include: list[str]
     exclude: list[str]
     also: list[str]
+    calibration: Location | None
     force: bool
     threads: int
 
@@ -36,6 +38,7 @@ def check_options(
     include: Patterns | None,
     exclude: Patterns | None,
     also: Patterns | None,
+    calibration: Location | None,
     force: bool,
     threads: int | None,
 ) -> Options:
@@ -66,6 +69,7 @@ def check_options(
         include=as_patterns(include),
         exclude=as_patterns(exclude),
         also=added,
+        calibration=calibration,
         force=force,
         threads=thread_count(threads),
     )

@@ -21,7 +21,7 @@ class PrunedTensor:
     weights: int
     zeroed: int  # by this job
     zeros: int  # in the result
-    threshold: float | None
+    threshold: float | None  # if the magnitudes below one were zeroed
     relative_rms: float  # of the change, over the RMS of the original
 
 
@@ -55,6 +55,9 @@ class PruneReport(Report):
     tensors: list[PrunedTensor] = field(default_factory=list)  # the worst error first
     left: list[LeftTensor] = field(default_factory=list)
     groups: list[ChannelGroup] = field(default_factory=list)
+    calibration: str | None = None
+    uncalibrated: list[str] = field(default_factory=list)  # pruned by magnitude, for want of statistics
+    corrected_biases: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

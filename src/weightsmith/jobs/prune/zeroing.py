@@ -1,5 +1,6 @@
 """Pruning that keeps every shape: the chosen weights are measured, then rewritten with zeros."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping
 
@@ -13,6 +14,7 @@ from weightsmith.core.units import plural
 from weightsmith.formats.model import Model
 from weightsmith.jobs.prune.choosing import choose
 from weightsmith.jobs.prune.options import Options
+from weightsmith.jobs.prune.refitting import refitted
 from weightsmith.jobs.prune.report import LeftTensor, PrunedTensor, PruneReport
 from weightsmith.jobs.rewriting import output_for, write_changed
 from weightsmith.shrink.error import Error, array_error
@@ -26,21 +28,14 @@ def zero_weights(source: Source, model: Model, dst: Location | None, options: Op
     started = time.perf_counter()
     output = output_for(source, dst, "pruned", options.force)
     selection = choose(model, options)
-    weights = {name: model.checkpoint[name] for name in selection.chosen}
-    thresholds: dict[str, float] = {}
-    if options.pattern:
-        axes = input_axes(model.checkpoint)
-        changes = {
-            name: keep_largest(tensor, *options.pattern, axis)
-            for name, tensor in weights.items()
-            if (axis := axes[name]) is not None
-        }
-    else:
-        thresholds = _thresholds(weights, options)
-        changes = {name: zero_below(tensor, thresholds[name]) for name, tensor in weights.items()}
-    rows = _measure(model, changes, thresholds, options.threads)
-    changed = {row.name: changes[row.name] for row in rows if row.zeroed}
-    output_bytes = write_changed(source, model, changed, output)
+    with refitted(model, selection.chosen, options) as fitted:
+        plain = [name for name in selection.chosen if name not in fitted.weights]
+        changes, thresholds = _by_magnitude(model, plain, options)
+        changes |= fitted.weights
+        rows = _measure(model, changes, thresholds, options.threads)
+        changed = {row.name: changes[row.name] for row in rows if row.zeroed}
+        output_bytes = write_changed(source, model, changed | fitted.biases, output)
+    uncalibrated = plain if options.calibration else []
     return PruneReport(
         source=source.label,
         output=str(output.path),
@@ -50,13 +45,32 @@ def zero_weights(source: Source, model: Model, dst: Location | None, options: Op
         method=options.method,
         sparsity=options.sparsity,
         pattern="{}:{}".format(*options.pattern) if options.pattern else None,
-        threshold=thresholds[selection.chosen[0]] if options.method == "global" else None,
+        threshold=thresholds[plain[0]] if options.method == "global" and not fitted.weights else None,
         weights=sum(row.weights for row in rows),
         weights_removed=sum(row.zeroed for row in rows),
         tensors=sorted(rows, key=lambda row: -row.relative_rms),
         left=[LeftTensor(name=name, reason=reason) for name, reason in selection.left.items()],
-        notes=[*model.notes, *_notes(model, selection.left)],
+        calibration=os.fspath(options.calibration) if options.calibration else None,
+        uncalibrated=uncalibrated,
+        corrected_biases=list(fitted.biases),
+        notes=[*model.notes, *fitted.notes, *_notes(model, selection.left)],
     )
+
+
+def _by_magnitude(
+    model: Model, names: list[str], options: Options
+) -> tuple[dict[str, Tensor], dict[str, float]]:
+    """The pruned tensors, and the thresholds of those that have one."""
+    weights = {name: model.checkpoint[name] for name in names}
+    if options.pattern:
+        axes = input_axes(model.checkpoint)
+        return {
+            name: keep_largest(tensor, *options.pattern, axis)
+            for name, tensor in weights.items()
+            if (axis := axes[name]) is not None
+        }, {}
+    thresholds = _thresholds(weights, options) if weights else {}
+    return {name: zero_below(tensor, thresholds[name]) for name, tensor in weights.items()}, thresholds
 
 
 def _thresholds(weights: Mapping[str, Tensor], options: Options) -> dict[str, float]:
@@ -75,7 +89,7 @@ def _measure(
 ) -> list[PrunedTensor]:
     """What the changes do to each tensor. Refuses NaN, which has no place in an order of magnitudes."""
 
-    def compare(task: tuple[str, int, int]) -> tuple[str, Error, int]:
+    def compare(task: tuple[str, int, int]) -> tuple[str, Error, int, int]:
         name, start, stop = task
         before, after = model.checkpoint[name].read(start, stop), changes[name].read(start, stop)
         with np.errstate(invalid="ignore"):
@@ -84,21 +98,29 @@ def _measure(
                     f"{model.label}: tensor {name!r} holds NaN, so its weights cannot be ranked. "
                     "Repair the model, or leave the tensor with --exclude."
                 )
-        return name, array_error(before, after), int(np.count_nonzero(after == 0))
+        zero = after == 0
+        return (
+            name,
+            array_error(before, after),
+            int(np.count_nonzero(zero)),
+            int(np.count_nonzero(zero & (before != 0))),
+        )
 
-    errors, zeros = dict.fromkeys(changes, Error()), dict.fromkeys(changes, 0)
+    errors = dict.fromkeys(changes, Error())
+    zeros, zeroed = dict.fromkeys(changes, 0), dict.fromkeys(changes, 0)
     tasks = ((name, *span) for name, tensor in changes.items() for span in tensor.ranges())
     with progress("Measuring", sum(tensor.size for tensor in changes.values())) as advance:
-        for name, error, count in ordered_map(compare, tasks, threads):
+        for name, error, count, new in ordered_map(compare, tasks, threads):
             errors[name] += error
             zeros[name] += count
+            zeroed[name] += new
             advance(error.count)
     return [
         PrunedTensor(
             name=name,
             shape=list(tensor.shape),
             weights=tensor.size,
-            zeroed=errors[name].differing,
+            zeroed=zeroed[name],
             zeros=zeros[name],
             threshold=thresholds.get(name),
             relative_rms=errors[name].relative_rms,

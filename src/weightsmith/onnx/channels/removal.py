@@ -1,6 +1,7 @@
 """Removing a share of the channels from each group of coupled layers."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,12 +10,14 @@ import onnx
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import UsageError
 from weightsmith.core.patterns import Patterns, as_patterns, narrow, select
+from weightsmith.onnx.channels.calibrated import Readers
 from weightsmith.onnx.channels.coupling import Coupling, Role
 from weightsmith.onnx.channels.cutting import cut_channels
 from weightsmith.onnx.channels.groups import Group, Grouping, find_groups
 from weightsmith.onnx.channels.scoring import magnitude_scores
 from weightsmith.onnx.channels.tracing import LAYER_OPERATORS, trace
 from weightsmith.onnx.graphs import input_at, name_of, operator_of
+from weightsmith.shrink.statistics import LayerStatistics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,16 +37,23 @@ class ChannelRemoval:
     groups: list[ChannelGroup]
     weights_before: int
     weights_after: int
+    uncalibrated: list[str]  # weights that lost inputs with no statistics to refit them by
+    corrected_biases: list[str]
 
 
 def remove_channels(
-    model: onnx.ModelProto, share: float, *, include: Patterns | None = None, exclude: Patterns | None = None
+    model: onnx.ModelProto,
+    share: float,
+    *,
+    include: Patterns | None = None,
+    exclude: Patterns | None = None,
+    statistics: Mapping[str, LayerStatistics] | None = None,
 ) -> ChannelRemoval:
     """Remove about `share` of each group's channels, in place. Inputs and outputs keep their shapes.
 
     The result computes what the original would if the layers that read those channels ignored them. A group
     is left whole if narrowing it would change a tensor that `exclude` matches, or a weight that `include`
-    does not.
+    does not. With `statistics`, the groups share the loss by their sensitivity, and the readers are refitted.
     """
     if not 0 <= share < 1:
         raise UsageError(f"The share of channels to remove must be at least 0 and below 1, not {share}.")
@@ -51,6 +61,11 @@ def remove_channels(
     _pin_unchosen(coupling, include, exclude)
     grouping = find_groups(coupling)
     kept = grouping.choose(magnitude_scores(coupling, grouping.unit_of), share)
+    uncalibrated, corrected = [], []
+    if statistics is not None:
+        readers = Readers(coupling, statistics, spared=select(as_patterns(exclude), coupling.facts.tensors))
+        kept = readers.choose(grouping, share, kept)
+        uncalibrated, corrected = readers.unknown(kept), readers.refit(kept)
     groups = [_describe(group, coupling, grouping, kept) for group in grouping.groups]
 
     # A layer's weight is always changed where it lies, so the same tensors can be counted again.
@@ -60,7 +75,13 @@ def remove_channels(
     before = sum(math.prod(weight.dims) for weight in weights)
     cut_channels(model, coupling, kept)
     after = sum(math.prod(weight.dims) for weight in weights)
-    return ChannelRemoval(groups=groups, weights_before=before, weights_after=after)
+    return ChannelRemoval(
+        groups=groups,
+        weights_before=before,
+        weights_after=after,
+        uncalibrated=uncalibrated,
+        corrected_biases=corrected,
+    )
 
 
 def _pin_unchosen(coupling: Coupling, include: Patterns | None, exclude: Patterns | None) -> None:

@@ -19,6 +19,13 @@ def _zeros(report: PruneReport) -> View:
         "tensor": "below each tensor's own threshold",
         "pattern": f"{report.pattern} along the input axis",
     }[report.method]
+    if report.calibration:
+        spread = {
+            "global": "shared by sensitivity",
+            "tensor": "the same share of each tensor",
+            "pattern": rule,
+        }
+        rule = f"least effect on the output, {spread[report.method]}"
     zeros = sum(row.zeros for row in report.tensors)
     rows = [
         (
@@ -38,6 +45,7 @@ def _zeros(report: PruneReport) -> View:
             ("output", f"{report.output} ({format_bytes(report.output_bytes)})"),
             ("rule", rule),
             ("zeros now", f"{format_share(zeros, report.weights)} of those weights"),
+            *_calibration(report),
         ],
         [
             Table(("tensor", "shape", "zeros", "error"), rows, "Worst first", most_rows=_MOST_ROWS),
@@ -47,6 +55,7 @@ def _zeros(report: PruneReport) -> View:
                 "Left as they were",
                 text_columns=2,
             ),
+            _uncalibrated(report),
         ],
     )
 
@@ -68,8 +77,12 @@ def _channels(report: PruneReport) -> View:
             ("size", f"{sizes} ({format_share(report.output_bytes, report.source_bytes)})"),
             ("groups", f"{len(narrowed):,} narrowed, {len(whole):,} left whole"),
             ("channels", f"{gone:,} of {before:,} ({format_share(gone, before)}) in the narrowed groups"),
+            *_calibration(report),
         ],
-        [Table(("group", "reason", "width"), whole, "Left whole", text_columns=2, most_rows=_MOST_ROWS)],
+        [
+            Table(("group", "reason", "width"), whole, "Left whole", text_columns=2, most_rows=_MOST_ROWS),
+            _uncalibrated(report),
+        ],
     )
 
 
@@ -95,6 +108,16 @@ def _folder(report: PruneFolderReport) -> View:
             Table(("model", "error"), failed, "Failed", text_columns=2),
         ],
     )
+
+
+def _calibration(report: PruneReport) -> list[tuple[str, str]]:
+    biases = plural(len(report.corrected_biases), "bias vector")
+    return [("refitted", f"from {report.calibration}, correcting {biases}")] if report.calibration else []
+
+
+def _uncalibrated(report: PruneReport) -> Table:
+    rows = [[name] for name in report.uncalibrated]
+    return Table(("tensor",), rows, "Pruned by magnitude, for want of statistics", most_rows=_MOST_ROWS)
 
 
 def _removed(report: PruneReport) -> str:
