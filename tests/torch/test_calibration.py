@@ -61,7 +61,7 @@ class Tied(nn.Module):
         self.dropout = nn.Dropout()
 
     def forward(self, ids):
-        x = self.dropout(self.table(ids) + self.places(torch.arange(ids.shape[1])))
+        x = self.dropout(self.table(ids) + self.places(torch.arange(ids.shape[1]).expand_as(ids)))
         return {"logits": self.head(self.query(x) + self.key(x)) / 8}
 
 

@@ -21,6 +21,7 @@ from weightsmith.shrink.statistics import LayerStatistics, Layout
 _STAGES = 8
 _LEAST_STAGE = 16
 _MOST_AT_ONCE = 4 * MAX_BLOCK_VALUES
+_SAMPLED_OUTPUTS = 256
 _LARGEST_INTEGER = 1 << 20  # float32 counts exactly well beyond this
 _LARGEST_WEIGHT = 1e15  # whose square float32 holds
 
@@ -80,6 +81,17 @@ def plan_rounding(weight: Array, layer: LayerStatistics) -> Plan:
     ]
     finest = float((np.abs(matrices).max(axis=2) / outputs).max() / inputs.min()) / _LARGEST_INTEGER
     return Plan(layout, float(np.exp(unit)), finest, output_notches, input_notches, feedback, stages, shares)
+
+
+def log_spread(weight: Array, plan: Plan) -> float:
+    """The binary logarithm of the weights' typical size, in steps at a coarseness of 1."""
+    sampled = np.arange(0, plan.layout.outputs, -(-plan.layout.outputs // _SAMPLED_OUTPUTS))
+    sizes = np.abs(in_steps(weight, plan, 1, sampled), dtype=np.float64)
+    if not sizes.any():
+        return 0
+    # The coder knows the scale of each row and column, so it is their geometric means that count.
+    by_output, by_input = (np.log2(means[means > 0]).mean() for means in (sizes.mean(2), sizes.mean((0, 1))))
+    return float(by_output + by_input - np.log2(sizes.mean()) + np.log2(np.pi / 2) / 2)
 
 
 def in_steps(weight: Array, plan: Plan, coarseness: float, outputs: Array) -> Array:

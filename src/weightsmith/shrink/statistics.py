@@ -4,11 +4,13 @@ An error `e` in the weights of output `i` adds about `sensitivity[i] * (e @ cova
 divergence of the model's output.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from weightsmith.core.dtypes import Array
+
+_SENSITIVITY_FLOOR = 0.1  # a share of the mean in the layer
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,18 @@ class LayerStatistics:
         """How many inputs were zero throughout."""
         return int(np.count_nonzero(np.einsum("gii->gi", self.covariance) <= 0))
 
+    def as_stored(self, axes: tuple[int, ...]) -> "LayerStatistics | None":
+        """The statistics of the weight with its axes in another order, if a layout can describe that."""
+        layout = self.layout
+        stored = replace(layout, shape=tuple(layout.shape[axis] for axis in axes))
+        if axes == (1, 0):
+            return replace(self, layout=replace(stored, transposed=not layout.transposed))
+        if axes[0] or layout.transposed:
+            return None
+        order = np.arange(layout.inputs).reshape(1, *layout.shape[1:]).transpose(axes).reshape(-1)
+        covariance = self.covariance[:, order][:, :, order]
+        return replace(self, layout=stored, covariance=covariance, mean=self.mean[:, order])
+
     def output_variance(self, matrices: Array) -> Array:
         """The variance of each output, as [groups, outputs]."""
         power = np.einsum("goi,goi->go", matrices @ self.covariance, matrices)
@@ -78,9 +92,6 @@ class LayerStatistics:
         # An output that mattered little to this data may matter to other data.
         measured = self.sensitivity.astype(np.float64)
         return measured + (_SENSITIVITY_FLOOR * float(measured.mean()) or 1e-30)
-
-
-_SENSITIVITY_FLOOR = 0.1
 
 
 class Moments:

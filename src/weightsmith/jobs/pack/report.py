@@ -31,6 +31,13 @@ class BaseUse:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CalibrationUse:
+    location: str
+    calibrated: int  # tensors
+    data_free: dict[str, str]  # why each other tensor was rounded without statistics
+
+
+@dataclass(frozen=True, kw_only=True)
 class LossyPacking:
     values: int  # the model's floating-point values, ties once, without optimiser state
     bits_per_value: float  # of `model_bytes`
@@ -54,4 +61,5 @@ class PackReport(Report):
     repeats: int
     base: BaseUse | None
     rounding: LossyPacking | None
+    calibration: CalibrationUse | None
     seconds: float

@@ -1,0 +1,45 @@
+"""A temporary file for what would otherwise have to stay in memory."""
+
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from weightsmith.core.blob import Blob
+from weightsmith.core.dtypes import Array, as_bytes
+from weightsmith.core.errors import OutputError
+from weightsmith.core.tensor import StoredTensor
+
+
+class Spill(Blob):
+    """Arrays go in, and lazy tensors come out. The file lasts as long as any of them."""
+
+    def __init__(self) -> None:
+        super().__init__("a temporary file", 0)
+        with _explained():
+            self._file = tempfile.TemporaryFile(prefix="weightsmith-")  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def keep(self, array: Array) -> StoredTensor:
+        with self._lock, _explained():
+            offset = self._file.seek(self.size)
+            self.size += self._file.write(as_bytes(array).data)
+            self._file.flush()
+        return StoredTensor(self, offset, array.dtype, array.shape)
+
+    def fill(self, offset: int, out: memoryview) -> None:
+        with self._lock:
+            self._file.seek(offset)
+            self._file.readinto(out)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"A temporary file cannot be written: {error.strerror}. Point TMPDIR at a place with room."
+        ) from None
