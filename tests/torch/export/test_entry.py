@@ -144,11 +144,34 @@ def test_tied_scores_may_rank_in_any_order(path):
     assert "tied" in report.notes[0]
 
 
-def test_an_operator_with_no_onnx_form_is_named_with_its_module(path):
+def test_an_operator_with_no_onnx_form_is_named_with_its_module(path, capfd):
     blocks = [nn.Sequential(nn.Identity(), Calling(function)) for function in (torch.relu, torch.lgamma)]
     with pytest.raises(InputError, match=r"aten::lgamma in the module '1\.1' \(Calling\)"):
         export_onnx(nn.Sequential(*blocks), torch.rand(2, 3), path)
     assert not list(path.parent.iterdir())
+    assert capfd.readouterr() == ("", "")
+
+
+class CrossAttention(nn.MultiheadAttention):
+    def forward(self, x):
+        return super().forward(x, x[:, 1:], x[:, 1:])[0]
+
+
+@pytest.mark.parametrize(
+    ("inner", "traced", "other"),
+    [
+        (lambda x: (torch.diff(x, n=2, prepend=x[:, :1]) > 0).cumsum(-1), (2, 8), (3, 5)),
+        (lambda x: (y := x.unflatten(-1, (2, 2))) * y.shape[1], (2, 5, 4), (3, 9, 4)),
+        (nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), (2, 5, 8), (3, 9, 8)),
+        (CrossAttention(8, 2, batch_first=True), (2, 5, 8), (3, 9, 8)),
+        (nn.AdaptiveAvgPool2d((3, 7)), (1, 2, 12, 14), (2, 2, 17, 5)),
+    ],
+)
+def test_calls_that_the_exporter_lacks_or_freezes_are_right_at_other_sizes(path, inner, traced, other):
+    model = Calling(inner).eval()
+    export_onnx(model, torch.randn(traced), path)
+    x = torch.randn(other)
+    assert_matches(path, model(x), x=x)
 
 
 def test_a_failed_export_keeps_the_file_that_it_would_have_replaced(path):

@@ -1,6 +1,5 @@
 """Captions as the five text inputs of an exported GroundingDINO."""
 
-import os
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ import numpy as np
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
-from weightsmith.storage.locations import Location, locate
+from weightsmith.storage.locations import locate
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -34,7 +33,7 @@ def text_inputs(captions: Sequence[Sequence[int]]) -> dict[str, Array]:
         present[row, : len(caption)] = True
         start = 0
         # A separator in the last column closes no phrase: that is how the model was trained.
-        for stop in np.flatnonzero(np.isin(ids[row, :-1], SEPARATORS)) + 1:
+        for stop in (np.flatnonzero(np.isin(ids[row, :-1], SEPARATORS)) + 1).tolist():
             together[row, start:stop, start:stop] = True
             positions[row, start:stop] = np.arange(stop - start)
             start = stop
@@ -48,7 +47,7 @@ def text_inputs(captions: Sequence[Sequence[int]]) -> dict[str, Array]:
 
 
 @lru_cache(maxsize=4)
-def load_tokenizer(location: Location) -> "Tokenizer":
+def load_tokenizer(location: str) -> "Tokenizer":
     """From a tokenizer.json or vocab.txt, or a folder or `hf://` address that holds one."""
     require_extra("onnx", "Reading a caption", "tokenizers")
     from tokenizers import BertWordPieceTokenizer, Tokenizer
@@ -56,7 +55,7 @@ def load_tokenizer(location: Location) -> "Tokenizer":
     tree, entry = locate(location)
     name = entry or next(filter(tree.has, ("tokenizer.json", "vocab.txt")), None)
     if name is None:
-        raise InputError(f"{os.fspath(location)} holds no tokenizer.json or vocab.txt. Give BERT's.")
+        raise InputError(f"{location} holds no tokenizer.json or vocab.txt. Give BERT's.")
     path = str(tree.local_path(name))
     try:
         is_json = name.endswith(".json")

@@ -72,7 +72,7 @@ def prepare(
     """
     caption = caption.strip().lower()
     caption += "" if caption.endswith((".", "?")) else " ."
-    encoded = load_tokenizer(tokenizer).encode(caption)
+    encoded = load_tokenizer(os.fspath(tokenizer)).encode(caption)
     if len(encoded.ids) > _MOST_TOKENS:
         raise UsageError(f"The caption has {len(encoded.ids)} tokens, over {_MOST_TOKENS}. Split it up.")
     phrases: dict[int, str] = {}

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
+from torch.nn import functional
+from torch.nn.functional import linear, pad
 from torch.overrides import TorchFunctionMode
 
 
@@ -30,6 +31,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 def traceable(model: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_TraceableCalls())
+        stack.enter_context(replaced(functional, "_in_projection_packed", _project))
         for module in model.modules():
             kind = type(module)
             if kind.__module__.startswith("transformers.") and kind.__name__ in _SWIN_PADDING:
@@ -39,7 +41,7 @@ def traceable(model: torch.nn.Module) -> Iterator[None]:
 
 
 class _TraceableCalls(TorchFunctionMode):
-    """While tracing, a size is a tensor with no axes. These calls would read it as a constant."""
+    """Replaces calls that the exporter lacks, or that would read a traced size as a constant."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -53,7 +55,59 @@ class _TraceableCalls(TorchFunctionMode):
             return line.to(dtype=kwargs.get("dtype"), device=kwargs.get("device"))
         if func is torch.special.logit:  # the exporter knows it only by its other name
             func = torch.logit
+        elif func in (torch.diff, torch.Tensor.diff):
+            func = _diff
+        elif func in (torch.unflatten, torch.Tensor.unflatten):
+            func = _unflatten
+        elif func is functional.adaptive_avg_pool2d and args[1:] not in ((1,), ((1, 1),), ([1, 1],)):
+            func = _average_pool
+        elif func in (torch.cumsum, torch.Tensor.cumsum) and args and args[0].dtype == torch.bool:
+            args = (args[0].long(), *args[1:])  # as torch does unasked, and ONNX does not
         return func(*args, **kwargs)
+
+
+def _diff(
+    input: torch.Tensor,
+    n: int = 1,
+    dim: int = -1,
+    prepend: torch.Tensor | None = None,
+    append: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Transformers' causal masks use `torch.diff`, which the exporter lacks."""
+    line = torch.cat([part for part in (prepend, input, append) if part is not None], dim).transpose(0, dim)
+    for _ in range(n):
+        line = line[1:] ^ line[:-1] if line.dtype == torch.bool else line[1:] - line[:-1]
+    return line.transpose(0, dim)
+
+
+def _unflatten(input: torch.Tensor, dim: int, sizes: tuple[int, ...]) -> torch.Tensor:
+    """The exporter's own form of this takes every size for the traced one."""
+    shape = list(input.shape)
+    shape[dim : dim + 1 or None] = sizes
+    return input.reshape(shape)
+
+
+def _project(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, w: torch.Tensor, b: torch.Tensor | None = None
+) -> list[torch.Tensor]:
+    """The query, key and value of `nn.MultiheadAttention`, whose own `unflatten` no mode sees."""
+    if q is k is v:
+        return [part.contiguous() for part in linear(q, w, b).chunk(3, -1)]
+    return list(map(linear, (q, k, v), w.chunk(3), (None,) * 3 if b is None else b.chunk(3)))
+
+
+def _average_pool(input: torch.Tensor, output_size: Any) -> torch.Tensor:
+    """Adaptive pooling, which ONNX lacks, as a product with a matrix of averages along each axis."""
+    for count in reversed(output_size if isinstance(output_size, list | tuple) else [output_size] * 2):
+        if count is not None:
+            size = input.size(input.ndim - 1)
+            places = torch.arange(size, device=input.device)[:, None]
+            bins = torch.arange(count, device=input.device)
+            inside = ((places + 1) * count > bins * size) & (places * count < (bins + 1) * size)
+            weights = inside.to(input.dtype)
+            input = input @ (weights / weights.sum(0))
+        input = input.transpose(-1, -2)
+    return input
 
 
 def _lists_tensors(data: object) -> bool:

@@ -42,7 +42,7 @@ def check_graph(
         path = write_graph(model, scratch / "checked.onnx")[-1]
     with explained(f"onnxruntime cannot load the export of {recipe.label}", _NO_FILE, CheckError):
         session = start_runtime(path, thread_count(threads))
-    checks = []
+    checks: list[Check] = []
     with progress("Checking", len(trials)) as advance:
         for trial in trials:
             checks.append(_check(session, recipe, trial, atol, _FROZEN if checks else ""))

@@ -1,17 +1,19 @@
 """Other libraries' exceptions, retold as ours."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from weightsmith.core.errors import InputError, WeightsmithError
+from weightsmith.core.errors import InputError, MissingExtraError, WeightsmithError
 from weightsmith.onnx import runtime
 
-_LONGEST_CAUSE = 400  # torch appends whole graphs to some messages
+_LONGEST_CAUSE = 400
+_ASIDE = re.compile(r"\n|Please feel free|\[Caused by")  # torch appends whole graphs to some messages
 
 
-def cause_of(error: BaseException) -> str:
+def cause_of(error: Exception) -> str:
     text = runtime.cause_of(error) if type(error).__module__.startswith("onnxruntime") else str(error)
-    return text.strip().partition("\n")[0][:_LONGEST_CAUSE].rstrip(". ") or type(error).__name__
+    return _ASIDE.split(text.strip())[0][:_LONGEST_CAUSE].rstrip(". ") or type(error).__name__
 
 
 @contextmanager
@@ -21,6 +23,8 @@ def explained(what: str, remedy: str, kind: type[WeightsmithError] = InputError)
         yield
     except (WeightsmithError, MemoryError):
         raise
+    except ImportError as error:
+        raise MissingExtraError(f"{what}: {cause_of(error).partition('. ')[0]}. Install it.") from error
     except Exception as error:
         raise kind(f"{what}: {cause_of(error)}. {remedy}") from error
 

@@ -126,4 +126,4 @@ def _as_one_node(call: Call, index: int) -> Any:
                 value.setType(torch.TensorType.get().with_dtype(dtype).with_sizes([None] * rank))
             return made
 
-    return Node.apply(*call.inputs)
+    return Node.apply(*call.inputs)  # type: ignore[no-untyped-call]

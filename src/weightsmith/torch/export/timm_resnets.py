@@ -23,7 +23,7 @@ def replace_timm_resnet(config: Any) -> dict[str, str]:
     if getattr(backbone, "output_stride", None) not in (None, _STRIDE):
         return {}
     block, depths = _DEPTHS[backbone.backbone]
-    config.backbone_config = ResNetConfig(
+    config.backbone_config = ResNetConfig(  # type: ignore[call-arg]
         num_channels=backbone.num_channels,
         layer_type=block,
         depths=depths,

@@ -17,7 +17,7 @@ import torch
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from weightsmith.core.errors import InputError, WeightsmithError
-from weightsmith.torch.export.adjustments import traceable
+from weightsmith.torch.export.adjustments import replaced, traceable
 from weightsmith.torch.export.failures import cause_of
 from weightsmith.torch.export.recipe import Axes, Tensors
 from weightsmith.torch.export.trials import copies
@@ -58,7 +58,7 @@ def trace(
     # Past 2 GB the exporter needs a folder, where it writes one file for each tensor.
     with TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "traced.onnx")
-        with _blaming(label, model, opset), warnings.catch_warnings(action="ignore"):
+        with _blaming(label, model, opset), _quietly():
             torch.onnx.export(
                 _Positional(model, call, list(inputs)).eval(),
                 tuple(copies(inputs).values()),
@@ -101,11 +101,18 @@ def _fold_transposes(graph: ir.Graph) -> None:
         if any(value.is_graph_output() for value in (weight, *(node.outputs[0] for node in readers))):
             continue
         weight.const_value = ir.tensor(np.ascontiguousarray(weight.const_value.numpy().T), name=weight.name)
-        weight.shape = ir.Shape(weight.const_value.shape)
+        weight.shape = ir.Shape(weight.const_value.shape.numpy())
         for node in readers:
             ir.convenience.replace_all_uses_with(node.outputs[0], weight)
             if node.graph is not None:
                 node.graph.remove(node, safe=True)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The check settles what the tracer warns of. A failure would print the whole graph to stdout."""
+    with warnings.catch_warnings(action="ignore"), replaced(torch._C, "_jit_onnx_log", lambda *parts: None):
+        yield
 
 
 @contextmanager

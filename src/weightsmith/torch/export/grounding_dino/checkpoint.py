@@ -136,7 +136,7 @@ def _swin_config(layout: _Layout) -> Any:
     stages = [f"backbone.0.layers.{stage}.blocks" for stage in range(layout.count("backbone.0.layers"))]
     # A table has a row for each offset within a window, and a column for each head.
     tables = [layout.shape(f"{stage}.0.attn.relative_position_bias_table") for stage in stages]
-    return transformers.SwinConfig(
+    return transformers.SwinConfig(  # type: ignore[call-arg]
         embed_dim=width,
         num_channels=channels,
         patch_size=patch,
