@@ -20,6 +20,10 @@ def pack(
         float | None, Option(metavar="S", help="Round to round(x * S) / S: 256 means steps of 1/256.")
     ] = None,
     coder: Annotated[Literal["rans", "exp-golomb"], Option(help="How rounded values are coded.")] = "rans",
+    calibration: Annotated[
+        str | None,
+        Option(metavar="STATS", help="Statistics from `weightsmith calibrate`, for far less loss."),
+    ] = None,
     member: Member = None,
     include: Include = None,
     exclude: Exclude = None,
@@ -38,6 +42,7 @@ def pack(
             bits=bits,
             scale=scale,
             coder=coder,
+            calibration=calibration,
             member=member,
             include=include,
             exclude=exclude,

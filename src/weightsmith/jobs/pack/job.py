@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Literal
 
 from weightsmith.archive.container import SUFFIX
@@ -14,6 +15,7 @@ from weightsmith.core.patterns import Patterns
 from weightsmith.core.units import format_bytes, plural
 from weightsmith.formats.pieces import Piece
 from weightsmith.jobs.pack.base import Lineage
+from weightsmith.jobs.pack.calibrated import Calibration
 from weightsmith.jobs.pack.packer import Packer
 from weightsmith.jobs.pack.report import BaseUse, PackedFile, PackedTensor, PackReport
 from weightsmith.jobs.pack.scaling import pack_at_scale
@@ -24,7 +26,7 @@ from weightsmith.shrink.fixed_point import check_scale
 from weightsmith.sources.chains import MAX_DEPTH
 from weightsmith.sources.source import Source, open_source
 from weightsmith.storage.hub import HubTree
-from weightsmith.storage.locations import Location
+from weightsmith.storage.locations import Location, is_remote
 from weightsmith.storage.outputs import Output, output_at
 
 _CODERS = ("rans", "exp-golomb")
@@ -39,6 +41,7 @@ def pack(
     bits: float | None = None,
     scale: float | None = None,
     coder: Literal["rans", "exp-golomb"] = "rans",
+    calibration: Location | None = None,
     member: str | None = None,
     include: Patterns | None = None,
     exclude: Patterns | None = None,
@@ -48,30 +51,36 @@ def pack(
 ) -> PackReport:
     """Pack a file, a model or a folder into one archive, by default its name with `.wsz` added.
 
-    That is lossless, unless `bits` gives the size for each value or `scale` the fixed-point scale. With `base`,
-    tensors are coded against those of an earlier model, which unpacking then needs.
+    That is lossless, unless `bits` gives the size for each value or `scale` the fixed-point scale. With
+    `calibration`, the statistics that `calibrate` wrote, rounding to `bits` does far less damage. With
+    `base`, tensors are coded against those of an earlier model, which unpacking then needs.
     """
     start = time.perf_counter()
     threads = thread_count(threads)
     _check_options(bits, scale, coder, narrows=bool(member or include or exclude or also))
+    if calibration is not None and bits is None:
+        raise UsageError("--calibration guides the choice of steps, so it needs --bits.")
     source = open_source(src)
     if not source.paths():
         raise InputError(f"{source.label} is an empty folder.")
     lineage = None if base is None else Lineage.of(base, source)
     inputs = source.local_files() + (lineage.source.local_files() + lineage.local_links() if lineage else ())
+    inputs += () if calibration is None or is_remote(calibration) else (Path(calibration).expanduser(),)
     output = output_at(
         source.beside(source.name + SUFFIX) if dst is None else dst, force, inputs, durable=True
     )
     usable_base = lineage.base_for(output.location) if lineage and not lineage.is_too_deep else None
     packer = Packer(source, output, usable_base, coder == "exp-golomb", threads)
 
-    weights = None
+    weights = calibrated = None
     if scale is not None:
         weights = find_weights(source, choose_tensors, member, include, exclude, also)
         attempt = pack_at_scale(packer, weights, check_scale(scale))
     elif bits is not None:
         weights = found = find_weights(source, choose_weights, member, include, exclude, also)
-        attempt = pack_to_size(packer, weights, bits, lambda: data_free(found, threads))
+        calibrated = None if calibration is None else Calibration(calibration, weights, threads)
+        rounding = calibrated.rounding if calibrated else lambda: data_free(found, threads)
+        attempt = pack_to_size(packer, weights, bits, rounding)
     else:
         attempt = packer.write({}, {})
 
@@ -98,6 +107,7 @@ def pack(
         repeats=packed.repeats,
         base=_base_use(lineage, packed),
         rounding=weights.report(attempt) if weights else None,
+        calibration=calibrated.report() if calibrated else None,
         seconds=time.perf_counter() - start,
         notes=notes,
     )

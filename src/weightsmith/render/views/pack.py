@@ -25,6 +25,10 @@ def view(report: PackReport) -> View:
     if report.rounding and report.rounding.tensors:
         facts += _rounding(report.rounding)
         tables = [loss_table(report.rounding.tensors), left_table(report.rounding.left)]
+    if (use := report.calibration) and report.lossy:
+        facts.append(("calibrated", f"{plural(use.calibrated, 'tensor')}, by {use.location}"))
+        rows = list(use.data_free.items())
+        tables.append(Table(["tensor", "reason"], rows, "Rounded without data", text_columns=2, most_rows=10))
     facts.append(("time", f"{report.seconds:.1f} s"))
     return View(
         f"Packed {report.source} to {report.output}, {'lossy' if report.lossy else 'lossless'}", facts, tables
