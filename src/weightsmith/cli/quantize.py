@@ -16,6 +16,16 @@ def quantize(
     integers: Annotated[
         bool, Option("--integers", help="Write round(x * S) as int32 instead, and record the scale.")
     ] = False,
+    precision: Annotated[
+        str | None, Option(metavar="int8|int4", help="Write an ONNX model that runs in this precision.")
+    ] = None,
+    inputs: Annotated[
+        str | None, Option(metavar="X.npz", help="Real inputs by name, or a folder of them, to calibrate on.")
+    ] = None,
+    budget: Annotated[
+        str | None,
+        Option(metavar="kl=K|error=E", help="Keep as few layers wide as meet this, or exit with 3."),
+    ] = None,
     member: Member = None,
     include: Include = None,
     exclude: Exclude = None,
@@ -25,13 +35,16 @@ def quantize(
     quiet: Quiet = False,
     threads: Threads = None,
 ) -> None:
-    """Round a model's values to fixed point, in its own format."""
+    """Round a model's values to fixed point, or an ONNX model's layers to int8 or int4."""
     run(
         lambda: weightsmith.quantize(
             src,
             dst,
             scale=scale,
             integers=integers,
+            precision=precision,
+            inputs=inputs,
+            budget=budget,
             member=member,
             include=include,
             exclude=exclude,

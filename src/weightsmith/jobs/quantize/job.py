@@ -1,4 +1,4 @@
-"""The quantize job, at a fixed-point scale."""
+"""The quantize job: its options, and rounding at a fixed-point scale."""
 
 import time
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from weightsmith.formats.registry import FORMATS
 from weightsmith.jobs.losses import Loss, TensorLoss, tensor_losses, total_loss
 from weightsmith.jobs.quantize.choosing import choose_tensors
 from weightsmith.jobs.quantize.integers import as_integers, integer_destination
+from weightsmith.jobs.quantize.precision import PrecisionReport, quantize_graph
 from weightsmith.jobs.rewriting import output_for, write_changed
 from weightsmith.shrink.error import Error, tensor_error
 from weightsmith.shrink.fixed_point import check_extents, check_scale, extents_of, quantize_values
@@ -44,20 +45,46 @@ def quantize(
     *,
     scale: float | None = None,
     integers: bool = False,
+    precision: str | None = None,
+    inputs: Location | None = None,
+    budget: str | None = None,
     member: str | None = None,
     include: Patterns | None = None,
     exclude: Patterns | None = None,
     also: Patterns | None = None,
     force: bool = False,
     threads: int | None = None,
-) -> QuantizeReport:
+) -> QuantizeReport | PrecisionReport:
     """Write round(x * scale) / scale in the source's own format and dtypes, or with `integers`, the int32s.
 
     Nothing is written if a value overflows.
+
+    With a `precision` of "int8" or "int4" instead, write an ONNX model that runs in it, calibrated on `inputs`.
+    A `budget` such as "kl=0.02" keeps as few layers wide as meet it, or else raises CheckError.
     """
     start = time.perf_counter()
+    if precision is not None:
+        if scale is not None or integers or include or exclude or also:
+            raise UsageError(
+                "--precision chooses its own scales and layers, so it does not go with --scale, --integers, "
+                "--include, --exclude or --also. To keep more layers wide, give a --budget."
+            )
+        return quantize_graph(
+            src,
+            dst,
+            precision=precision,
+            inputs=inputs,
+            budget=budget,
+            member=member,
+            force=force,
+            threads=threads,
+        )
+    if inputs is not None or budget is not None:
+        raise UsageError("--inputs and --budget go with --precision int8 or int4.")
     if scale is None:
-        raise UsageError("Say how to round: --scale 256 gives steps of 1/256.")
+        raise UsageError(
+            "Say how to round: --scale 256 gives steps of 1/256, and --precision int8 lowers an ONNX model."
+        )
     scale, threads = check_scale(scale), thread_count(threads)
     source = open_source(src)
     model = source.model(member)

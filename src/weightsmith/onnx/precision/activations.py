@@ -1,0 +1,131 @@
+"""The extremes that a value reaches, and the uint8 grid that serves its readers best."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+
+from weightsmith.core.dtypes import Array
+from weightsmith.onnx.precision.editing import exposing
+from weightsmith.onnx.running import Session
+from weightsmith.onnx.samples import Batch
+
+STEPS = 255
+_SLOTS = 64  # later batches share the slots of earlier ones, so that memory does not grow
+_KEPT_SHARES = np.geomspace(1, 1 / 16, 33)  # of the full range
+_LEAST_RANGE = 1e-12
+
+
+@dataclass(frozen=True)
+class Grid:
+    scale: np.float32
+    zero_point: np.uint8
+
+    @staticmethod
+    def spanning(low: float, high: float) -> "Grid":
+        """A grid for low <= 0 <= high. A value that was always zero gets the grid of 0 to 1."""
+        scale = (high - low if high - low > _LEAST_RANGE else 1) / STEPS
+        return Grid(np.float32(scale), np.uint8(round(-low / scale)))
+
+    def round(self, values: Array) -> Array:
+        zero = int(self.zero_point)
+        rounded: Array = np.clip(np.rint(values / self.scale), -zero, STEPS - zero) * self.scale
+        return rounded
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Each channel's extremes in each batch, zero included."""
+
+    lows: Array  # [batches, channels]
+    highs: Array
+    power: Array  # [channels]: the mean square
+    places: float  # how many values a channel has in one batch
+    rank: int
+
+    @property
+    def reach(self) -> Array:
+        """The largest magnitude of each channel."""
+        reach: Array = np.maximum(self.highs, -self.lows).max(axis=0)
+        return reach
+
+    def divided(self, by: Array) -> "Peaks":
+        return replace(self, lows=self.lows / by, highs=self.highs / by, power=self.power / by**2)
+
+    def full_grid(self) -> Grid:
+        return Grid.spanning(float(self.lows.min()), float(self.highs.max()))
+
+    def grid(self, importance: Array | None, caution: float) -> Grid:
+        """The grid with the least error in what is computed from this value, from clipping and rounding.
+
+        `importance` is the cost of squared error in each channel. A clipped peak counts `caution` times:
+        its neighbours are clipped with it, and large values may mean more than their size says.
+        """
+        if caution == np.inf:
+            return self.full_grid()
+        costs = np.ones(len(self.power)) if importance is None else importance.astype(np.float64)
+        ends = []
+        for peaks in (-self.lows.astype(np.float64), self.highs.astype(np.float64)):
+            limits = peaks.max() * _KEPT_SHARES
+            clipped = [np.square(np.maximum(peaks - limit, 0)).mean(axis=0) @ costs for limit in limits]
+            ends.append((limits, caution * np.array(clipped)))
+        (depths, below), (heights, above) = ends
+        rounding = self.places * costs.sum() * (np.add.outer(depths, heights) / STEPS) ** 2 / 12
+        depth, height = np.unravel_index((rounding + np.add.outer(below, above)).argmin(), rounding.shape)
+        return Grid.spanning(-float(depths[depth]), float(heights[height]))
+
+
+Site = tuple[str, int]  # a value, and its axis of channels: 1 around convolutions, and -1 before a MatMul
+
+
+def observe(
+    model: onnx.ModelProto, sites: Iterable[Site], batches: Iterable[Batch], threads: int, label: str
+) -> dict[Site, Peaks]:
+    """The peaks of those sites that held finite float32 values with the same channels throughout."""
+    watches = {site: _Watch(site[1]) for site in sites}
+    fed = {each.name for each in model.graph.input}
+    session = Session(exposing(model, {name for name, _ in watches} - fed), threads=threads, label=label)
+    for batch in batches:
+        values: Mapping[str, Array] = {**batch.feeds, **session.run(batch.feeds)}
+        for (name, _), watch in watches.items():
+            watch.add(values[name].astype(np.float32, copy=False))
+    return {site: peaks for site, watch in watches.items() if (peaks := watch.peaks())}
+
+
+class _Watch:
+    def __init__(self, axis: int) -> None:
+        self._axis = axis
+        self._extremes: list[Array] = []  # each [2, channels]: the depth and the height
+        self._squares: Array = np.zeros(())
+        self._batches = self._places = self._rank = 0
+        self._is_sound = True
+
+    def add(self, values: Array) -> None:
+        if not values.size or not self._is_sound:
+            return
+        channels = values.shape[self._axis]
+        if self._extremes and channels != len(self._squares):
+            self._is_sound = False
+            return
+        flat = (
+            values.reshape(-1, channels, 1) if self._axis == -1 else values.reshape(len(values), channels, -1)
+        )
+        extremes = np.stack([-flat.min(axis=(0, 2), initial=0), flat.max(axis=(0, 2), initial=0)])
+        if len(self._extremes) < _SLOTS:
+            self._extremes.append(extremes)
+        else:
+            slot = self._extremes[self._batches % _SLOTS]
+            np.maximum(slot, extremes, out=slot)
+        with np.errstate(all="ignore"):
+            self._squares = self._squares + np.einsum("ncp,ncp->c", flat, flat)
+        self._is_sound = bool(np.isfinite(self._squares).all())
+        self._batches += 1
+        self._places += values.size // channels
+        self._rank = values.ndim
+
+    def peaks(self) -> Peaks | None:
+        if not self._is_sound or not self._batches:
+            return None
+        depths, heights = np.stack(self._extremes, axis=1)
+        return Peaks(-depths, heights, self._squares / self._places, self._places / len(depths), self._rank)

@@ -1,0 +1,42 @@
+"""Which values pass from node to node as uint8.
+
+onnxruntime has an integer kernel for a MatMul whose inputs are quantised. For a Conv, and for the nodes
+between convolutions, the output has to be quantised too.
+"""
+
+from collections.abc import Callable, Iterable
+
+import onnx
+
+from weightsmith.onnx.graphs import operator_of
+from weightsmith.onnx.precision.editing import Wiring
+from weightsmith.onnx.precision.layers import Layer
+
+_BETWEEN_CONVOLUTIONS = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "MaxPool")
+
+
+def carried_values(
+    graph: onnx.GraphProto, layers: Iterable[Layer], has_grid: Callable[[str], bool] = lambda name: True
+) -> dict[str, str]:
+    """The values to quantise where they are made, if these layers are int8, and whose grid each one takes."""
+    wiring = Wiring(graph)
+    convolved = {node.output[0] for layer in layers if layer.is_conv for node in layer.nodes}
+    carried: dict[str, str] = {}
+    for node in graph.node:
+        follows = operator_of(node) in _BETWEEN_CONVOLUTIONS and all(name in carried for name in node.input)
+        if len(node.output) != 1 or not (follows or node.output[0] in convolved):
+            continue
+        name = activated(node.output[0], wiring)
+        if follows and name in wiring.outputs:  # the last step may as well be exact
+            continue
+        if node.op_type == "MaxPool":  # it has a kernel for uint8, but cannot change the grid
+            carried[node.output[0]] = carried[node.input[0]]
+        elif has_grid(name):
+            carried[name] = name
+    return carried
+
+
+def activated(name: str, wiring: Wiring) -> str:
+    """The value after its Relu or Clip if it has one, since quantising does their work for nothing."""
+    clamp = wiring.only_reader(name, "Relu", "Clip")
+    return clamp.output[0] if clamp else name

@@ -1,0 +1,129 @@
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import weightsmith
+from tests.onnx.building import Builder, linear
+from tests.onnx.precision.models import correlated, error, finished, lower, normal, perceptron
+from weightsmith.onnx.precision import lowering
+
+
+@pytest.fixture
+def files(tmp_path):
+    onnx.save(perceptron(), tmp_path / "m.onnx")
+    np.savez(tmp_path / "x.npz", x=correlated(40, 64))
+    return tmp_path / "m.onnx", tmp_path / "x.npz"
+
+
+def test_the_report_gives_size_speed_and_drift_on_held_out_samples(cli, files):
+    model, inputs = files
+    report = cli("quantize", model, "--precision", "int8", "--inputs", inputs, "--json").json
+    output = model.with_name("m_int8.onnx")
+    assert (report["source_bytes"], report["output_bytes"]) == (model.stat().st_size, output.stat().st_size)
+    assert report["held_out"] == 10
+    expected = error(onnx.load(model), onnx.load(output), x=np.load(inputs)["x"][3::4])
+    assert report["outputs"][0]["relative_error"] == pytest.approx(expected, rel=0.01)
+    text = cli("quantize", model, "--precision", "int4", "--inputs", inputs).stdout
+    assert all(word in text for word in ("Size", "Speed", "KL"))
+
+
+def test_without_inputs_only_weights_change_and_the_report_says_what_data_gains(tmp_path):
+    report, lowered = lower(tmp_path, perceptron(), "int8")
+    operators = {node.op_type for node in lowered.graph.node}
+    assert "DequantizeLinear" in operators and "QuantizeLinear" not in operators
+    assert not report.outputs and report.output_run_seconds and "--inputs" in report.notes[0]
+    assert error(perceptron(), lowered, x=correlated(8, 64)) < 0.02
+
+
+@pytest.mark.parametrize(("seconds", "warns"), [(2.0, True), (0.5, False)])
+def test_a_slower_result_is_warned_of(tmp_path, monkeypatch, seconds, warns):
+    judge = lowering.judge
+    times = {"original_seconds": 1.0, "lowered_seconds": seconds}
+    monkeypatch.setattr(lowering, "judge", lambda *arguments: replace(judge(*arguments), **times))
+    report, _ = lower(tmp_path, perceptron(), "int8")
+    assert any("slower" in note for note in report.notes) == warns
+
+
+def test_a_tighter_budget_keeps_more_layers_wide(tmp_path):
+    model, inputs = perceptron((64,) * 7, output="embedding"), correlated(80, 64)
+    loose, _ = lower(tmp_path, model, "int4", "error=0.9", x=inputs)
+    limit = 0.7 * loose.outputs[0].relative_error
+    tight, _ = lower(tmp_path, model, "int4", f"error={limit}", x=inputs)
+    assert not any(layer.reason for layer in loose.layers)
+    assert 0 < sum(layer.reason is not None for layer in tight.layers) < 6
+    assert tight.outputs[0].relative_error <= limit
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_budget_out_of_reach_exits_with_3_and_writes_nothing(cli, files, precision):
+    model, inputs = files
+    outcome = cli("quantize", model, "--precision", precision, "--inputs", inputs, "--budget", "kl=1e-14")
+    assert outcome.status == 3 and "Raise the budget" in outcome.stderr
+    assert sorted(model.parent.iterdir()) == [model, inputs]
+
+
+def test_a_kl_budget_on_an_embedding_points_to_relative_error(tmp_path):
+    with pytest.raises(weightsmith.UsageError, match="error="):
+        lower(tmp_path, perceptron(output="embedding"), "int8", "kl=0.1", x=correlated(8, 64))
+
+
+def test_one_sample_calibrates_but_cannot_check_a_budget(tmp_path):
+    report, _ = lower(tmp_path, perceptron(), "int8", x=correlated(1, 64))
+    assert "none is held out" in report.notes[0]
+    with pytest.raises(weightsmith.InputError, match="more samples"):
+        lower(tmp_path, perceptron(), "int8", "kl=1", x=correlated(1, 64))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--precision int3",
+        "--precision int8 --scale 256",
+        "--precision int8 --budget kl=0.1",
+        "--precision int8 --inputs x.npz --budget 0.1",
+        "--scale 256 --inputs x.npz",
+    ],
+)
+def test_wrong_usage_exits_with_2(cli, files, flags):
+    assert cli("quantize", files[0], *flags.split()).status == 2
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_quantised_model_is_refused(cli, tmp_path, precision):
+    report, _ = lower(tmp_path, perceptron(), precision)
+    outcome = cli("quantize", report.output, "--precision", "int8")
+    assert outcome.status == 1 and "already quantised" in " ".join(outcome.stderr.split())
+
+
+def test_a_source_that_is_not_onnx_points_to_export(files):
+    with pytest.raises(weightsmith.InputError, match="weightsmith export"):
+        weightsmith.quantize(files[1], precision="int8")
+
+
+def test_an_opset_too_old_to_raise_points_to_export(tmp_path):
+    with pytest.raises(weightsmith.InputError, match=r"opset 6.*Export it again"):
+        lower(tmp_path, perceptron(opset=6), "int8")
+
+
+def test_weights_that_cannot_be_quantised_are_named_with_the_reason(tmp_path):
+    with pytest.raises(weightsmith.InputError, match="'weight', it holds NaN"):
+        lower(tmp_path, linear(np.full((40, 40), np.nan)), "int8")
+    b = Builder({"x": ["n", 64]})
+    hidden = b.node("MatMul", "x", normal(b, 64, 64))
+    model = finished(b, b.node("Einsum", hidden, normal(b, 64, 64, name="mixer"), equation="ni,io->no"))
+    report, _ = lower(tmp_path, model, "int8")
+    assert (report.layers[1].name, report.layers[1].form) == ("mixer", "float")
+    assert "Einsum" in report.layers[1].reason
+
+
+def test_a_result_that_does_not_load_is_not_written(tmp_path):
+    model = perceptron()
+    model.graph.initializer.append(numpy_helper.from_array(np.int32([1]), "one"))
+    model.graph.node.append(helper.make_node("Add", ["logits", "one"], ["mistyped"]))
+    model.graph.output[0].name = "mistyped"
+    with pytest.raises(weightsmith.OutputError, match="cannot load"):
+        lower(tmp_path, model, "int8")
+    assert not (tmp_path / "model_int8.onnx").exists()
