@@ -19,11 +19,25 @@ def pack(
     scale: Annotated[
         float | None, Option(metavar="S", help="Round to round(x * S) / S: 256 means steps of 1/256.")
     ] = None,
+    budget: Annotated[
+        str | None,
+        Option(metavar="kl=X|error=X", help="Find the smallest archive whose outputs drift no further."),
+    ] = None,
     coder: Annotated[Literal["rans", "exp-golomb"], Option(help="How rounded values are coded.")] = "rans",
     calibration: Annotated[
         str | None,
         Option(metavar="STATS", help="Statistics from `weightsmith calibrate`, for far less loss."),
     ] = None,
+    inputs: Annotated[
+        str | None, Option(metavar="X.npz", help="Held-out samples that measure an ONNX model's --budget.")
+    ] = None,
+    text: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Held-out text that measures a transformers model's --budget."),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="With --text: run Python code that comes with the model.")
+    ] = False,
     member: Member = None,
     include: Include = None,
     exclude: Exclude = None,
@@ -33,7 +47,7 @@ def pack(
     quiet: Quiet = False,
     threads: Threads = None,
 ) -> None:
-    """Pack a model into a .wsz archive, losslessly or to a size."""
+    """Pack a model into a .wsz archive, losslessly, to a size or to a budget."""
     run(
         lambda: weightsmith.pack(
             src,
@@ -41,8 +55,12 @@ def pack(
             base=base,
             bits=bits,
             scale=scale,
+            budget=budget,
             coder=coder,
             calibration=calibration,
+            inputs=inputs,
+            text=text,
+            trust_remote_code=trust_remote_code,
             member=member,
             include=include,
             exclude=exclude,

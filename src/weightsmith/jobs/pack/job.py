@@ -14,7 +14,9 @@ from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Patterns
 from weightsmith.core.units import format_bytes, plural
 from weightsmith.formats.pieces import Piece
+from weightsmith.jobs.judging import Trial
 from weightsmith.jobs.pack.base import Lineage
+from weightsmith.jobs.pack.budget import budget_notes, checkpoint_to_run, pack_to_budget
 from weightsmith.jobs.pack.calibrated import Calibration
 from weightsmith.jobs.pack.packer import Packer
 from weightsmith.jobs.pack.report import BaseUse, PackedFile, PackedTensor, PackReport
@@ -22,6 +24,7 @@ from weightsmith.jobs.pack.scaling import pack_at_scale
 from weightsmith.jobs.pack.sizing import choose_weights, data_free, pack_to_size
 from weightsmith.jobs.pack.weights import find_weights
 from weightsmith.jobs.quantize import choose_tensors
+from weightsmith.shrink.budget import Budget
 from weightsmith.shrink.fixed_point import check_scale
 from weightsmith.sources.chains import MAX_DEPTH
 from weightsmith.sources.source import Source, open_source
@@ -40,8 +43,12 @@ def pack(
     base: Location | None = None,
     bits: float | None = None,
     scale: float | None = None,
+    budget: str | None = None,
     coder: Literal["rans", "exp-golomb"] = "rans",
     calibration: Location | None = None,
+    inputs: Location | None = None,
+    text: Location | None = None,
+    trust_remote_code: bool = False,
     member: str | None = None,
     include: Patterns | None = None,
     exclude: Patterns | None = None,
@@ -54,33 +61,44 @@ def pack(
     That is lossless, unless `bits` gives the size for each value or `scale` the fixed-point scale. With
     `calibration`, the statistics that `calibrate` wrote, rounding to `bits` does far less damage. With
     `base`, tensors are coded against those of an earlier model, which unpacking then needs.
+
+    A `budget` such as "kl=0.02" finds the smallest archive whose outputs keep to it, on `inputs` or `text`
+    that calibration has not seen. If there is none, the nearest is written, and `passed` is false.
     """
     start = time.perf_counter()
     threads = thread_count(threads)
-    _check_options(bits, scale, coder, narrows=bool(member or include or exclude or also))
-    if calibration is not None and bits is None:
-        raise UsageError("--calibration guides the choice of steps, so it needs --bits.")
+    _check_options(bits, scale, budget, coder, narrows=bool(member or include or exclude or also))
+    if calibration is not None and bits is None and budget is None:
+        raise UsageError("--calibration guides the choice of steps, so it needs --bits or --budget.")
+    limits = None if budget is None else Budget.parse(budget)
+    trial = Trial.of(inputs, text, trust_remote_code, threads, needed=limits is not None)
+    if trial and not limits:
+        raise UsageError("--inputs and --text measure a --budget. To round by them, run `calibrate` first.")
     source = open_source(src)
     if not source.paths():
         raise InputError(f"{source.label} is an empty folder.")
     lineage = None if base is None else Lineage.of(base, source)
-    inputs = source.local_files() + (lineage.source.local_files() + lineage.local_links() if lineage else ())
-    inputs += () if calibration is None or is_remote(calibration) else (Path(calibration).expanduser(),)
-    output = output_at(
-        source.beside(source.name + SUFFIX) if dst is None else dst, force, inputs, durable=True
+    read = source.local_files() + (lineage.source.local_files() + lineage.local_links() if lineage else ())
+    read += tuple(
+        Path(each).expanduser() for each in (calibration, inputs, text) if each and not is_remote(each)
     )
+    output = output_at(source.beside(source.name + SUFFIX) if dst is None else dst, force, read, durable=True)
     usable_base = lineage.base_for(output.location) if lineage and not lineage.is_too_deep else None
     packer = Packer(source, output, usable_base, coder == "exp-golomb", threads)
 
-    weights = calibrated = None
+    weights = calibrated = search = None
     if scale is not None:
         weights = find_weights(source, choose_tensors, member, include, exclude, also)
         attempt = pack_at_scale(packer, weights, check_scale(scale))
-    elif bits is not None:
+    elif bits is not None or trial:
+        member = checkpoint_to_run(source, member, trial) if trial else member
         weights = found = find_weights(source, choose_weights, member, include, exclude, also)
         calibrated = None if calibration is None else Calibration(calibration, weights, threads)
         rounding = calibrated.rounding if calibrated else lambda: data_free(found, threads)
-        attempt = pack_to_size(packer, weights, bits, rounding)
+        if limits and trial:
+            attempt, search = pack_to_budget(packer, weights, rounding, limits, trial, base)
+        elif bits is not None:
+            attempt = pack_to_size(packer, weights, bits, rounding)
     else:
         attempt = packer.write({}, {})
 
@@ -90,6 +108,8 @@ def pack(
     if weights and not attempt.errors:
         cause = "it fits that size without loss" if weights.chosen else "there is no weight to round"
         notes.append(f"Nothing was rounded: {cause}.")
+    if search:
+        notes += budget_notes(search, is_calibrated=calibrated is not None)
     return PackReport(
         source=source.label,
         output=output.location,
@@ -108,6 +128,8 @@ def pack(
         base=_base_use(lineage, packed),
         rounding=weights.report(attempt) if weights else None,
         calibration=calibrated.report() if calibrated else None,
+        budget=search,
+        passed=search.spent <= 1 if search else None,
         seconds=time.perf_counter() - start,
         notes=notes,
     )
@@ -120,16 +142,20 @@ def pack_pieces(name: str, pieces: Iterable[Piece], output: Output, threads: int
         return write_archive(cargo, stream.write, threads, lambda done: None).size
 
 
-def _check_options(bits: float | None, scale: float | None, coder: str, narrows: bool) -> None:
+def _check_options(
+    bits: float | None, scale: float | None, budget: str | None, coder: str, narrows: bool
+) -> None:
     if bits is not None and scale is not None:
         raise UsageError("Give --bits or --scale, not both: each sets the steps.")
+    if budget is not None and (bits is not None or scale is not None):
+        raise UsageError("--budget finds the steps itself, so it takes neither --bits nor --scale.")
     if bits is not None and not 0 < bits < math.inf:
         raise UsageError(f"--bits must be a positive number such as 4.5, not {bits}.")
     if scale is not None:
         check_scale(scale)
     if coder not in _CODERS:
         raise UsageError(f"The coder must be {' or '.join(_CODERS)}, not {coder!r}.")
-    if bits is None and scale is None:
+    if bits is None and scale is None and budget is None:
         if coder != "rans":
             raise UsageError("Exp-Golomb codes integers, so it needs --scale or --bits.")
         if narrows:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from weightsmith.core.report import Report
+from weightsmith.jobs.judging import Run
 from weightsmith.jobs.losses import Loss, TensorLoss
 
 
@@ -50,6 +51,21 @@ class LossyPacking:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BudgetTry:
+    output_bytes: int
+    bits_per_value: float
+    spent: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetSearch:
+    limit: str
+    spent: float  # the share of the limit that the archive uses
+    run: Run  # the source as A, and the archive as B
+    tried: list[BudgetTry]
+
+
+@dataclass(frozen=True, kw_only=True)
 class PackReport(Report):
     source: str
     output: str
@@ -62,4 +78,6 @@ class PackReport(Report):
     base: BaseUse | None
     rounding: LossyPacking | None
     calibration: CalibrationUse | None
+    budget: BudgetSearch | None
+    passed: bool | None  # None without a budget
     seconds: float

@@ -1,6 +1,7 @@
 from weightsmith.core.units import format_bytes, format_share, plural
 from weightsmith.jobs.pack.report import LossyPacking, PackReport
 from weightsmith.render.view import Table, View
+from weightsmith.render.views.judging import outputs_table
 from weightsmith.render.views.losses import describe_loss, left_table, loss_table
 
 
@@ -29,6 +30,10 @@ def view(report: PackReport) -> View:
         facts.append(("calibrated", f"{plural(use.calibrated, 'tensor')}, by {use.location}"))
         rows = list(use.data_free.items())
         tables.append(Table(["tensor", "reason"], rows, "Rounded without data", text_columns=2, most_rows=10))
+    if search := report.budget:
+        verdict = f"{'met' if report.passed else 'NOT met'}, {search.spent:.3g} of it spent"
+        facts.append(("budget", f"{search.limit} {verdict}, after {plural(len(search.tried), 'trial')}"))
+        tables.insert(0, outputs_table(search.run.outputs))
     facts.append(("time", f"{report.seconds:.1f} s"))
     return View(
         f"Packed {report.source} to {report.output}, {'lossy' if report.lossy else 'lossless'}", facts, tables

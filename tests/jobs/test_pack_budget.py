@@ -1,0 +1,128 @@
+import math
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import weightsmith as ws
+from tests.onnx.building import Builder, linear, run
+from tests.torch.tiny_language_model import save_language_model, save_text
+from weightsmith.jobs.pack.budget import search_levels
+
+RANDOM = np.random.default_rng(0)
+WEIGHT = RANDOM.normal(size=(128, 96)) / 8
+MIXING = RANDOM.normal(size=(128, 128)) * 0.9 ** np.arange(128)[:, None]
+SEEN, UNSEEN = np.float32(RANDOM.normal(size=(2, 1000, 128)) @ MIXING)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(linear(WEIGHT), "m.onnx")
+    np.savez("seen.npz", x=SEEN)
+    np.savez("unseen.npz", x=UNSEEN[:200])
+    return tmp_path
+
+
+def outputs_of(archive):
+    ws.unpack(archive, "unpacked.onnx", force=True)
+    return torch.tensor(run(onnx.load("unpacked.onnx"), x=UNSEEN[:200])[0]), torch.tensor(
+        UNSEEN[:200] @ WEIGHT
+    )
+
+
+def kl_of(archive):
+    actual, expected = (torch.distributions.Categorical(logits=each) for each in outputs_of(archive))
+    return torch.distributions.kl_divergence(expected, actual).mean().item()
+
+
+def test_the_archive_only_just_meets_the_budget_and_statistics_shrink_it(cli, home):
+    ws.calibrate("m.onnx", "stats", inputs="seen.npz")
+    command = "pack", "m.onnx", "--budget", "kl=0.002", "--inputs", "unseen.npz", "-o"
+    plain = cli(*command, "plain.wsz", "--json").json
+    outcome = cli(*command, "calibrated.wsz", "--calibration", "stats")
+    assert (plain["passed"], outcome.status, "kl=0.002" in outcome.stdout) == (True, 0, True)
+    assert plain["budget"]["run"]["outputs"][0]["kl"] == pytest.approx(kl_of("plain.wsz"), 1e-3)
+    assert all(0.0016 < kl_of(name) <= 0.002 for name in ("plain.wsz", "calibrated.wsz"))
+    assert (
+        (home / "calibrated.wsz").stat().st_size
+        < (home / "plain.wsz").stat().st_size
+        == plain["output_bytes"]
+    )
+
+
+def test_outputs_that_are_no_distribution_take_a_budget_on_error(cli, home):
+    onnx.save(linear(WEIGHT, output="embedding"), "m.onnx")
+    command = "pack", "m.onnx", "-o", "m.wsz", "--inputs", "unseen.npz", "--budget"
+    assert (cli(*command, "kl=0.01").status, (home / "m.wsz").exists()) == (2, False)
+    assert cli(*command, "error=0.01").status == 0
+    actual, expected = outputs_of("m.wsz")
+    assert 0.009 < (actual - expected).norm() / expected.norm() <= 0.01
+
+
+def test_a_budget_that_nothing_meets_exits_with_3_and_gives_the_nearest(cli, home):
+    outcome = cli(
+        "pack", "m.onnx", "-o", "m.wsz", "--budget", "error=1e-20", "--inputs", "unseen.npz", "--json"
+    )
+    budget = outcome.json["budget"]
+    assert (outcome.status, outcome.json["passed"]) == (3, False)
+    assert 1 < budget["spent"] == min(each["spent"] for each in budget["tried"])
+    assert kl_of("m.wsz") < 1e-8
+
+
+def test_a_base_is_found_from_where_the_archive_ends_up(home):
+    onnx.save(linear(WEIGHT * 1.01), "base.onnx")
+    ws.pack("m.onnx", "m.wsz", base="base.onnx", budget="kl=0.002", inputs="unseen.npz")
+    assert kl_of("m.wsz") <= 0.002
+
+
+@pytest.mark.parametrize("part", ["", "model.safetensors"])
+def test_a_language_model_meets_a_budget_on_text(tmp_path, part):
+    model = save_language_model(tmp_path / "model", torch.bfloat16)
+    save_text(text := tmp_path / "text", 256)
+    report = ws.pack(model / part, tmp_path / "m.wsz", budget="kl=0.01", text=text)
+    check = ws.compare(model, tmp_path / "m.wsz", budget="kl=0.01", text=text)
+    assert (report.passed, check.passed, check.run.outputs) == (True, True, report.budget.run.outputs)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--budget kl=1",
+        "--budget loss=1 --inputs unseen.npz",
+        "--budget kl=1 --inputs unseen.npz --bits 4",
+        "--budget kl=1 --inputs unseen.npz --scale 4",
+        "--inputs unseen.npz",
+        "--bits 4 --inputs unseen.npz",
+    ],
+)
+def test_options_that_do_not_go_together_are_wrong_usage(cli, home, flags):
+    assert cli("pack", "m.onnx", *flags.split()).status == 2
+
+
+def test_a_model_without_weights_is_refused(cli, home):
+    builder = Builder({"x": ["n", 128]})
+    onnx.save(builder.model(builder.node("Relu", "x")), "m.onnx")
+    outcome = cli("pack", "m.onnx", "--budget", "kl=1", "--inputs", "unseen.npz")
+    assert (outcome.status, "no weight" in outcome.stderr) == (1, True)
+
+
+def levels_tried(loss):
+    tried = {}
+    search_levels(lambda level: tried.setdefault(level, loss(level)), 0.0, -15.0)
+    return tried
+
+
+@given(st.floats(-6, 4), st.floats(2.5, 6))
+def test_a_smooth_loss_takes_three_runs_at_most(edge, growth):
+    tried = levels_tried(lambda level: growth ** (level - edge))
+    assert (len(tried) <= 3, 0.9 <= [*tried.values()][-1] <= 1) == (True, True)
+
+
+@given(st.floats(-14, 10), st.sampled_from([0, 0.5]), st.sampled_from([1.01, 50, math.inf]))
+def test_any_loss_that_can_be_met_is_met(edge, below, above):
+    tried = levels_tried(lambda level: below if level <= edge else above)
+    assert (len(tried) <= 8, min(tried.values())) == (True, below)
