@@ -16,8 +16,8 @@ from weightsmith.shrink.coverage import Coverage, coverage_of
 from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.sources.pretrained import CONFIG, description_of, weights_of
 from weightsmith.sources.source import Source, open_source
-from weightsmith.storage.locations import Location, is_remote
-from weightsmith.storage.outputs import Output
+from weightsmith.storage.locations import Location, is_remote, local_path
+from weightsmith.storage.outputs import output_at
 
 if TYPE_CHECKING:
     from weightsmith.onnx.samples import Batch
@@ -73,8 +73,8 @@ def calibrate(
     source = open_source(src)
     model = weights_of(source, member)
     default = source.beside(f"{Path(source.name).stem if source.entry else source.name}.stats")
-    protected = source.local_files() + (() if is_remote(data) else (Path(data).expanduser(),))
-    output = Output(default if dst is None else Path(dst).expanduser(), force, protected)
+    protected = source.local_files() + (() if is_remote(data) else (local_path(data),))
+    output = output_at(default if dst is None else dst, force, protected)
 
     if text is None:
         gathered = _from_inputs(model, data, threads)
@@ -83,7 +83,7 @@ def calibrate(
     coverage = coverage_of(gathered.layers, model.checkpoint, model.label)
     return CalibrateReport(
         source=source.label,
-        output=str(output.path),
+        output=output.location,
         output_bytes=write_statistics(gathered.layers, model.checkpoint, output),
         samples=gathered.samples,
         tokens=gathered.tokens,

@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from weightsmith.core.dtypes import Array
+from weightsmith.shrink.statistics import UNSEEN_VECTORS
 
 # Takes an input's index and the values wanted for it, as [groups, outputs]. Returns the values that it gets.
 Rounder: TypeAlias = Callable[[int, Array], Array]
@@ -38,8 +39,8 @@ def damp(covariance: Array, count: int | None = None) -> Array:
     damped = np.nan_to_num(covariance.astype(np.float64), copy=False, posinf=0, neginf=0)
     diagonal = np.einsum("gii->gi", damped)
     live = diagonal[diagonal > 0]
-    share = _LEAST_DAMPING + (_DAMPING_PER_INPUT * diagonal.shape[1] / count if count else 0)
-    diagonal[:] = np.maximum(diagonal, 0) * (1 + share) + (_FLOOR * np.median(live) if live.size else 1)
+    floor = (_FLOOR + (UNSEEN_VECTORS / count if count else 0)) * np.median(live) if live.size else 1
+    diagonal[:] = (np.maximum(diagonal, 0) + floor) * _inflation(diagonal.shape[1], count)
     return damped
 
 
@@ -56,7 +57,7 @@ def factorise(covariance: Array, count: int | None = None, *, reorder: bool = Tr
     roots = np.einsum("gii->gi", lower).copy()
     lower /= roots[:, None, :]
     pivots = np.empty_like(roots)
-    pivots[:, backwards] = roots**2
+    pivots[:, backwards] = roots**2 / _inflation(len(order), count)
     return Feedback(order, np.ascontiguousarray(lower[:, ::-1, ::-1].transpose(0, 2, 1), np.float32), pivots)
 
 
@@ -85,3 +86,7 @@ def round_with_feedback(matrices: Array, feedback: Feedback, rounder: Rounder) -
 
     settle(0, len(order))
     return targets[:, np.argsort(feedback.order)].transpose(0, 2, 1)
+
+
+def _inflation(inputs: int, count: int | None) -> float:
+    return 1 + _LEAST_DAMPING + (_DAMPING_PER_INPUT * inputs / count if count else 0)

@@ -10,6 +10,8 @@ import numpy as np
 
 from weightsmith.core.dtypes import Array
 
+# An average counts as if this many typical vectors had been seen too. That matters only if there were few.
+UNSEEN_VECTORS = 4
 _SENSITIVITY_FLOOR = 0.1  # a share of the mean in the layer
 
 
@@ -91,7 +93,8 @@ class LayerStatistics:
             return guess
         # An output that mattered little to this data may matter to other data.
         measured = self.sensitivity.astype(np.float64)
-        return measured + (_SENSITIVITY_FLOOR * float(measured.mean()) or 1e-30)
+        floor = (_SENSITIVITY_FLOOR + UNSEEN_VECTORS / self.count) * float(measured.mean())
+        return measured + (floor or 1e-30)
 
 
 class Moments:

@@ -1,7 +1,6 @@
 """Calibrating a live module from Python."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from weightsmith.core.tensor import ArrayTensor
 from weightsmith.formats.statistics import write_statistics
 from weightsmith.shrink.coverage import Coverage, coverage_of
 from weightsmith.storage.locations import Location
-from weightsmith.storage.outputs import Output
+from weightsmith.storage.outputs import output_at
 from weightsmith.torch.calibration.gathering import gather_statistics
 from weightsmith.torch.live import named_tensors
 from weightsmith.torch.tensors import to_numpy
@@ -27,7 +26,7 @@ def calibrate(
     divergence if the output is named "logits" or `logits` is set, and otherwise to squared error. The module
     runs in eval mode and is left as it was. The statistics serve any file that holds its weights.
     """
-    output = Output(Path(dst).expanduser(), force)
+    output = output_at(dst, force)
     checkpoint = checkpoint_of(model)
     layers = gather_statistics(model, batches, logits=logits)
     coverage = coverage_of(layers, checkpoint, type(model).__name__)
