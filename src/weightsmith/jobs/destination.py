@@ -4,11 +4,10 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import Array
-from weightsmith.core.errors import OutputError, UsageError
+from weightsmith.core.errors import UsageError
 from weightsmith.core.prefetching import prefetched
 from weightsmith.core.progress import Advance, progress
 from weightsmith.formats import sharding
@@ -16,7 +15,7 @@ from weightsmith.formats.model import Files
 from weightsmith.formats.pieces import Piece, chunks_of
 from weightsmith.formats.registry import FORMATS, Format
 from weightsmith.formats.shards import INDEX_SUFFIX
-from weightsmith.storage.locations import Location, is_remote
+from weightsmith.storage.locations import Location, Place, is_folder, label_of, place_of
 from weightsmith.storage.outputs import Output
 
 _WRITABLE = {format.name: format for format in FORMATS if format.writable}
@@ -28,7 +27,7 @@ _INDEX_SUFFIX = sharding.SUFFIX + INDEX_SUFFIX
 
 @dataclass(frozen=True)
 class Written:
-    path: Path  # what to open: the file, the index or the folder
+    path: Place  # what to open: the file, the index or the folder
     files: list[str]
     size: int
 
@@ -46,39 +45,41 @@ class Destination:
         format: str | None,
         max_shard_size: int | str | None,
         force: bool,
-        inputs: tuple[Path, ...] = (),
+        inputs: tuple[Place, ...] = (),
     ) -> "Destination":
         """Check the options against each other and the path, before any work.
 
         A name with no suffix is a folder, and the `.5B` of `Qwen-0.5B` is no suffix.
         """
-        if is_remote(dst):
-            raise UsageError(f"{dst} is not on this machine. Write a local file, then upload it.")
-        path = Path(dst).expanduser()
+        path = place_of(dst)
         name = path.name.lower()
         shard_bytes = None if max_shard_size is None else sharding.parse_size(max_shard_size)
         named = None if format is None else _format_named(format)
         implied = _format_implied(name)
         if os.fspath(dst).endswith(("/", os.sep)):
-            is_folder, implied = True, None
+            as_folder, implied = True, None
         else:
             is_plain = named is None and (not path.suffix or path.suffix[1].isdigit())
-            is_folder = not implied and (is_plain or bool(shard_bytes) or path.is_dir())
-        chosen = named or implied or (_SAFETENSORS if is_folder else None)
+            as_folder = not implied and (is_plain or bool(shard_bytes) or is_folder(path))
+        chosen = named or implied or (_SAFETENSORS if as_folder else None)
         if chosen is None or not chosen.writable:
-            cause = f"Weightsmith does not write {chosen.name}" if chosen else f"{dst} has an unknown suffix"
+            cause = (
+                f"Weightsmith does not write {chosen.name}"
+                if chosen
+                else f"{label_of(dst)} has an unknown suffix"
+            )
             raise UsageError(
                 f"{cause}. End the name in .safetensors, .pt, .npz, .wsz or, for a folder, a slash; "
                 f"or give --format: {', '.join(_WRITABLE)}."
             )
-        is_archive = name.endswith(_ARCHIVE_SUFFIX) and not is_folder
-        is_several = is_folder or shard_bytes or name.endswith(_INDEX_SUFFIX)
+        is_archive = name.endswith(_ARCHIVE_SUFFIX) and not as_folder
+        is_several = as_folder or shard_bytes or name.endswith(_INDEX_SUFFIX)
         if is_several and (chosen is not _SAFETENSORS or is_archive):
             raise UsageError(
                 "Only safetensors is written as a folder or in shards. Name one file and leave out "
                 "--max-shard-size, or write safetensors."
             )
-        return Destination(Output(path, force, inputs), chosen, is_folder, shard_bytes)
+        return Destination(Output(path, force, inputs), chosen, as_folder, shard_bytes)
 
     def write(self, checkpoint: Checkpoint, threads: int | None, companions: Files | None = None) -> Written:
         """Write the checkpoint, and if this is a folder, the `companions` too."""
@@ -107,20 +108,13 @@ class Destination:
         limit = self.shard_bytes or math.inf
         files = companions | sharding.write_shards(checkpoint, stem, limit, always_index=wants_index)
         # A loader would take an earlier model.safetensors in place of the new shards.
-        stale = [
-            Output(file, self.output.force, self.output.inputs)
-            for file in folder.glob("*")
-            if sharding.belongs_to(stem, file.name) and file.name not in files
-        ]
+        stale = self.output.leftovers(
+            folder, lambda name: sharding.belongs_to(stem, name) and name not in files
+        )
         contents = {name: _stream(pieces, threads, advance) for name, pieces in files.items()}
         size = self.output.write_folder(contents) if self.is_folder else self.output.write_beside(contents)
         for old in stale:
-            try:
-                old.path.unlink()
-            except OSError as error:
-                raise OutputError(
-                    f"{old.path} is out of date, but cannot be removed: {error.strerror}."
-                ) from None
+            old.remove()
         return Written(path if self.is_folder else folder / [*files][-1], list(files), size)
 
 

@@ -2,7 +2,6 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 
 from weightsmith.core.dtypes import Array
 from weightsmith.core.progress import Advance, progress
@@ -13,7 +12,7 @@ from weightsmith.formats.pieces import Piece, chunks_of, whole
 from weightsmith.formats.shards import ShardedModel
 from weightsmith.sources.source import Source
 from weightsmith.storage.locations import Location
-from weightsmith.storage.outputs import Output
+from weightsmith.storage.outputs import Output, output_at
 
 
 def output_for(source: Source, dst: Location | None, tag: str, force: bool) -> Output:
@@ -26,7 +25,7 @@ def output_for(source: Source, dst: Location | None, tag: str, force: bool) -> O
         else:
             stem, suffix = posixpath.splitext(source.name)
             dst = source.beside(f"{stem}_{tag}{suffix}")
-    return Output(Path(dst).expanduser(), force, source.local_files())
+    return output_at(dst, force, source.local_files())
 
 
 def write_changed(source: Source, model: Model, changes: Mapping[str, Tensor], output: Output) -> int:

@@ -12,8 +12,8 @@ from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import progress
 from weightsmith.core.report import Report
 from weightsmith.sources.chains import LinkedArchive, open_archive
-from weightsmith.storage.locations import Location, is_remote, local_path
-from weightsmith.storage.outputs import Output
+from weightsmith.storage.locations import Location, Place, is_folder, label_of, place_of
+from weightsmith.storage.outputs import output_at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +45,8 @@ def unpack(
     archive = open_archive(src, base)
     index = archive.index
     bases = archive.chain()
-    inputs = tuple(local_path(location) for location in (src, *bases) if not is_remote(location))
-    output = Output(_destination(archive, dst), force, inputs)
+    inputs = (place_of(src), *archive.places_of_bases())
+    output = output_at(_destination(archive, dst), force, inputs)
 
     with progress("Unpacking", sum(file.size for file in index.files)) as advance:
 
@@ -65,8 +65,8 @@ def unpack(
         else:
             size = output.write_beside(others | {output.path.name: chunks(index.entry)})
     return UnpackReport(
-        source=os.fspath(src),
-        output=str(output.path),
+        source=label_of(src),
+        output=output.location,
         lossy=index.lossy,
         files=archive.paths(),
         bases=bases,
@@ -86,17 +86,14 @@ def notes_on(archive: LinkedArchive, base: Location | None) -> list[str]:
     return notes
 
 
-def _destination(archive: LinkedArchive, dst: Location | None) -> Path:
+def _destination(archive: LinkedArchive, dst: Location | None) -> Place:
     index = archive.index
     if dst is None:
-        return (
-            Path(index.name)
-            if is_remote(archive.location)
-            else local_path(archive.location).with_name(index.name)
-        )
-    path = local_path(dst)
+        source = place_of(archive.location)
+        return source.with_name(index.name) if isinstance(source, Path) else Path(index.name)
+    path = place_of(dst)
     # A model of several files, such as an index and its shards, takes a name with no suffix for a folder.
-    is_folder = (
-        os.fspath(dst).endswith(("/", os.sep)) or path.is_dir() or (len(index.files) > 1 and not path.suffix)
-    )
-    return path / index.entry if index.entry and is_folder else path
+    is_plain = len(index.files) > 1 and not path.suffix
+    if index.entry and (os.fspath(dst).endswith(("/", os.sep)) or is_plain or is_folder(path)):
+        return path / index.entry
+    return path

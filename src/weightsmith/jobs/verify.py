@@ -1,9 +1,9 @@
 """Checking an archive against its own hashes, and against the original."""
 
-import os
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from weightsmith.core.report import Report
 from weightsmith.jobs.unpack import notes_on
 from weightsmith.sources.chains import LinkedArchive, open_archive
 from weightsmith.sources.source import Source, open_source
-from weightsmith.storage.locations import Location, is_remote, local_path
+from weightsmith.storage.locations import Location, label_of, place_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +61,8 @@ def verify(
             if fault := _compare(member.checked_chunks(threads), member.size, originals.get(path), advance):
                 differences[path] = fault
     return VerifyReport(
-        source=os.fspath(src),
-        against=None if against is None else os.fspath(against),
+        source=label_of(src),
+        against=None if against is None else label_of(against),
         passed=not differences,
         lossy=archive.index.lossy,
         files=archive.paths(),
@@ -90,14 +90,16 @@ def _pair(archive: LinkedArchive, original: Source) -> tuple[dict[str, Blob], di
 
 def _is_itself(archive: LinkedArchive, original: Source, path: str) -> bool:
     """Whether the file is the archive, lying in the folder that it was made from."""
-    file = original.tree.local_path(path) if original.local and not is_remote(archive.location) else None
-    return file is not None and file.samefile(local_path(archive.location))
+    file, own = original.tree.place(path), place_of(archive.location)
+    return file.samefile(own) if isinstance(file, Path) and isinstance(own, Path) else file == own
 
 
 def _is_within(location: str, original: Source) -> bool:
-    if original.local is None or is_remote(location):
-        return False
-    return local_path(location).resolve().is_relative_to(original.local.resolve())
+    place, folder = place_of(location), place_of(original.label)
+    if isinstance(place, Path):
+        return isinstance(folder, Path) and place.resolve().is_relative_to(folder.resolve())
+    route = None if isinstance(folder, Path) else place.route_from(folder)
+    return route is not None and route.split("/")[0] != ".."
 
 
 def _compare(chunks: Iterable[Array], size: int, original: Blob | None, advance: Advance) -> str | None:

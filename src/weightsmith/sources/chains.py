@@ -1,8 +1,9 @@
 """Opening an archive with the chain of bases behind it."""
 
 import os
-import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from weightsmith.archive.identity import hash_of
 from weightsmith.archive.index import BaseLink, FileIdentity
 from weightsmith.archive.reader import Archive, Member
 from weightsmith.core.blob import Blob
-from weightsmith.core.errors import InputError
+from weightsmith.core.errors import InputError, UsageError
 from weightsmith.formats.registry import read_model
-from weightsmith.storage.locations import Location, exists, is_remote, locate
+from weightsmith.storage.locations import Location, Place, exists, label_of, local_path, locate, place_of
 from weightsmith.storage.tree import Tree
+from weightsmith.storage.urls import Url
 
 # Reading a tensor decodes it in every link, so `pack` stops lengthening a chain here.
 MAX_DEPTH = 16
@@ -42,10 +44,16 @@ class LinkedArchive(Archive):
                 "Unpack one from its middle, and give that with --base."
             )
         recorded = resolve_link(self.location, link.location)
-        places = [self._given] if self._given else [p for p in _guises(recorded) if self._may_hold_base(p)]
-        if not places:
+        if self._given:
+            places = [self._given]
+        elif recorded is None:
             raise InputError(
-                f"{self.label} was packed against {recorded}, which is missing. "
+                f"{self.label} was packed against {label_of(link.location)}, which is in another store. "
+                "An archive is not trusted to name a host: to use that base, give it with --base."
+            )
+        elif not (places := [place for place in _guises(recorded) if self._may_hold_base(place)]):
+            raise InputError(
+                f"{self.label} was packed against {label_of(recorded)}, which is missing. "
                 "Put it back, packed or not, or say where it is with --base."
             )
         for place in places[:-1]:
@@ -54,14 +62,25 @@ class LinkedArchive(Archive):
         return places[-1], *open_location(places[-1], depth=self._depth + 1)
 
     def chain(self) -> list[str]:
-        """The locations of the base, its base and so on, each checked in full against its identity."""
+        """The labels of the base, its base and so on, each checked in full against its identity."""
         if self.index.base is None:
             return []
         location, tree, _ = self.base
         for (_, blob), identity in zip(self.base_files(), self.index.base.files, strict=True):
             if identify(identity.path, blob).hash != identity.hash:
                 raise self._wrong_base(identity)
-        return [location, *(tree.chain() if isinstance(tree, LinkedArchive) else ())]
+        return [label_of(location), *(tree.chain() if isinstance(tree, LinkedArchive) else ())]
+
+    def places_of_bases(self) -> list[Place]:
+        """Where the bases and their files lie, as far as they can be found."""
+        places: list[Place] = []
+        tree: Tree = self
+        with suppress(InputError):  # whoever needs the base reports this
+            while isinstance(tree, LinkedArchive) and tree.index.base:
+                archive, (location, tree, _) = tree, tree.base
+                places.append(place_of(location))
+                places += filter(None, (tree.place(path) for path, _ in archive.base_files()))
+        return places
 
     def _may_hold_base(self, place: str) -> bool:
         return exists(place) and os.path.realpath(place) != os.path.realpath(self.location)
@@ -82,8 +101,9 @@ class LinkedArchive(Archive):
 
     def _wrong_base(self, identity: FileIdentity) -> InputError:
         return InputError(
-            f"{self.base[0]} is not the base that {self.label} was packed against: it has no file with the "
-            f"content of {identity.path} ({identity.size:,} bytes). Give the right one with --base."
+            f"{label_of(self.base[0])} is not the base that {self.label} was packed against: it has no "
+            f"file with the content of {identity.path} ({identity.size:,} bytes). "
+            "Give the right one with --base."
         )
 
 
@@ -101,9 +121,7 @@ def open_location(
 def open_archive(location: Location, base: Location | None = None) -> LinkedArchive:
     tree, _ = open_location(location, base)
     if not isinstance(tree, LinkedArchive):
-        raise InputError(
-            f"{os.fspath(location)} is not a Weightsmith archive, or is an empty or damaged one."
-        )
+        raise InputError(f"{label_of(location)} is not a Weightsmith archive, or is an empty or damaged one.")
     return tree
 
 
@@ -115,23 +133,34 @@ def identify(path: str, blob: Blob) -> FileIdentity:
 
 
 def link_to(base: str, archive: Location) -> str:
-    """How an archive records where its base is."""
-    if is_remote(base):
-        return base
+    """How an archive records where its base is: relative within a store or this machine, and never signed."""
+    target, origin = place_of(base), place_of(archive)
+    if isinstance(target, Url):
+        return (isinstance(origin, Url) and target.route_from(origin.parent)) or str(target)
+    if isinstance(origin, Url):
+        return _real(base).name  # found if it is uploaded beside the archive
     try:
         return Path(os.path.relpath(_real(base), _real(archive).parent)).as_posix()
     except ValueError:  # on another drive
         return _real(base).as_posix()
 
 
-def resolve_link(archive: str, link: str) -> str:
-    if is_remote(link):
+def resolve_link(archive: str, link: str) -> str | None:
+    """Where a link leads, or None if to a host that the user has not named: anyone can make an archive."""
+    if link.startswith("hf://"):
         return link
-    if is_remote(archive):
-        scheme, _, path = archive.partition("://")
-        return f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(path), link))}"
+    origin = place_of(archive)
+    if "://" in link:
+        with suppress(UsageError):
+            if isinstance(origin, Url) and (route := Url.parse(link).route_from(origin.parent)):
+                return origin.parent.follow(route).reveal()
+        return None
+    if link.replace("\\", "/").startswith("//"):  # on Windows, that names a server
+        return None
+    if isinstance(origin, Url):
+        return origin.parent.follow(link).reveal()
     target = os.path.normpath(_real(archive).parent / link)
-    return target if os.path.isabs(archive) else os.path.relpath(target)
+    return target if origin.is_absolute() else os.path.relpath(target)
 
 
 def future_chain(base: str) -> Iterator[str]:
@@ -151,7 +180,7 @@ def future_chain(base: str) -> Iterator[str]:
 
 def _real(location: Location) -> Path:
     """With the folder's links resolved. In the Hub's cache, a file's own link leads to a nameless blob."""
-    path = Path(os.path.abspath(os.path.expanduser(location)))
+    path = Path(os.path.abspath(local_path(location)))
     return path.parent.resolve() / path.name
 
 
@@ -159,6 +188,8 @@ def _guises(location: str) -> list[str]:
     """Where a base may be now: where it was, or packed or unpacked since under the usual names."""
     if location.startswith("hf://"):
         return [location]
+    if isinstance(url := place_of(location), Url) and url.query:
+        return [guise + url.query for guise in _guises(replace(url, query="").reveal())]
     if location.endswith(SUFFIX):
         return [location, location.removesuffix(SUFFIX)]
     return list(dict.fromkeys([location, location + SUFFIX, os.path.splitext(location)[0] + SUFFIX]))

@@ -12,7 +12,7 @@ from weightsmith.formats.model import Model
 from weightsmith.formats.registry import read_model
 from weightsmith.sources.chains import LinkedArchive, open_location
 from weightsmith.sources.discovery import find_models
-from weightsmith.storage.locations import Location, is_remote, local_path
+from weightsmith.storage.locations import Location, Place, is_remote, label_of, local_path, place_of
 from weightsmith.storage.tree import Tree
 
 
@@ -20,7 +20,7 @@ from weightsmith.storage.tree import Tree
 class Source:
     """A whole tree, or if `entry` is given, the one model whose main file that is."""
 
-    label: str  # as the user wrote it
+    label: str  # as the user wrote it, less any credentials
     name: str  # of the file or folder; for an archive, of the one that was packed
     tree: Tree
     entry: str | None
@@ -40,11 +40,11 @@ class Source:
     def size(self) -> int:
         return sum(self.tree.blob(path).size for path in self.paths())
 
-    def local_files(self) -> tuple[Path, ...]:
-        """The local files and folders that a job must not replace."""
-        if self.local is None:
-            return ()
-        return (self.local, *filter(None, map(self.tree.local_path, self.paths())))
+    def local_files(self) -> tuple[Place, ...]:
+        """What a job must not replace, here or in a store. An archive's bases count."""
+        bases = self.tree.places_of_bases() if isinstance(self.tree, LinkedArchive) else ()
+        own = filter(None, map(self.tree.place, self.paths()))
+        return (self.local or place_of(self.label), *own, *bases)
 
     def beside(self, name: str) -> Path:
         """Where an output goes by default: beside a local source, else in the working folder."""
@@ -84,7 +84,7 @@ class Source:
 def open_source(location: Location, base: Location | None = None) -> Source:
     """`base` says where an archive's base is, if that is not where it was."""
     tree, entry = open_location(location, base)
-    label = os.fspath(location)
+    label = label_of(location)
     local = None if is_remote(location) else local_path(location)
     if isinstance(tree, LinkedArchive):
         name = tree.index.name

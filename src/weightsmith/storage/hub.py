@@ -11,6 +11,7 @@ from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError
 from weightsmith.storage.local import FileBlob, LocalTree
 from weightsmith.storage.tree import Tree
+from weightsmith.storage.urls import redact
 
 _ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?(?:/(.*?))?/?")
 # Repositories often hold the same weights again for other frameworks.
@@ -57,6 +58,9 @@ class HubTree(Tree):
             self._blobs[path] = FileBlob(self.local_path(path), f"{self.label}/{path}")
         return self._blobs[path]
 
+    def place(self, path: str) -> None:
+        return None
+
     def local_path(self, path: str) -> Path:
         from huggingface_hub import hf_hub_download
 
@@ -68,6 +72,7 @@ class HubTree(Tree):
 
 def open_hub(address: str) -> tuple[HubTree, str | None]:
     """The folder that `address` names, or the folder and name of the file that it names."""
+    address = redact(address)  # the Hub's token comes from its own settings
     parts = _ADDRESS.fullmatch(address)
     if parts is None:
         raise InputError(f"{address} is not a Hub address. Write hf://owner/repo[@revision][/path].")
@@ -102,4 +107,4 @@ def _explained(address: str) -> Iterator[None]:
             cause = f"the Hub answered {status}. Check the name, or run `hf auth login` if the model is gated"
         else:
             cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise InputError(f"{address} cannot be fetched: {cause}.") from error
+        raise InputError(f"{address} cannot be fetched: {redact(cause)}.") from None

@@ -38,6 +38,7 @@ class FileBlob(Blob):
         super().__init__(label or str(path), status.st_size)
         self._path = path.absolute()
         self._identity = _identity(status)
+        self.version = str(status.st_mtime_ns)
 
     def fill(self, offset: int, out: memoryview) -> None:
         try:

@@ -4,24 +4,60 @@ import os
 from pathlib import Path
 from typing import TypeAlias
 
+from weightsmith.core.errors import UsageError
 from weightsmith.storage.hub import open_hub
 from weightsmith.storage.local import LocalTree
+from weightsmith.storage.remote import open_remote
+from weightsmith.storage.stores import Store
 from weightsmith.storage.tree import Tree
+from weightsmith.storage.urls import Url, redact
 
 Location: TypeAlias = str | os.PathLike[str]
+Place: TypeAlias = Path | Url
+
+_FILE = "file://"
 
 
 def is_remote(location: Location) -> bool:
-    return "://" in os.fspath(location)
+    text = os.fspath(location)
+    return "://" in text and not text.startswith(_FILE)
 
 
 def local_path(location: Location) -> Path:
-    return Path(os.path.expanduser(location))
+    return Path(os.path.expanduser(os.fspath(location).removeprefix(_FILE)))
+
+
+def place_of(location: Location | Url) -> Place:
+    if isinstance(location, Url):
+        return location
+    return Url.parse(os.fspath(location)) if is_remote(location) else local_path(location)
+
+
+def label_of(location: Location) -> str:
+    """How messages, reports and receipts name a location: as it was written, less any credentials."""
+    text = os.fspath(location)
+    if not is_remote(text):
+        return text
+    try:
+        url = Url.parse(text)
+    except UsageError:
+        return redact(text)
+    return str(url) if url.login or url.query else text
+
+
+def is_folder(place: Place) -> bool:
+    if isinstance(place, Path):
+        return place.is_dir()
+    status = Store(place).status(place)
+    return status is not None and status.is_folder
 
 
 def exists(location: str) -> bool:
     """Whether anything is there. The Hub is not asked: it explains itself when it is opened."""
-    return location.startswith("hf://") or local_path(location).exists()
+    if location.startswith("hf://"):
+        return True
+    place = place_of(location)
+    return place.exists() if isinstance(place, Path) else Store(place).status(place) is not None
 
 
 def locate(location: Location) -> tuple[Tree, str | None]:
@@ -29,7 +65,9 @@ def locate(location: Location) -> tuple[Tree, str | None]:
     text = os.fspath(location)
     if text.startswith("hf://"):
         return open_hub(text)
-    path = local_path(text)
+    path = place_of(text)
+    if isinstance(path, Url):
+        return open_remote(path)
     if os.path.isdir(path):
         return LocalTree(path), None
     tree = LocalTree(path.parent)

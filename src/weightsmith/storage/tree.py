@@ -6,6 +6,7 @@ from pathlib import Path
 
 from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError
+from weightsmith.storage.urls import Url
 
 
 class Tree(ABC):
@@ -29,6 +30,10 @@ class Tree(ABC):
     def local_path(self, path: str) -> Path | None:
         """Where the file lies on this machine, if it does."""
         return None
+
+    def place(self, path: str) -> Path | Url | None:
+        """Where an output would have to go to replace the file, if one could."""
+        return self.local_path(path)
 
     def leads_outside(self, path: str, folder: str) -> bool:
         """Whether links take `path` out of `folder`."""

@@ -1,0 +1,160 @@
+"""A bucket or a server behind fsspec: connecting to it, trying again, and naming what went wrong."""
+
+import errno
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from threading import RLock
+from typing import Any, TypeVar
+
+from weightsmith.core.errors import InputError, MissingExtraError, OutputError, UsageError, WeightsmithError
+from weightsmith.storage.urls import Url
+
+T = TypeVar("T")
+
+PAUSES = (0.25, 1.0)  # seconds before each further attempt. A backend may have tried several times itself.
+_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "abfs": "adlfs", "az": "adlfs", "http": "aiohttp"}
+_PACKAGES |= {"https": "aiohttp", "sftp": "paramiko", "ssh": "paramiko"}
+_VERSION_FIELDS = ("etag", "generation", "mtime", "lastmodified", "last_modified", "last-modified", "created")
+_OBJECT_STORES = ("s3", "gs")
+_ONE_AT_A_TIME = RLock()
+
+
+@dataclass(frozen=True)
+class Status:
+    is_folder: bool
+    size: int | None
+    version: str  # an ETag or a time, if the store gives one
+
+    @staticmethod
+    def of(info: Mapping[str, Any]) -> "Status":
+        fields = {key.lower(): value for key, value in info.items() if value}
+        version = next((str(fields[key]).strip('"') for key in _VERSION_FIELDS if key in fields), "")
+        return Status(info["type"] == "directory", info.get("size"), version)
+
+
+class Store:
+    """The store that holds a URL. Its failures are raised as `error`."""
+
+    def __init__(self, url: Url, error: type[InputError | OutputError] = InputError) -> None:
+        self.fs = _connect(url)
+        self.has_objects = url.store[0] in _OBJECT_STORES  # no real folders, and uploads that are atomic
+        self._error = error
+        # A backend that is not asynchronous has one connection for all threads.
+        self._turn = nullcontext() if self.fs.async_impl else _ONE_AT_A_TIME
+
+    def key(self, url: Url) -> str:
+        """What the backend calls `url`."""
+        return str(self.fs._strip_protocol(url.reveal()))
+
+    def status(self, url: Url) -> Status | None:
+        def ask() -> Status | None:
+            try:
+                return Status.of(self.fs.info(self.key(url)))
+            except FileNotFoundError as error:
+                if _is_missing(error):
+                    return None
+                raise
+
+        return self.attempt(url, ask)
+
+    def listing(self, folder: Url, depth: int | None = None) -> dict[str, Status]:
+        """The files below a folder by relative path, and any marks of empty folders, which end in a slash."""
+        key = self.key(folder).rstrip("/")
+        found = self.attempt(folder, lambda: self.fs.find(key or "/", maxdepth=depth, detail=True))
+        paths = {name.removeprefix(key).removeprefix("/"): Status.of(info) for name, info in found.items()}
+        return {path: status for path, status in paths.items() if path}
+
+    def attempt(self, url: Url, action: Callable[[], T]) -> T:
+        """The result of `action`, which must be safe to repeat."""
+        for pause in PAUSES:
+            with self.explained(url):
+                try:
+                    return action()
+                except Exception as error:
+                    if not _may_pass(error):
+                        raise
+            time.sleep(pause)
+        with self.explained(url, f" after {len(PAUSES) + 1} attempts"):
+            return action()
+
+    @contextmanager
+    def explained(self, url: Url, when: str = "") -> Iterator[None]:
+        """Around each call of the backend, whose own errors may quote credentials and so are not chained."""
+        try:
+            with self._turn:
+                yield
+        except (WeightsmithError, MemoryError):
+            raise
+        except Exception as error:  # each backend lets through those of its own client
+            verb = "written" if self._error is OutputError else "read"
+            raise self._error(f"{url} cannot be {verb}{when}: {url.scrub(_diagnosis(error))}") from None
+
+
+def _connect(url: Url) -> Any:
+    import fsspec
+
+    if url.scheme not in fsspec.available_protocols() and url.scheme not in fsspec.registry:
+        raise UsageError(f"{url} names no kind of store that fsspec knows. Check the part before ://.")
+    try:
+        backend = fsspec.get_filesystem_class(url.scheme)
+    except ImportError as error:
+        package = _PACKAGES.get(url.store[0])
+        remedy = f"{package}. Run: pip install {package}" if package else f"a backend. {error}"
+        raise MissingExtraError(f"{url} needs {remedy}") from None
+    if url.login and not url.is_web and url.login in backend._strip_protocol(url.reveal()):
+        raise UsageError(f"{url} cannot take credentials in the URL. Put them in the environment.")
+    try:
+        options = backend._get_kwargs_from_urls(url.reveal())
+        if url.is_web and url.query:
+            options["encoded"] = True  # a signature covers the exact spelling
+        # Not `url_to_fs`, for which `::` in a file's name would lead to another store.
+        return backend(**options, use_listings_cache=False)
+    except Exception as error:
+        raise InputError(f"{url} cannot be reached: {url.scrub(_diagnosis(error))}") from None
+
+
+def _origin(error: BaseException) -> BaseException:
+    """fsspec's HTTP backend reports every failure as a missing file."""
+    cause = error.__cause__
+    is_disguised = isinstance(error, FileNotFoundError) and type(cause).__module__.startswith("aiohttp")
+    return cause if cause and (is_disguised or isinstance(cause, TimeoutError)) else error
+
+
+def _http_status(error: BaseException) -> int:
+    status = getattr(_origin(error), "status", None)
+    return status if isinstance(status, int) else 0
+
+
+def _is_missing(error: BaseException) -> bool:
+    return isinstance(_origin(error), FileNotFoundError) or _http_status(error) in (404, 410)
+
+
+def _is_refused(error: BaseException) -> bool:
+    return (
+        isinstance(error, PermissionError)
+        or _http_status(error) in (401, 403)
+        or "Credentials" in type(error).__name__
+    )
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, WeightsmithError | MemoryError | ValueError | NotImplementedError):
+        return False
+    if status := _http_status(error):
+        return status >= 500 or status in (408, 429)
+    return not (_is_missing(error) or _is_refused(error) or getattr(error, "errno", 0) == errno.EINVAL)
+
+
+def _diagnosis(error: Exception) -> str:
+    origin = _origin(error)
+    if status := _http_status(error):
+        cause = f"the server answered {status}"
+    else:
+        cause = str(origin).strip().partition("\n")[0].rstrip(".") or type(origin).__name__
+    if _is_refused(error):
+        return f"{cause}. Check the credentials and what they allow."
+    if _is_missing(error):
+        return f"{cause}. Check that it exists."
+    return f"{cause}. Check the connection, and try again." if _may_pass(error) else f"{cause}."
