@@ -10,8 +10,10 @@
 namespace weightsmith {
 namespace {
 
-// A block's first byte. The last three are in the order of ModelKind.
-enum Mode : uint8_t { kStored, kConstant, kSameAsBase, kHalves, kPalette, kMagnitude, kFloatDelta, kIntegerDelta };
+// A block's first byte. The last four are in the order of ModelKind.
+enum Mode : uint8_t {
+  kStored, kConstant, kSameAsBase, kHalves, kPalette, kMagnitude, kSkewed, kFloatDelta, kIntegerDelta
+};
 
 // A block inside another has narrower values, which bounds the nesting.
 Shape with_width(Shape shape, size_t width) { return {width, shape.count, shape.row_length}; }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "bytes.hpp"
+#include "planner/tables.hpp"
 
 namespace weightsmith {
 namespace {
@@ -45,9 +46,8 @@ bool looks_promising(const Sample& sample, uint32_t top_bit, double bits_per_val
     ++present;
   }
   if (matches < kFewestMatches) return false;
-  const double density = present / probes;
-  const double mask_bits = density < 1 ? -density * std::log2(density) - (1 - density) * std::log2(1 - density) : 0;
-  return mask_bits + density * (std::log2(present * (present - 1) / 2 / matches) + kMargin) < bits_per_value;
+  const double bits_each = std::log2(present * (present - 1) / 2 / matches) + kMargin;
+  return binary_entropy(present, probes) + present / probes * bits_each < bits_per_value;
 }
 
 // Unsigned keys in the values' numeric order.

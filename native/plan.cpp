@@ -9,6 +9,9 @@ namespace {
 constexpr unsigned kOrderBits = 2, kMaxLanesLog2 = 8;
 constexpr int64_t kMaxOrigin = 1 << 30;
 
+bool is_delta(ModelKind kind) { return kind == ModelKind::kFloatDelta || kind == ModelKind::kIntegerDelta; }
+uint32_t halves(ModelKind kind) { return kind == ModelKind::kSkewed || kind == ModelKind::kFloatDelta ? 2 : 1; }
+
 struct Order {
   unsigned order;
   size_t bits;
@@ -75,11 +78,11 @@ Model read_model(BitReader& in, ModelKind kind, uint32_t bits) {
   m.kind = kind;
   m.bits = bits;
   m.contexts = 1;
-  m.bins = read_unsigned(in, (kMaxSymbols - kFirstBin) / (kind == ModelKind::kFloatDelta ? 2 : 1));
+  m.bins = read_unsigned(in, (kMaxSymbols - kFirstBin) / halves(kind));
   m.origin = read_signed(in, 0, -kMaxOrigin, kMaxOrigin);
   if (kind == ModelKind::kMagnitude) {
     m.sign_bits = uint32_t(in.get(1));
-  } else {
+  } else if (is_delta(kind)) {
     m.precision = read_unsigned(in, 3);
     m.context_shift = read_unsigned(in, 7);
     m.contexts = 1 + read_unsigned(in, kMaxContexts - 1);
@@ -99,7 +102,7 @@ void write_model(const Model& m, BitWriter& out) {
   out.put_signed(m.origin);
   if (m.kind == ModelKind::kMagnitude) {
     out.put(m.sign_bits, 1);
-  } else {
+  } else if (is_delta(m.kind)) {
     out.put_unsigned(m.precision);
     out.put_unsigned(m.context_shift);
     out.put_unsigned(m.contexts - 1);
@@ -151,7 +154,7 @@ Plan read_plan(BitReader& in, ModelKind kind, Shape shape) {
   scales.row_dead = read_optional(in, shape.rows(), 0, int32_t(m.shift - scales.dead));
   scales.row_levels = read_optional(in, shape.rows(), -kMaxRowLevel, kMaxRowLevel);
   scales.column_levels = read_optional(in, shape.row_length, -kMaxColumnLevel, kMaxColumnLevel);
-  const uint32_t symbols = kFirstBin + m.bins * (kind == ModelKind::kFloatDelta ? 2 : 1);
+  const uint32_t symbols = kFirstBin + m.bins * halves(kind);
   for (uint32_t context = 0; context < m.contexts; ++context) plan.roots.push_back(read_roots(in, symbols));
   return plan;
 }

@@ -20,15 +20,15 @@ enum : uint32_t { kEscape, kZero, kNegativeZero, kFirstBin };
 // A value's side information is its level, a logarithm of its expected size, above its dead low bits.
 constexpr uint32_t kDeadBits = 5;
 
-enum class ModelKind { kMagnitude, kFloatDelta, kIntegerDelta };
+enum class ModelKind { kMagnitude, kSkewed, kFloatDelta, kIntegerDelta };
 
 // How a value becomes a context, a symbol and some raw bits. docs/format.md gives the formulas.
 struct Model {
   ModelKind kind;
   uint32_t bits;   // of a value: 8, 16 or 32
-  uint32_t bins;   // symbols from kFirstBin on; a float delta has as many again, for a change of sign
+  uint32_t bins;   // symbols from kFirstBin on; a model that codes the sign has as many again
   int32_t origin;  // the first bin of a magnitude, or the level of a delta's first context
-  uint32_t sign_bits;      // magnitude: 1 if the top bit is a sign
+  uint32_t sign_bits;      // magnitude: 1 if the top bit is a sign, and is left raw
   uint32_t shift;          // magnitude: the bits below a bin. Float delta: the bits below the exponent
   uint32_t precision;      // deltas: each doubling is cut into 2^precision bins
   uint32_t context_shift;  // deltas: a context spans 2^context_shift levels

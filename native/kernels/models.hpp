@@ -1,4 +1,4 @@
-// The three models, written once for V: a uint32_t or a vector of them.
+// The four models, written once for V: a uint32_t or a vector of them.
 #pragma once
 
 #include "../bytes.hpp"
@@ -62,11 +62,27 @@ struct Split {
   V bin, raw, width;
 };
 
+// Two runs of `half` bins, the second for when `flag` is 1.
+template <class V>
+V in_halves(V bin, V flag, V half) {
+  return bin < half ? bin + (half & (0 - flag)) : half + half;
+}
+
+template <class V>
+V which_half(V bin, V half) {
+  return bin < half ? V{} : splat<V>(1);
+}
+
+template <class V>
+V within_half(V bin, V half) {
+  return bin < half ? bin : bin - half;
+}
+
 // The bin is the top of the magnitude, less the level. A float's bits are close to its logarithm, so that
 // divides out the scale of its row and column, and one table serves the whole block.
 template <class V>
 struct Magnitude {
-  static constexpr bool kHasZeros = true, kHasContexts = false;
+  static constexpr bool kHasZeros = true, kIsDelta = false;
 
   explicit Magnitude(const Model& m)
       : bins(splat<V>(m.bins)), origin(splat<V>(m.origin)), shift(splat<V>(m.shift)),
@@ -87,6 +103,30 @@ struct Magnitude {
   }
 
   V bins, origin, shift, sign_bits, top, mask;
+};
+
+// As Magnitude, with bins of their own for negative values: for weights whose mean is not zero.
+template <class V>
+struct Skewed {
+  static constexpr bool kHasZeros = true, kIsDelta = false;
+
+  explicit Skewed(const Model& m) : bins(splat<V>(2 * m.bins)), top(splat<V>(m.bits - 1)), size(m) {}
+
+  V context(Given<V>) const { return V{}; }
+  V width(V bin, Given<V> given) const { return size.width(bin, given); }
+
+  Split<V> split(V value, Given<V> given) const {
+    Split<V> split = size.split(low_bits(value, top), given);
+    split.bin = in_halves(split.bin, value >> top, size.bins);
+    return split;
+  }
+
+  V join(V bin, V raw, Given<V> given) const {
+    return size.join(within_half(bin, size.bins), raw, given) | which_half(bin, size.bins) << top;
+  }
+
+  V bins, top;
+  Magnitude<V> size;
 };
 
 // A signed difference in bins that widen as it grows, with its sign and its place in the bin left raw.
@@ -116,7 +156,7 @@ struct Difference {
 
 template <class V>
 struct IntegerDelta {
-  static constexpr bool kHasZeros = false, kHasContexts = true;
+  static constexpr bool kHasZeros = false, kIsDelta = true;
 
   explicit IntegerDelta(const Model& m) : bins(splat<V>(m.bins)), spare(splat<V>(32 - m.bits)), difference(m) {}
 
@@ -137,7 +177,7 @@ struct IntegerDelta {
 // lowers the level. A change of sign has bins of its own.
 template <class V>
 struct FloatDelta {
-  static constexpr bool kHasZeros = true, kHasContexts = true;
+  static constexpr bool kHasZeros = true, kIsDelta = true;
 
   explicit FloatDelta(const Model& m)
       : bins(splat<V>(2 * m.bins)), half(splat<V>(m.bins)), shift(splat<V>(m.shift)), top(splat<V>(m.bits - 1)),
@@ -145,7 +185,7 @@ struct FloatDelta {
 
   V level(Given<V> given) const { return given.level() - ((given.base & mask) >> shift << 2); }
   V context(Given<V> given) const { return difference.context(level(given)); }
-  V width(V bin, Given<V>) const { return difference.width(bin < half ? bin : bin - half); }
+  V width(V bin, Given<V>) const { return difference.width(within_half(bin, half)); }
 
   V subtract(V value, Given<V> given) const {
     return ((value & mask) >> given.dead()) - ((given.base & mask) >> given.dead());
@@ -153,14 +193,13 @@ struct FloatDelta {
 
   Split<V> split(V value, Given<V> given) const {
     Split<V> split = difference.split(subtract(value, given));
-    split.bin = split.bin < half ? split.bin + (half & (0 - ((value ^ given.base) >> top))) : bins;
+    split.bin = in_halves(split.bin, (value ^ given.base) >> top, half);
     return split;
   }
 
   V join(V bin, V raw, Given<V> given) const {
-    const V flip = bin < half ? V{} : splat<V>(1);
-    const V steps = ((given.base & mask) >> given.dead()) + difference.join(bin < half ? bin : bin - half, raw);
-    return steps << given.dead() | ((given.base >> top) ^ flip) << top;
+    const V steps = ((given.base & mask) >> given.dead()) + difference.join(within_half(bin, half), raw);
+    return steps << given.dead() | ((given.base >> top) ^ which_half(bin, half)) << top;
   }
 
   V bins, half, shift, top, mask;

@@ -143,7 +143,7 @@ class Rounds {
 
   template <class Byte>
   static Given<V> given_at(const Model& m, Tile<Byte> tile, size_t index) {
-    const bool uses_base = Rule::kHasContexts && m.uses_base;
+    const bool uses_base = Rule::kIsDelta && m.uses_base;
     return {uses_base ? load_values(tile.base, m.bits, index) : splat<V>(m.centre), Isa::sides(tile.sides + index)};
   }
 
@@ -183,6 +183,7 @@ auto with_rounds(const Model& model, Run run) {
   using V = typename Isa::V;
   using Tables = GatheredTables<Isa>;
   if (model.kind == ModelKind::kMagnitude) return run(Rounds<Isa, Magnitude<V>, Tables, 0>{});
+  if (model.kind == ModelKind::kSkewed) return run(Rounds<Isa, Skewed<V>, Tables, 0>{});
   if (model.kind == ModelKind::kFloatDelta) return run(Rounds<Isa, FloatDelta<V>, Tables, 0>{});
   return run(Rounds<Isa, IntegerDelta<V>, Tables, 0>{});
 }

@@ -6,6 +6,11 @@
 
 namespace weightsmith {
 
+double binary_entropy(double some, double all) {
+  const double p = some / all;
+  return 0 < some && some < all ? -p * std::log2(p) - (1 - p) * std::log2(1 - p) : 0;
+}
+
 // A count's noise is the same size everywhere on the scale of its square root, so that is what is rounded.
 Table fit_table(const Counts& counts, const Sample& sample) {
   const float total = float(std::accumulate(counts.begin(), counts.end(), uint32_t{0}));

@@ -12,6 +12,9 @@ struct Table {
   double bits;  // of the table itself, and of the block's symbols that the counts stand for
 };
 
+// The bits that it takes to say whether a value is among `some` of `all`.
+double binary_entropy(double some, double all);
+
 Table fit_table(const Counts& counts, const Sample& sample);
 
 }  // namespace weightsmith

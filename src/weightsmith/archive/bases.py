@@ -58,7 +58,7 @@ class BaseTensors:
 
 
 class Matcher:
-    """Matches a source's tensors in order. Where the files of several ranks repeat a name, each gets its own."""
+    """Matches a source's tensors in order. Where several ranks' files repeat a name, each gets its own."""
 
     def __init__(self, base: BaseTensors) -> None:
         self._base = base

@@ -128,7 +128,7 @@ class Member(Blob):
             offset, target = offset + len(run), target[len(run) :]
 
     def checked_chunks(self, threads: int | None) -> Iterator[Array]:
-        """The whole file, decoded on several threads. Raises at the end if its hash is not the recorded one."""
+        """The whole file, decoded on several threads. Raises at the end if its hash is wrong."""
         hasher = Hasher()
         for runs in ordered_map(self._runs_of, self._batches(), threads):
             for run in runs:

@@ -21,7 +21,7 @@ _FLAT_ROW_LENGTH = 1024  # a long vector is cut into rows, as its scale may drif
 def block_layout(shape: Sequence[int]) -> tuple[int, int]:
     """The values in each block of a tensor but its last, and the values in a row.
 
-    A row is the trailing axes, as many as fit, and never the first axis. Blocks are whole rows, and about equal.
+    A row is as many trailing axes as fit, but never the first axis. Blocks are whole rows, and about equal.
     """
     return _layout(tuple(n for n in shape if n != 1))
 

@@ -58,7 +58,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Snapped:
-    """A block on a grid. Where `exceptions` is not zero it holds the value: one that no integer stands for."""
+    """A block on a grid. Where `exceptions` is not zero, it holds a value that no integer stands for."""
 
     grid: Grid
     dtype: DType

@@ -26,6 +26,8 @@ from weightsmith.core.tensor import Tensor
 Key = TypeVar("Key")
 
 _SMALL_MATRIX = 1 / 8  # of the typical layer's size
+_TALL = 8  # rows for each column
+_QUIET = 0.5  # of the median column's spread
 _FEWEST_FOR_A_SCALE = 8  # values; a scale for fewer costs more than it saves
 _NORMAL_ENTROPY = 2.05  # bits, of a normal value in steps of its RMS
 _STEP_RANGE = 1e-300, 1e300
@@ -72,7 +74,7 @@ def _is_convolution(tensor: Tensor) -> bool:
 
 
 def _typical_size(sizes: list[int]) -> int:
-    """The size of the layer that holds the median weight, the largest tensor aside: that is often a vocabulary."""
+    """The size of the layer that holds the median weight. The largest, often a vocabulary, is left out."""
     layers = sorted(sizes)[:-1] or sizes or [1]
     return layers[int(np.searchsorted(np.cumsum(layers), sum(layers) / 2))]
 
@@ -96,7 +98,28 @@ def _unit_grid(tensor: Tensor) -> Grid:
     scales /= math.sqrt(count)
     middle = float(np.median(scales[scales > 0])) if scales.any() else 1.0
     notches = notch_of(np.where(scales > 0, scales / middle, 1))
-    return Grid(row_length, middle, columns=notches) if by_column else Grid(row_length, middle, rows=notches)
+    if by_column:
+        return Grid(row_length, middle, columns=notches)
+    return Grid(row_length, middle, rows=notches, columns=_quiet_columns(tensor, row_length))
+
+
+def _quiet_columns(tensor: Tensor, row_length: int) -> Array | None:
+    """Finer notches for the columns of a tall matrix that barely vary, if it has any.
+
+    Training holds a column still when it meets huge activations, as in some vocabularies tied to a head. The
+    row's step would bury it in noise many times its own spread.
+    """
+    rows = tensor.size // row_length
+    if tensor.ndim != 2 or rows < _TALL * row_length:
+        return None
+    run = min(rows // 8, max(1, (1 << 16) // row_length))
+    starts = (part * (rows // 8) * row_length for part in range(8))
+    sample = np.concatenate([tensor.read(start, start + run * row_length) for start in starts])
+    with np.errstate(all="ignore"):
+        spreads = sample.reshape(-1, row_length).astype(np.float64).std(axis=0)
+        factors = spreads / (_QUIET * np.median(spreads))
+    is_quiet = (factors > 0) & (factors < 1)
+    return notch_of(np.where(is_quiet, np.maximum(factors, 1 / 64), 1)) if is_quiet.any() else None
 
 
 def _as_rows(values: Array, row_length: int) -> Array:

@@ -26,10 +26,12 @@ class Lineage:
         if not any(model.checkpoint for model in source.models):
             raise InputError(f"{source.label} holds no weights, so it cannot be a base.")
         lineage = Lineage(source, list(future_chain(os.fspath(location))))
-        if packed.local and packed.local.resolve() in {path.resolve() for path in lineage.local_links()}:
+        if packed.local and any(
+            link.resolve().is_relative_to(packed.local.resolve()) for link in lineage.local_links()
+        ):
             raise UsageError(
-                f"The base {source.label} is {packed.label} or depends on it, so the archive could never "
-                "replace it. Choose another base."
+                f"The base {source.label} is part of {packed.label} or depends on it, so the archive could "
+                "never replace it. Choose another base."
             )
         return lineage
 
