@@ -58,11 +58,11 @@ class Tied(nn.Module):
         self.table, self.places = nn.Embedding(20, 8), nn.Embedding(9, 8)
         self.query, self.key, self.spare, self.head = (nn.Linear(8, width) for width in (8, 8, 8, 20))
         self.head.weight = self.table.weight
-        self.dropout = nn.Dropout()
+        self.dropout, self.aside = nn.Dropout(), nn.Linear(8, 8)
 
     def forward(self, ids):
         x = self.dropout(self.table(ids) + self.places(torch.arange(ids.shape[1]).expand_as(ids)))
-        return {"logits": self.head(self.query(x) + self.key(x)) / 8}
+        return {"aside": self.aside(x), "logits": self.head(self.query(x) + self.key(x)) / 8}
 
 
 def test_ties_and_shared_inputs_are_kept_once_and_unreached_layers_are_listed(tmp_path):
@@ -71,7 +71,7 @@ def test_ties_and_shared_inputs_are_kept_once_and_unreached_layers_are_listed(tm
     assert {layer.name: layer.vectors for layer in report.layers} == dict.fromkeys(
         ["table.weight", "places.weight", "query.weight", "key.weight"], 540
     )
-    assert report.unreached == ["spare.weight"]
+    assert report.unreached == ["spare.weight", "aside.weight"]
     layers = gather_statistics(model, batches)
     assert layers["query.weight"].covariance is layers["key.weight"].covariance
     np.testing.assert_allclose(layers["places.weight"].sensitivity[0], [1 / 6] * 6 + [0] * 3)

@@ -64,7 +64,7 @@ def coverage_of(layers: Mapping[str, LayerStatistics], checkpoint: Checkpoint, l
         )
     if unreached:
         notes.append(
-            f"No statistics for {plural(len(unreached), 'weight')}, such as {unreached[0]!r}: the data never "
-            "reached them with finite values, or their operator is not covered. They get the data-free rule."
+            f"No statistics for {plural(len(unreached), 'weight')}, such as {unreached[0]!r}: no finite data "
+            "passed through to the main output, or the operator is not covered. The data-free rule applies."
         )
     return Coverage(layers=covered, unreached=unreached, notes=notes)

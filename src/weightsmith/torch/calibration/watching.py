@@ -62,6 +62,9 @@ class Watcher(TorchFunctionMode):
     def statistics(self, predictions: int) -> dict[str, LayerStatistics]:
         """Those of every weight that was reached with finite values. Call this once, at the end."""
         layers = {name: product.statistics(predictions) for name, product in self._products.items()}
+        if any(layer.sensitivity is not None for layer in layers.values()):
+            # The rest feed some other output, as a pooler does, so nothing says how much they matter.
+            layers = {name: layer for name, layer in layers.items() if layer.sensitivity is not None}
         for name, table in self._tables.items():
             layer = table.statistics(predictions)
             if name not in layers:
