@@ -1,10 +1,12 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Exit, Option
 
-import weightsmith
-from weightsmith.cli.options import Exclude, Force, Include, Json, Member, Quiet, Src, Threads
-from weightsmith.cli.running import run
+from weightsmith.cli.command import command, run_verb
+from weightsmith.cli.options import Exclude, Include, Member, Sources
+
+if TYPE_CHECKING:
+    from weightsmith.core.report import Report
 
 
 def _print_preset(name: str | None) -> None:
@@ -17,12 +19,18 @@ def _print_preset(name: str | None) -> None:
         raise Exit
 
 
+def _run(verb: str, *, show_rules: None, **arguments: Any) -> "Report":
+    """--show-rules is no option of the job: given, it has ended the command before this."""
+    return run_verb(verb, **arguments)
+
+
+@command(job=_run)
 def convert(
-    src: Src,
+    src: Sources,
     dst: Annotated[
-        str,
+        str | None,
         Option("--output", "-o", metavar="DST", help="A .safetensors, .pt, .npz or .wsz file, or a folder."),
-    ],
+    ] = None,
     member: Member = None,
     key: Annotated[
         str | None, Option(metavar="PATH", help="Take only what lies under this key, such as state_dict.")
@@ -59,30 +67,5 @@ def convert(
     max_shard_size: Annotated[
         str | None, Option(metavar="SIZE", help="Write safetensors shards of at most this size, such as 5GB.")
     ] = None,
-    force: Force = False,
-    json: Json = False,
-    quiet: Quiet = False,
-    threads: Threads = None,
 ) -> None:
     """Write a checkpoint in another format, with other names or another dtype."""
-    run(
-        lambda: weightsmith.convert(
-            src,
-            dst,
-            member=member,
-            key=key,
-            include=include,
-            exclude=exclude,
-            strip=strip,
-            keep_wrappers=keep_wrappers,
-            fold_masks=fold_masks,
-            rename=rename,
-            dtype=dtype,
-            format=format,
-            max_shard_size=max_shard_size,
-            force=force,
-            threads=threads,
-        ),
-        json=json,
-        quiet=quiet,
-    )

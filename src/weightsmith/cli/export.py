@@ -1,17 +1,16 @@
-"""weightsmith export"""
-
 from typing import Annotated
 
 from typer import Argument, Option
 
-import weightsmith
-from weightsmith.cli.options import Dst, Force, Json, Quiet, Threads
-from weightsmith.cli.running import run
+from weightsmith.cli.command import command
+from weightsmith.cli.options import Dst
 
 
+@command()
 def export(
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="A Hub name, a transformers folder or a GroundingDINO .pth.")
+    src: Annotated[
+        list[str],
+        Argument(metavar="MODEL...", help="A Hub name, a transformers folder or a GroundingDINO .pth."),
     ],
     dst: Dst = None,
     target: Annotated[
@@ -29,25 +28,5 @@ def export(
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")
     ] = False,
-    force: Force = False,
-    json: Json = False,
-    quiet: Quiet = False,
-    threads: Threads = None,
 ) -> None:
     """Export a model to ONNX, and check it against torch at several shapes."""
-    run(
-        lambda: weightsmith.export(
-            model,
-            dst,
-            target=target,
-            opset=opset,
-            shape=shape,
-            simplify=simplify,
-            atol=atol,
-            trust_remote_code=trust_remote_code,
-            force=force,
-            threads=threads,
-        ),
-        json=json,
-        quiet=quiet,
-    )

@@ -7,6 +7,13 @@ from typer import Argument, Option
 Src = Annotated[
     str, Argument(metavar="SRC", help="A weight file, shard index, model folder, archive or hf://owner/repo.")
 ]
+Sources = Annotated[
+    list[str],
+    Argument(metavar="SRC...", help="Weight files, archives, folders, CSV lists, URLs or hf://owner/repo."),
+]
+Archives = Annotated[
+    list[str], Argument(metavar="ARCHIVE...", help=".wsz archives, or folders or CSV lists of them.")
+]
 Dst = Annotated[
     str | None, Option("--output", "-o", metavar="DST", help="Where to write. By default, beside the source.")
 ]
@@ -33,4 +40,13 @@ Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only errors.")]
 Threads = Annotated[
     int | None, Option(metavar="N", min=1, help="Threads to use. By default one a core, up to 8.")
 ]
-Archive = Annotated[str, Argument(metavar="ARCHIVE", help="A .wsz archive.")]
+OutDir = Annotated[
+    str | None,
+    Option(metavar="DIR", help="Write one output for each model found, in a mirrored tree. Resumes a run."),
+]
+Jobs = Annotated[int | None, Option(metavar="N", min=1, help="Work on N models at once, in local processes.")]
+Cluster = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Work on the Dask cluster with this scheduler, tcp://HOST:PORT."),
+]
+Html = Annotated[str | None, Option(metavar="REPORT", help="Write the report as an offline page too.")]

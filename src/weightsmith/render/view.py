@@ -29,6 +29,8 @@ class View:
 
 def view_of(report: Report) -> View:
     """A report from `jobs.VERB` is drawn by the function `view` in `render.views.VERB`."""
-    verb = type(report).__module__.split(".")[2]
-    view: View = import_module(f"weightsmith.render.views.{verb}").view(report)
+    _, layer, module, *_ = type(report).__module__.split(".")
+    view: View = import_module(f"weightsmith.render.views.{layer if layer == 'batch' else module}").view(
+        report
+    )
     return view

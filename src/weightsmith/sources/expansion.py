@@ -2,30 +2,47 @@
 
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 
+from weightsmith.archive.container import SUFFIX, is_archive
 from weightsmith.core.errors import InputError, WeightsmithError
+from weightsmith.core.units import plural
 from weightsmith.formats.registry import FORMATS, format_of, is_index, read_model
 from weightsmith.formats.shards import INDEX_SUFFIX
+from weightsmith.sources.folders import ModelFolder, folders_above, model_folders
 from weightsmith.sources.lists import Entry, inside, read_list
-from weightsmith.storage.locations import Location, is_remote, locate
+from weightsmith.storage.locations import Location, Place, is_remote, local_path, locate, place_of
 from weightsmith.storage.tree import Tree
+from weightsmith.storage.urls import Url, redact
 
-_WEIGHT_SUFFIXES = (".wsz", *(suffix for format in FORMATS for suffix in format.suffixes))
+RECEIPTS = ".weightsmith"  # the folder in which a batch keeps its records
+
+_WEIGHT_SUFFIXES = (SUFFIX, *(suffix for format in FORMATS for suffix in format.suffixes))
 _LIST_SUFFIXES = (".csv", ".tsv")
-# Excel saves UTF-16 as .txt. In a folder, though, such a file is far more likely a vocabulary.
-_NAMED_LIST_SUFFIXES = (*_LIST_SUFFIXES, ".txt")
+
+
+class Unit(Enum):
+    """What a search of a folder takes as one item."""
+
+    CHECKPOINT = auto()  # a weight file or archive, with its shards and data files
+    MODEL = auto()  # the same, but a folder around one model, with its config and training state, is whole
+    FOLDER = auto()  # the same, however many checkpoints the model's folder holds
+    ARCHIVE = auto()
+    NAMED = auto()  # the folder itself, unsearched
 
 
 @dataclass(frozen=True)
 class Item:
-    """A model's only file, index or graph, or an archive. It may yet turn out to be unreadable."""
+    """A model's folder, only file, index or graph, or an archive. It may yet turn out to be unreadable."""
 
     location: str
-    relative: str  # its path from the folder that it was found in, else its name
+    relative: str  # its place in a mirrored tree
+    is_folder: bool = False
+    member: str | None = None  # the model, in a folder that holds training state too
 
 
 @dataclass(frozen=True)
@@ -41,96 +58,206 @@ class Expansion:
     lists: list[str] = field(default_factory=list)  # those that were read
     notes: list[str] = field(default_factory=list)
 
-    def local_inputs(self) -> tuple[Path, ...]:
+    def local_inputs(self) -> tuple[Place, ...]:
         """The files that an output must not replace."""
         locations = (*(item.location for item in self.items), *self.lists)
-        return tuple(Path(location).expanduser() for location in locations if not is_remote(location))
+        return tuple(place_of(location) for location in locations if not location.startswith("hf://"))
 
 
-def expand(locations: Iterable[Location]) -> Expansion:
-    """The items in order, each once. What cannot be found or listed is a failure, and the rest go on."""
-    walk = _Walk()
-    for location in locations:
-        walk.add(os.fspath(location))
+def expand(
+    locations: Iterable[Location],
+    unit: Unit = Unit.CHECKPOINT,
+    is_output: Callable[[str, str], bool] = lambda folder, path: False,
+) -> Expansion:
+    """The items in order, each once. What cannot be found or listed is a failure, and the rest go on.
+
+    One folder is mirrored from within, and each of several under its own name, so that `store` and `store/*`
+    give the same tree. The search of a folder passes over the paths in it for which `is_output` holds.
+    """
+    named = [os.fspath(location) for location in locations]
+    walk = _Walk(unit, is_output)
+    for location in named:
+        walk.add(location, _name_of(location) if len(named) > 1 else "")
     return walk.found
 
 
+def is_list(location: str) -> bool:
+    """Excel saves UTF-16 as .txt, but such a file is as likely a vocabulary, so its content decides."""
+    name = _name_of(location).lower()
+    if not name.endswith(".txt"):
+        return name.endswith(_LIST_SUFFIXES)
+    with suppress(InputError):
+        tree, entry = locate(location)
+        return entry is not None and bool(read_list(tree.blob(entry), os.path.dirname(location)))
+    return False
+
+
+def files_of(tree: Tree, entry: str | None) -> list[str]:
+    """The files of a folder, or those of the model whose main file is `entry`."""
+    if entry is None:
+        return tree.paths()
+    if entry.lower().endswith((INDEX_SUFFIX, ".onnx")):
+        with suppress(InputError):  # whoever opens the item reports this
+            return sorted(read_model(tree, entry).storages)
+    return [entry]
+
+
+def address_of(location: str) -> str:
+    """One spelling for each place, with slashes and without credentials.
+
+    A file's own link is not followed: in the Hub's cache, many names link to one blob.
+    """
+    if is_remote(location):
+        return str(Url.parse(location))
+    path = local_path(location)
+    return (
+        path.resolve() if os.path.isdir(path) else Path(os.path.realpath(path.parent), path.name)
+    ).as_posix()
+
+
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, unit: Unit, is_output: Callable[[str, str], bool]) -> None:
         self.found = Expansion()
+        self._unit = unit
+        self._is_output = is_output
         self._seen: set[str] = set()
 
-    def add(self, location: str, origin: str = "") -> None:
+    def add(self, location: str, relative: str, origin: str = "") -> None:
+        """`relative` is the location's place in the mirrored tree, and empty for the top."""
         try:
             tree, entry = locate(location)
             if not self._is_new(location):
                 return
             if entry is None:
-                self._add_folder(location, tree)
-            elif entry.lower().endswith(_NAMED_LIST_SUFFIXES):
-                self._add_list(location, read_list(tree.blob(entry), os.path.dirname(location)))
+                self._add_folder(location, relative, tree)
+            elif is_list(location):
+                entries = read_list(tree.blob(entry), os.path.dirname(location))
+                self._add_list(location, posixpath.dirname(relative), entries)
             else:
-                self.found.items.append(Item(location, entry))
+                self.found.items.append(Item(location, relative or entry))
         except WeightsmithError as error:
-            self.found.failures.append(Failure(location, f"{error}{origin}"))
+            self.found.failures.append(Failure(redact(location), redact(f"{error}{origin}")))
 
     def _is_new(self, location: str) -> bool:
-        """Files are told apart by name and real folder: in the Hub's cache, many names link to one blob."""
-        if not is_remote(location):
-            path = Path(location).expanduser()
-            location = str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
-        is_new = location not in self._seen
-        self._seen.add(location)
+        address = address_of(location)
+        is_new = address not in self._seen
+        self._seen.add(address)
         return is_new
 
-    def _add_list(self, location: str, entries: list[Entry]) -> None:
+    def _add_list(self, location: str, relative: str, entries: list[Entry]) -> None:
         self.found.lists.append(location)
+        label = redact(location)
         if not any(entry.location for entry in entries):
-            raise InputError(f"{location} lists nothing under its `name` heading.")
+            raise InputError(f"{label} lists nothing under its `name` heading.")
+        if binary := next((entry for entry in entries if "\0" in entry.location), None):
+            raise InputError(f"Line {binary.line} of {label} is not text. Save the list again as CSV.")
+        places = _places_of_rows(location, [entry.location for entry in entries if entry.location])
         for entry in entries:
-            if not entry.location:
-                self.found.notes.append(f"Line {entry.line} of {location} has no name, and was passed over.")
-            elif "\0" in entry.location:
-                raise InputError(f"Line {entry.line} of {location} is not text. Save the list again as CSV.")
+            if entry.location:
+                origin = f" It is named on line {entry.line} of {label}."
+                self.add(entry.location, posixpath.join(relative, places[entry.location]), origin)
             else:
-                self.add(entry.location, f" It is named on line {entry.line} of {location}.")
+                self.found.notes.append(f"Line {entry.line} of {label} has no name, and was passed over.")
 
-    def _add_folder(self, folder: str, tree: Tree) -> None:
-        models = _model_paths(tree)
-        tables = [path for path in tree.paths() if path.lower().endswith(_LIST_SUFFIXES)]
+    def _add_folder(self, folder: str, relative: str, tree: Tree) -> None:
+        if self._unit is Unit.NAMED:
+            self.found.items.append(Item(folder, _name_of(folder), is_folder=True))
+            return
+        paths = [path for path in tree.paths() if not _is_litter(path) and not self._is_output(folder, path)]
+        parts = {part for path in paths for part in files_of(tree, path) if part != path}
+        is_item = _is_archive if self._unit is Unit.ARCHIVE else _is_checkpoint
+        models = [path for path in paths if path not in parts and is_item(tree, path)]
+        whole = {found.path: found for found in model_folders(paths, models) if self._keeps_whole(found)}
+        home = {path: next((whole[f] for f in folders_above(path) if f in whole), None) for path in paths}
+        tables = [path for path in paths if path.lower().endswith(_LIST_SUFFIXES) and not home[path]]
         if not models and not tables:
-            raise InputError(f"{folder} holds no weight file and no list.")
+            wanted = "archive" if self._unit is Unit.ARCHIVE else "weight file"
+            raise InputError(f"{redact(folder)} holds no {wanted} and no list.")
+
         for path in models:
-            if self._is_new(location := inside(folder, path)):
-                self.found.items.append(Item(location, path))
+            if self._is_new(location := inside(folder, path)) and not home[path]:
+                self.found.items.append(Item(location, posixpath.join(relative, path)))
+            elif (around := home[path]) and path == around.models[0]:
+                self._add_model_folder(folder, relative, around)
         for path in tables:
             location = inside(folder, path)
             if not models or _lists_weights(tree, path, location):
-                self.add(location)
+                self.add(location, posixpath.join(relative, path))
             else:
-                self.found.notes.append(f"{location} is not a list of weight files, and was passed over.")
+                self.found.notes.append(
+                    f"{redact(location)} is not a list of weight files, and was passed over."
+                )
+        taken = {*models, *parts, *tables}
+        if self._unit is Unit.FOLDER and (left := [p for p in paths if p not in taken and not home[p]]):
+            self.found.notes.append(
+                f"Left out of {redact(folder)}: {plural(len(left), 'file')} that no model owns, "
+                f"such as {left[0]}."
+            )
+
+    def _keeps_whole(self, folder: ModelFolder) -> bool:
+        weights = folder.weights
+        if all(path.lower().endswith(SUFFIX) for path in folder.models):
+            return False
+        return self._unit is Unit.FOLDER or (self._unit is Unit.MODEL and len(weights) == 1)
+
+    def _add_model_folder(self, top: str, relative: str, folder: ModelFolder) -> None:
+        member = None
+        if self._unit is Unit.MODEL and len(folder.models) > 1:
+            member = posixpath.relpath(folder.weights[0], folder.path or ".")
+        if not folder.path:
+            self.found.items.append(Item(top, relative or _name_of(top), True, member))
+        elif self._is_new(location := inside(top, folder.path)):
+            self.found.items.append(Item(location, posixpath.join(relative, folder.path), True, member))
 
 
-def _model_paths(tree: Tree) -> list[str]:
-    """Files that are weights or are named like them, less the shards and data files of others."""
-    paths = [path for path in tree.paths() if not posixpath.basename(path).startswith("._")]  # macOS's forks
-    parts: set[str] = set()
-    for path in paths:
-        if path.lower().endswith((INDEX_SUFFIX, ".onnx")):
-            with suppress(InputError):  # whoever opens the item reports this
-                parts.update(read_model(tree, path).storages.keys() - {path})
-    return [path for path in paths if path not in parts and _is_item(tree, path)]
+def _name_of(location: str) -> str:
+    if is_remote(location):
+        return Url.parse(location).name
+    return os.path.basename(os.path.abspath(local_path(location)))
 
 
-def _is_item(tree: Tree, path: str) -> bool:
+def _places_of_rows(table: str, rows: list[str]) -> dict[str, str]:
+    """Rows are mirrored from the list's folder, and those outside it from the deepest that holds them all."""
+    home = posixpath.join(posixpath.dirname(_spelling(table)), "")
+    spelt = {row: _spelling(row) for row in rows}
+    outside = [posixpath.dirname(path) for path in spelt.values() if not path.startswith(home)]
+    shared = posixpath.commonpath(outside or [home])
+    return {
+        row: posixpath.relpath(path, home if path.startswith(home) else shared) for row, path in spelt.items()
+    }
+
+
+def _spelling(location: str) -> str:
+    """A path from the root with no `..` in it, so that any tail of it stays within an output folder."""
+    if is_remote(location):
+        return posixpath.normpath("/" + redact(location).partition("://")[2].lstrip("/"))
+    return "/" + Path(os.path.abspath(local_path(location))).as_posix().replace(":/", "/").lstrip("/")
+
+
+def _is_litter(path: str) -> bool:
+    """Our own records and unfinished files, Git's copies of weights, and macOS's forks."""
+    hidden = (part for part in path.split("/") if part.startswith("."))
+    return any(
+        part in (RECEIPTS, ".git") or part.startswith("._") or part.endswith(".partial") for part in hidden
+    )
+
+
+def _is_archive(tree: Tree, path: str) -> bool:
+    with suppress(InputError):
+        return path.lower().endswith(SUFFIX) or is_archive(tree.blob(path))
+    return False
+
+
+def _is_checkpoint(tree: Tree, path: str) -> bool:
+    """Whether the file is weights, or is named like them."""
     name = path.lower()
-    if name.endswith(_WEIGHT_SUFFIXES) or name.removesuffix(INDEX_SUFFIX).endswith(_WEIGHT_SUFFIXES):
+    if name.removesuffix(INDEX_SUFFIX).endswith(_WEIGHT_SUFFIXES):
         return True
     with suppress(InputError):
         blob = tree.blob(path)
         if name.endswith(INDEX_SUFFIX):
             return is_index(blob)
-        return format_of(blob) is not None and bool(read_model(tree, path).checkpoint)
+        return is_archive(blob) or (format_of(blob) is not None and bool(read_model(tree, path).checkpoint))
     return False
 
 

@@ -1,0 +1,1 @@
+"""One verb over many models: finding them, naming their outputs, running them side by side, and resuming."""

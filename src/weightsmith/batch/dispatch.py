@@ -1,0 +1,45 @@
+"""Telling a command for one model from a batch."""
+
+from typing import Any
+
+from weightsmith.batch.verbs import Verb, verb_named
+from weightsmith.core.errors import UsageError
+from weightsmith.core.report import Report
+from weightsmith.sources.expansion import Unit, is_list
+from weightsmith.storage.locations import locate
+
+
+def run_verb(
+    name: str,
+    src: list[str],
+    *,
+    out_dir: str | None,
+    jobs: int | None,
+    cluster: str | None,
+    force: bool,
+    dst: str | None = None,
+    **options: Any,
+) -> Report:
+    """The job's own report for one model, and a batch's for more, or when an option of batches is given."""
+    verb = verb_named(name)
+    asks_for_batch = (out_dir, jobs, cluster) != (None, None, None)
+    if dst is not None and (asks_for_batch or len(src) > 1):
+        raise UsageError(
+            "-o names one output. With several sources, --jobs or --cluster, use --out-dir instead."
+        )
+    if name == "survey":  # which takes many sources itself
+        if not asks_for_batch:
+            return verb.job(src, force=force, **options)
+        from weightsmith.batch.surveying import survey_in_batch
+
+        return survey_in_batch(src, out_dir, jobs=jobs, cluster=cluster, force=force, **options)
+    if dst is None and (asks_for_batch or name == "convert" or len(src) > 1 or _is_many(verb, src[0])):
+        from weightsmith.batch.running import run_batch
+
+        return run_batch(name, src, out_dir, jobs=jobs, cluster=cluster, force=force, **options)
+    writing = {"dst": dst, "force": force} if verb.writes else {}
+    return verb.job(**{verb.source: src[0]}, **writing, **options)
+
+
+def _is_many(verb: Verb, source: str) -> bool:
+    return is_list(source) or (verb.unit is Unit.ARCHIVE and locate(source)[1] is None)

@@ -1,0 +1,139 @@
+"""From sources and options to one task for each model."""
+
+import inspect
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from weightsmith.batch.mirror import Mirror
+from weightsmith.batch.receipts import input_stamps
+from weightsmith.batch.tasks import Task
+from weightsmith.batch.verbs import Options, Verb, unpacked_name
+from weightsmith.core.errors import UsageError, WeightsmithError
+from weightsmith.sources.expansion import Expansion, Failure, Item, Unit, address_of, expand
+from weightsmith.sources.lists import inside
+from weightsmith.storage.locations import exists, is_remote, local_path, locate
+from weightsmith.storage.urls import redact
+
+# The options that may name a file, whose content then counts as much as the source's.
+_LOCATIONS = ("a", "against", "base", "calibration", "inputs", "rename", "text")
+
+
+@dataclass(frozen=True)
+class Plan:
+    tasks: list[Task]
+    found: Expansion
+
+
+def plan(
+    verb: Verb, sources: list[str], out_dir: str | None, options: Options, force: bool, threads: int
+) -> Plan:
+    """Nothing is written yet, and outputs that would collide raise."""
+    options = _checked(verb, options)
+    if out_dir is None and verb.name == "convert":
+        raise UsageError("Say where to write: -o DST for one model, or --out-dir DIR for many.")
+    mirror = None if out_dir is None else Mirror(out_dir, verb.name)
+    if mirror:
+        found = expand(sources, verb.unit, mirror.is_output)
+    else:
+        # Outputs go beside their sources, where a second search would take them for models.
+        found = expand(sources, Unit.NAMED if verb.writes and verb.unit is not Unit.ARCHIVE else verb.unit)
+    recorded = _recorded({key: value for key, value in options.items() if key != "against"}) if mirror else {}
+    tasks, named = [], []
+    for item in found.items:
+        try:
+            own = _own_options(verb, item, options)
+            name = verb.output_name(item, options) if mirror else ""
+            own_recorded = _recorded(own) if mirror else {}
+        except WeightsmithError as error:
+            found.failures.append(Failure(redact(item.location), redact(str(error))))
+            continue
+        named.append((item, name))
+        tasks.append(
+            Task(
+                verb=verb.name,
+                source=item.location,
+                output=mirror.output(name) if mirror else None,
+                receipt=mirror.receipt(name) if mirror else None,
+                options=options | own,
+                recorded_options=recorded | own_recorded,
+                force=force,
+                threads=threads,
+            )
+        )
+    if mirror:
+        mirror.check(named)
+        mirror.sweep(name for _, name in named)
+    return Plan(tasks, found)
+
+
+def anchored(task: Task) -> Task:
+    """The task with absolute paths, for a worker that has another working folder."""
+    files = {key: _absolute(value) for key, value in task.options.items() if _names_file(key, value)}
+    return replace(
+        task,
+        source=_absolute(task.source),
+        output=task.output and _absolute(task.output),
+        receipt=task.receipt and _absolute(task.receipt),
+        options=task.options | files,
+    )
+
+
+def _checked(verb: Verb, options: Options) -> dict[str, Any]:
+    """The options that differ from the job's defaults, as plain data."""
+    parameters = inspect.signature(verb.job).parameters
+    if unknown := options.keys() - (parameters.keys() - {verb.source, "dst", "csv"}):
+        raise UsageError(f"A batch of {verb.name} takes no option {min(unknown)!r}.")
+    required = {key for key, parameter in parameters.items() if parameter.default is parameter.empty}
+    if missing := required - {verb.source, "dst", *options}:
+        raise UsageError(f"A batch of {verb.name} needs the option {min(missing)!r}.")
+    plain = {key: _plain(value) for key, value in options.items()}
+    return {key: value for key, value in plain.items() if value != parameters[key].default}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else value
+
+
+def _own_options(verb: Verb, item: Item, options: Options) -> dict[str, Any]:
+    if "against" in options:
+        return {"against": _original(item, options["against"])}
+    if item.member and "member" not in options and "member" in inspect.signature(verb.job).parameters:
+        return {"member_b" if verb.source == "b" else "member": options.get("member_b", item.member)}
+    return {}
+
+
+def _original(archive: Item, against: str) -> str:
+    """What the archive was packed from: its mirror image in the folder `against`, or else that itself."""
+    if locate(against)[1] is not None:
+        return against
+    name = unpacked_name(archive, {}).rstrip("/")
+    mirrored = inside(against, name)
+    return against if not exists(mirrored) and address_of(against).endswith(f"/{name}") else mirrored
+
+
+def _recorded(options: Options) -> dict[str, Any]:
+    """As a receipt holds them: JSON, with a file given by its stamps and without credentials."""
+    files = {
+        key: {address_of(value): input_stamps(value)}
+        for key, value in options.items()
+        if _names_file(key, value)
+    }
+    recorded: dict[str, Any] = json.loads(json.dumps({**options, **files}, default=str))
+    return recorded
+
+
+def _names_file(key: str, value: Any) -> bool:
+    return key in _LOCATIONS and isinstance(value, str) and exists(value)
+
+
+def _absolute(location: str) -> str:
+    if is_remote(location):
+        return location
+    return str(local_path(location).absolute()) + ("/" if location.endswith("/") else "")

@@ -1,0 +1,31 @@
+"""What a batch reports."""
+
+from dataclasses import dataclass
+
+from weightsmith.core.report import Report
+from weightsmith.sources.expansion import Failure
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchItem:
+    source: str
+    output: str | None
+    skipped: bool  # its receipt showed that the output was up to date
+    passed: bool | None  # None if the job checks nothing
+    source_bytes: int
+    output_bytes: int
+    report: Report | None  # the job's own; None if skipped
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchReport(Report):
+    verb: str
+    output: str | None  # the output folder
+    done: int
+    skipped: int
+    passed: bool | None
+    source_bytes: int
+    output_bytes: int
+    items: list[BatchItem]  # in the order in which they were found
+    failures: list[Failure]
+    seconds: float

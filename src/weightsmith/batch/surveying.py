@@ -1,0 +1,46 @@
+"""A survey that is run as a batch, and reported as one that is not."""
+
+from dataclasses import astuple, fields
+from typing import Any
+
+from weightsmith.batch.receipts import read_json
+from weightsmith.batch.report import BatchItem
+from weightsmith.batch.running import run_batch
+from weightsmith.jobs.survey import SurveyReport, SurveyRow
+from weightsmith.jobs.survey.spreadsheet import to_csv
+from weightsmith.sources.expansion import expand
+from weightsmith.storage.outputs import output_at
+
+
+def survey_in_batch(
+    src: list[str],
+    out_dir: str | None,
+    *,
+    csv: str | None,
+    order: int,
+    signed: str,
+    force: bool,
+    **options: Any,
+) -> SurveyReport:
+    """The rows of models that were skipped come from their reports under `out_dir`."""
+    output = None if csv is None else output_at(csv, force, expand(src).local_inputs())
+    batch = run_batch("survey", src, out_dir, order=order, signed=signed, force=force, **options)
+    reports = [_report_of(item) for item in batch.items]
+    rows = [SurveyRow(**row) for report in reports for row in report["rows"]]
+    if output and rows:
+        columns = [*(field.name for field in fields(SurveyRow)), "order", "signed"]
+        output.write_file([to_csv(columns, ((*astuple(row), order, signed) for row in rows))])
+    return SurveyReport(
+        scales=reports[0]["scales"] if reports else [],
+        order=order,
+        signed=signed,
+        rows=rows,
+        failures=batch.failures,
+        output=output.location if output and rows else None,
+        seconds=batch.seconds,
+        notes=[*batch.notes, *dict.fromkeys(note for report in reports for note in report["notes"])],
+    )
+
+
+def _report_of(item: BatchItem) -> dict[str, Any]:
+    return item.report.to_dict() if item.report else dict(read_json(str(item.output)))

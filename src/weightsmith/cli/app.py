@@ -1,0 +1,59 @@
+"""The `weightsmith` command."""
+
+import io
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+# Each is a module of this package with a function of the same name.
+VERBS = (
+    "pack",
+    "unpack",
+    "verify",
+    "inspect",
+    "convert",
+    "compare",
+    "quantize",
+    "survey",
+    "prune",
+    "calibrate",
+    "export",
+)
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's help takes longer to import than all the rest
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for verb in VERBS:
+    app.command()(getattr(import_module(f"weightsmith.cli.{verb}"), verb))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("weightsmith", version("weightsmith"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Take a trained model from a checkpoint to something small, and see what each step cost.
+
+    Exit status: 0 done, 1 bad input or failed job, 2 wrong usage, 3 a check was not met.
+    """
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may be outside the terminal's encoding
+    app(prog_name="weightsmith")

@@ -1,0 +1,91 @@
+"""What makes a command of a declaration: the options that all share, and the call of the job."""
+
+import inspect
+import os
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from weightsmith.cli.options import Cluster, Force, Html, Jobs, Json, OutDir, Quiet, Threads
+from weightsmith.cli.running import run
+from weightsmith.core.errors import OutputError
+
+if TYPE_CHECKING:
+    from weightsmith.core.report import Report
+
+Declaration: TypeAlias = Callable[..., None]
+
+
+def _shared(
+    *,
+    out_dir: OutDir = None,
+    jobs: Jobs = None,
+    cluster: Cluster = None,
+    html: Html = None,
+    force: Force = False,
+    json: Json = False,
+    quiet: Quiet = False,
+    threads: Threads = None,
+) -> None:
+    """The options that follow each command's own."""
+
+
+def run_verb(verb: str, **arguments: Any) -> "Report":
+    """The job of one model or the batch of many, imported late so that --help is quick."""
+    from weightsmith.batch import dispatch
+
+    return dispatch.run_verb(verb, **arguments)
+
+
+def command(
+    *, html: bool = False, job: Callable[..., "Report"] = run_verb
+) -> Callable[[Declaration], Declaration]:
+    """Make a command of a function that has the verb's name, its own options, its help and no body.
+
+    The options are named as the job's keywords, with the sources as `src`. `html` adds --html. A `job` other
+    than `run_verb` takes the same arguments.
+    """
+
+    def decorate(declaration: Declaration) -> Declaration:
+        @wraps(declaration)
+        def call(*, json: bool, quiet: bool, html: str | None = None, **arguments: Any) -> None:
+            def work() -> "Report":
+                if html is not None:
+                    _check_page(html, arguments)
+                return job(declaration.__name__, **arguments)
+
+            keep = None if html is None else partial(_write_page, html, arguments["force"])
+            run(work, json=json, quiet=quiet, keep=keep)
+
+        shared = [one for one in inspect.signature(_shared).parameters.values() if html or one.name != "html"]
+        parameters = [*inspect.signature(declaration).parameters.values(), *shared]
+        vars(call)["__signature__"] = inspect.Signature(parameters)
+        call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return call
+
+    return decorate
+
+
+def _check_page(page: str, arguments: dict[str, Any]) -> None:
+    """Refuse now what would be refused after hours of work."""
+    from weightsmith.sources.expansion import address_of
+    from weightsmith.storage.locations import exists, is_remote
+    from weightsmith.storage.outputs import output_at
+
+    outputs = filter(None, map(arguments.get, ("dst", "out_dir", "csv")))
+    if address_of(page) in map(address_of, outputs):
+        raise OutputError(f"{page} is named both for the page and for another output. Choose two names.")
+    if not page or page.endswith(("/", os.sep)) or os.path.isdir(page):
+        raise OutputError(f"--html takes the name of a file, such as report.html, not the folder {page!r}.")
+    if exists(page) and not page.lower().endswith((".html", ".htm")):
+        raise OutputError(f"{page} exists and is not named like a page, so it is kept. Choose another name.")
+    output = output_at(page, arguments["force"])
+    if not is_remote(page):
+        with output.staging():
+            pass
+
+
+def _write_page(page: str, force: bool, report: "Report") -> None:
+    from weightsmith.render.html import write_page
+
+    write_page(report, page, force)

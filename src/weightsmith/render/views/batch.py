@@ -1,0 +1,69 @@
+from weightsmith.batch.report import BatchItem, BatchReport
+from weightsmith.core.units import format_bytes, format_share, plural
+from weightsmith.render.view import Table, View, view_of
+
+_MOST_OUTPUTS = 20
+_MOST_RESULTS = 1000  # where the results are all that the batch makes
+
+
+def view(report: BatchReport) -> View:
+    unmet = [item for item in report.items if item.passed is False]
+    counts = {
+        "done": report.done,
+        "up to date": report.skipped,
+        "did not pass": len(unmet),
+        "failed": len(report.failures),
+    }
+    outcome = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count) or "nothing to do"
+    writes = any(item.output and not item.output.endswith(f".{report.verb}.json") for item in report.items)
+    before, after = report.source_bytes, report.output_bytes
+    size = f"{format_bytes(before)} in {plural(len(report.items), 'model')}"
+    facts = [
+        *([("output", report.output)] if report.output else []),
+        ("size", f"{size}, to {format_bytes(after)} ({format_share(after, before)})" if writes else size),
+        ("time", f"{report.seconds:.1f} s"),
+    ]
+    done = [item for item in report.items if not item.skipped]
+    tables = [
+        _outputs(done) if writes else _results([item for item in done if item.passed is not False], ""),
+        _results(unmet, "Did not pass"),
+        Table(["source", "note"], _notes(done) if writes else [], text_columns=2, most_rows=_MOST_OUTPUTS),
+        Table(["Failed"], [[failure.error] for failure in report.failures]),
+    ]
+    return View(f"{report.verb.capitalize()}: {outcome}", facts, tables)
+
+
+def _outputs(items: list[BatchItem]) -> Table:
+    rows = [
+        [
+            item.source,
+            item.output or "-",
+            format_bytes(item.source_bytes),
+            format_bytes(item.output_bytes),
+            format_share(item.output_bytes, item.source_bytes),
+        ]
+        for item in items
+    ]
+    return Table(
+        ["source", "output", "before", "after", "share"], rows, text_columns=2, most_rows=_MOST_OUTPUTS
+    )
+
+
+def _results(items: list[BatchItem], title: str) -> Table:
+    rows = [
+        [
+            view_of(item.report).headline if item.report else f"{item.source}: see {item.output}",
+            format_bytes(item.source_bytes),
+        ]
+        for item in items
+    ]
+    return Table(["result", "size"], rows, title, most_rows=_MOST_RESULTS)
+
+
+def _notes(items: list[BatchItem]) -> list[list[str]]:
+    """A note that many models share is given once."""
+    sources: dict[str, list[str]] = {}
+    for item in items:
+        for note in item.report.notes if item.report else ():
+            sources.setdefault(note, []).append(item.source)
+    return [[names[0] if len(names) == 1 else plural(len(names), "model"), n] for n, names in sources.items()]

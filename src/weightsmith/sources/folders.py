@@ -1,0 +1,70 @@
+"""Telling the folder of one model or training checkpoint from a folder of many, by names alone."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from weightsmith.formats.shards import INDEX_SUFFIX
+
+# As transformers, accelerate, DeepSpeed and hand-written loops name it.
+_TRAINING_STATE = re.compile(
+    r"(optim(izer)?|(lr_)?scheduler|scaler|rng_state|random_states|training_args|trainer_state)([_-]\d+)*\.\w+"
+    r"|.*_optim_states\.pt"
+)
+_CONFIGS = ("config.json", "adapter_config.json", "params.json")
+_CONFIGURED_WEIGHTS = (
+    "model.",
+    "pytorch_model.",
+    "adapter_model.",
+    "diffusion_pytorch_model.",
+    "consolidated.",
+)
+_PIPELINE = "model_index.json"  # diffusers: each part of the model has a folder below this file
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: str  # empty for the top of the tree
+    models: list[str]  # at any depth, by their paths in the tree
+
+    @property
+    def weights(self) -> list[str]:
+        """The checkpoints that are not an optimiser's or a random generator's state."""
+        return [path for path in self.models if not _TRAINING_STATE.fullmatch(posixpath.basename(path))]
+
+
+def model_folders(paths: Iterable[str], models: Iterable[str]) -> list[ModelFolder]:
+    """Each folder whose files belong together, outer ones first. `models` are the checkpoints in `paths`."""
+    names: defaultdict[str, list[str]] = defaultdict(list)
+    for path in paths:
+        folder, name = posixpath.split(path)
+        names[folder].append(name)
+    below: defaultdict[str, list[str]] = defaultdict(list)
+    for model in models:
+        for folder in folders_above(model):
+            below[folder].append(model)
+    folders = (ModelFolder(path, below[path]) for path in sorted(below))
+    return [folder for folder in folders if _is_one_model(folder, names[folder.path])]
+
+
+def folders_above(path: str) -> list[str]:
+    """The folders that hold a relative path, from the empty one inwards."""
+    parts = path.split("/")
+    return ["/".join(parts[:depth]) for depth in range(len(parts))]
+
+
+def _is_one_model(folder: ModelFolder, names: list[str]) -> bool:
+    if _PIPELINE in names:
+        return True
+    own = [posixpath.basename(path) for path in folder.models if posixpath.dirname(path) == folder.path]
+    if not own:
+        return False
+    is_alone = len(folder.models) == 1
+    has_config = any(name in _CONFIGS for name in names)
+    return (
+        any(map(_TRAINING_STATE.fullmatch, names))
+        or (has_config and (is_alone or any(name.startswith(_CONFIGURED_WEIGHTS) for name in own)))
+        or (is_alone and own[0].endswith(INDEX_SUFFIX))
+    )

@@ -1,0 +1,156 @@
+"""What a batch takes as one item, and where its output goes."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import weightsmith as ws
+from tests.batch.stores import contents, flat_store, sharded, weights
+from weightsmith.batch.running import run_batch
+from weightsmith.core.errors import OutputError, UsageError
+
+
+@pytest.fixture
+def store(tmp_path):
+    root = tmp_path / "store"
+    weights(root / "loose/a.safetensors")
+    np.savez(root / "loose/b.npz", **{"layer.weight": np.linspace(-1, 1, 64, dtype=np.float32).reshape(8, 8)})
+    (sharded(root / "llama") / "config.json").write_text("{}")
+    weights(root / "run/step-1/model.safetensors", 1)
+    weights(root / "run/step-1/optimizer.pt", 2, "state.0.exp_avg")
+    (root / "run/step-1/random_states_0.pkl").write_bytes(b"state")
+    return root
+
+
+def test_pack_keeps_folders_together_and_unpack_gives_the_store_back(store, tmp_path):
+    (store / "README.md").write_text("A store.")
+    report = run_batch("pack", store, tmp_path / "packed")
+    names = ["llama.wsz", "loose/a.safetensors.wsz", "loose/b.npz.wsz", "run/step-1.wsz"]
+    assert list(contents(tmp_path / "packed")) == names
+    assert "1 file that no model owns, such as README.md" in report.notes[0]
+    assert run_batch("verify", tmp_path / "packed", against=store).passed
+    run_batch("unpack", tmp_path / "packed", tmp_path / "back")
+    (store / "README.md").unlink()
+    assert contents(tmp_path / "back") == contents(store)
+
+
+@pytest.mark.parametrize(("verb", "options"), [("quantize", {"scale": 4}), ("prune", {"sparsity": 0.5})])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_rewritten_store_has_the_same_files_and_exact_training_state(
+    store, tmp_path, verb, options, packed
+):
+    if packed:
+        (store / "run/step-1/optimizer.pt").unlink()
+        run_batch("pack", store, tmp_path / "packed")
+    report = run_batch(verb, tmp_path / "packed" if packed else store, tmp_path / "out", **options)
+    before, after = contents(store), contents(tmp_path / "out")
+    assert (report.done, report.failures, list(after)) == (4, [], list(before))
+    changed = {name for name in before if before[name] != after[name]}
+    assert changed == {name for name in before if name.endswith((".safetensors", ".npz"))}
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({}, ["llama/model.safetensors", "loose/a.safetensors", "loose/b.safetensors"]),
+        ({"format": "pt"}, ["llama.pt", "loose/a.pt", "loose/b.pt", "run/step-1.pt"]),
+        ({"max_shard_size": "1GB"}, ["loose/a/model.safetensors", "loose/b/model.safetensors"]),
+    ],
+)
+def test_convert_names_outputs_by_their_format(store, tmp_path, options, names):
+    assert run_batch("convert", store, tmp_path / "out", **options).done == 4
+    assert set(names) <= contents(tmp_path / "out").keys()
+
+
+def test_shards_beside_another_model_get_a_folder_of_their_own(tmp_path):
+    weights(sharded(tmp_path / "store") / "other.safetensors")
+    assert run_batch("quantize", tmp_path / "store", tmp_path / "out", scale=4).done == 2
+    assert sorted(ws.load(tmp_path / "out/model")) == ["a.weight", "b.weight"]
+
+
+def test_an_onnx_model_keeps_its_data_file(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    values = np.linspace(-1, 1, 1024, dtype=np.float32).reshape(32, 32)
+    node = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])
+    graph = onnx.helper.make_graph([node], "g", [], [], [onnx.numpy_helper.from_array(values, "w")])
+    (store := tmp_path / "store").mkdir()
+    onnx.save(onnx.helper.make_model(graph), store / "m.onnx", save_as_external_data=True, location="m.bin")
+    assert run_batch("quantize", store, tmp_path / "out", scale=4).done == 1
+    stored = onnx.load(tmp_path / "out/m.onnx").graph.initializer[0]
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(stored), np.round(values * 4) / 4)
+    (tmp_path / "out/m.bin").unlink()
+    assert run_batch("quantize", store, tmp_path / "out", scale=4).done == 1
+
+
+def test_a_folder_its_entries_and_a_list_of_them_give_one_tree(store, tmp_path):
+    rows = ["llama", "loose/a.safetensors", "loose/b.npz", "run"]
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/list.csv").write_text("\n".join(["name", *(str(store / row) for row in rows)]))
+    run_batch("pack", store, tmp_path / "1")
+    run_batch("pack", store.iterdir(), tmp_path / "2")
+    run_batch("pack", tmp_path / "elsewhere/list.csv", tmp_path / "3")
+    assert contents(tmp_path / "1") == contents(tmp_path / "2") == contents(tmp_path / "3")
+
+
+def test_a_failure_is_named_and_the_rest_go_on(store, tmp_path):
+    (store / "broken.pt").write_text("not weights")
+    (store / "loose/loop.safetensors").symlink_to("loop.safetensors")
+    (store / "loose/up").symlink_to("..")
+    report = run_batch("pack", [store, tmp_path / "gone.pt"], tmp_path / "out")
+    assert report.done == 4
+    failed = [os.path.basename(failure.source) for failure in report.failures]
+    assert failed == ["gone.pt", "broken.pt", "loop.safetensors"]
+    assert all(failure.source in failure.error for failure in report.failures)
+
+
+@pytest.mark.parametrize("names", [("a/m.pt", "b/m.pt"), ("a/m.pt", "b/M.pt"), ("a/m.pt", "a/m.bin")])
+def test_outputs_that_collide_are_refused_before_any_work(tmp_path, names):
+    sources = [weights(tmp_path / name) for name in ("first.pt", *names)]
+    with pytest.raises(OutputError, match="would both be written to"):
+        run_batch("convert", sources, tmp_path / "out", force=True)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("verb", "inside"), [("convert", "loose"), ("pack", "llama/out")])
+def test_an_output_never_lands_on_or_in_a_source(store, verb, inside):
+    before = contents(store)
+    with pytest.raises(OutputError, match="would change the source"):
+        run_batch(verb, store / inside.split("/")[0], store / inside, force=True)
+    assert contents(store) == before
+
+
+@pytest.mark.parametrize("out", [".", "packed", "loose/packed"])
+def test_outputs_among_the_sources_are_not_taken_as_sources(store, out):
+    assert run_batch("pack", store, store / out).done == 4
+    again = run_batch("pack", store, store / out)
+    assert (again.done, again.skipped, again.failures, again.notes) == (0, 4, [], [])
+
+
+def test_without_an_output_folder_each_named_source_has_its_output_beside_it(store):
+    report = run_batch("quantize", [store / "llama", store / "loose/a.safetensors"], scale=4)
+    assert [os.path.relpath(item.output, store) for item in report.items] == [
+        "llama_quantized",
+        "loose/a_quantized.safetensors",
+    ]
+
+
+@pytest.mark.parametrize("options", [{"bits": -1}, {"bitz": 4}, {"jobs": 0}, {"jobs": 2, "cluster": "x"}])
+def test_wrong_options_are_one_error(store, tmp_path, options):
+    with pytest.raises(UsageError):
+        run_batch("pack", store, tmp_path / "out", **options)
+    assert not [path for path in tmp_path.glob("out/**/*") if path.is_file()]
+
+
+def test_a_verb_that_only_reads_writes_each_report(tmp_path):
+    store = flat_store(tmp_path / "store", 2)
+    reference = store / "m00.safetensors"
+    for _ in range(2):
+        report = run_batch("compare", store, tmp_path / "out", a=reference, atol=0)
+        assert [item.passed for item in report.items] == [True, False]
+    assert (report.skipped, report.passed) == (2, False)
+    written = json.loads((tmp_path / "out/m01.safetensors.compare.json").read_text())
+    a, b = (load_file(path)["layer.weight"] for path in sorted(store.iterdir()))
+    assert written["max_abs_error"] == pytest.approx(np.abs(a - b).max())

@@ -1,0 +1,122 @@
+"""A second run does only what is missing."""
+
+import os
+import shutil
+
+import fsspec
+import pytest
+
+from tests.batch.stores import contents, flat_store, identities, sharded, weights
+from weightsmith.batch.running import run_batch
+
+
+@pytest.fixture
+def store(tmp_path):
+    sharded(flat_store(tmp_path / "store", 2) / "big")
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def counts(report):
+    return report.done, report.skipped, len(report.failures)
+
+
+def test_a_second_run_writes_nothing(store, out):
+    run_batch("quantize", store, out, scale=4, include=("*",))
+    before = identities(out)
+    again = run_batch("quantize", store, out, scale=4.0, include=["*"], integers=False, threads=1, force=True)
+    assert counts(again) == (0, 3, 0)
+    assert identities(out) == before
+
+
+@pytest.mark.parametrize("missing", ["m00.safetensors", "big/model-a.safetensors"])
+def test_a_missing_file_is_made_again(store, out, missing):
+    run_batch("quantize", store, out, scale=4)
+    whole = contents(out)
+    (out / missing).unlink()
+    assert counts(run_batch("quantize", store, out, scale=4)) == (1, 2, 0)
+    assert contents(out) == whole
+
+
+def replace_keeping_size_and_time(store, out):
+    status = (path := store / "big/model-b.safetensors").stat()
+    os.utime(weights(path, 9, "b.weight"), ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (replace_keeping_size_and_time, "before the source last changed"),
+        (lambda store, out: (out / "m00.safetensors").write_text("mine"), "has changed since it was written"),
+        (lambda store, out: (out / ".weightsmith/quantize/big.json").write_text("{"), "already exists"),
+    ],
+)
+def test_an_output_that_its_receipt_does_not_vouch_for_is_neither_skipped_nor_lost(store, out, change, cause):
+    run_batch("quantize", store, out, scale=4)
+    change(store, out)
+    before = contents(out)
+    for _ in range(2):
+        report = run_batch("quantize", store, out, scale=4)
+        assert counts(report) == (0, 2, 1)
+        assert cause in report.failures[0].error
+    assert contents(out) == before
+    assert counts(run_batch("quantize", store, out, scale=4, force=True)) == (1, 2, 0)
+    run_batch("quantize", store, out.with_name("fresh"), scale=4)
+    assert contents(out) == contents(out.with_name("fresh"))
+
+
+def test_other_options_are_other_work(store, out):
+    run_batch("pack", store, out)
+    report = run_batch("pack", store, out, scale=4)
+    assert ["other options" in failure.error for failure in report.failures] == [True] * 3
+
+
+def test_a_file_that_an_option_names_counts_as_input(store, out, tmp_path):
+    base = weights(tmp_path / "base.safetensors", 7)
+    run_batch("pack", store, out, base=base)
+    assert counts(run_batch("pack", store, out, base=base, force=True)) == (0, 3, 0)
+    weights(base, 8)
+    assert counts(run_batch("pack", store, out, base=base, force=True)) == (3, 0, 0)
+
+
+def test_a_failed_item_claims_no_name(store, out):
+    (store / "late.pt").write_text("still being copied")
+    assert counts(run_batch("pack", store, out)) == (3, 0, 1)
+    shutil.copy(store / "m00.safetensors", store / "late.pt")
+    (out / "late.pt.wsz").write_text("mine")
+    assert counts(run_batch("pack", store, out)) == (0, 3, 1)
+    assert (out / "late.pt.wsz").read_text() == "mine"
+
+
+def test_an_output_that_an_interrupted_run_left_needs_no_force(store, out, monkeypatch):
+    def interrupt(location):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("weightsmith.batch.tasks.output_stamps", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            run_batch("pack", store, out)
+    assert list(contents(out)) == ["big.wsz"]
+    (out / ".big.wsz.0123abcd.partial").write_text("left by a kill")
+    (out / ".other.0123abcd.partial").write_text("of another job")
+    assert counts(run_batch("pack", store, out)) == (3, 0, 0)
+    assert [path.name for path in out.glob(".*.partial")] == [".other.0123abcd.partial"]
+
+
+def test_a_batch_goes_from_bucket_to_bucket(store, out, tmp_path):
+    memory, bucket = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    memory.pipe({f"{bucket}/in/{name}": data for name, data in contents(store).items()})
+    try:
+        assert counts(run_batch("pack", f"{bucket}/in", f"{bucket}/in/packed")) == (3, 0, 0)
+        assert counts(run_batch("pack", f"{bucket}/in", f"{bucket}/in/packed")) == (0, 3, 0)
+        assert memory.exists(f"{bucket}/in/packed/.weightsmith/pack/big.wsz.json")
+        assert counts(run_batch("unpack", f"{bucket}/in/packed", f"{bucket}/back")) == (3, 0, 0)
+        assert {name: memory.cat(f"{bucket}/back/{name}") for name in contents(store)} == contents(store)
+        memory.pipe(f"{bucket}/in/m00.safetensors", (store / "m01.safetensors").read_bytes())
+        assert counts(run_batch("pack", f"{bucket}/in", f"{bucket}/in/packed", force=True)) == (1, 2, 0)
+    finally:
+        memory.rm(bucket, recursive=True)
