@@ -7,7 +7,7 @@ from onnx import numpy_helper
 import weightsmith as ws
 from tests.onnx.building import Builder, run
 from tests.torch.tiny_language_model import save_language_model, save_text
-from weightsmith.core.errors import InputError
+from weightsmith.core.errors import InputError, OutputError
 
 
 def images(count, seed):
@@ -61,7 +61,8 @@ def test_statistics_cut_the_drift_on_other_inputs(home, tmp_path, options):
     ws.prune(home / "model.onnx", tmp_path / "plain.onnx", **options)
     report = ws.prune(home / "model.onnx", tmp_path / "fitted.onnx", calibration=home / "stats", **options)
     assert drift(tmp_path / "fitted.onnx") < drift(tmp_path / "plain.onnx") / 4
-    assert report.corrected_biases and not report.uncalibrated
+    assert report.corrected_biases
+    assert not report.uncalibrated
 
 
 def test_the_report_counts_the_zeros_in_the_file(cli, home, tmp_path):
@@ -94,6 +95,11 @@ def test_statistics_of_other_weights_are_refused(home, tmp_path, channels):
     other = ws.prune(home / "model.onnx", tmp_path / "other.onnx", sparsity=0.1, include="wide").output
     with pytest.raises(InputError, match="'wide' differs"):
         ws.prune(other, sparsity=0.3, channels=channels, calibration=home / "stats")
+
+
+def test_the_statistics_are_never_replaced(home):
+    with pytest.raises(OutputError):
+        ws.prune(home / "model.onnx", home / "stats", sparsity=0.5, calibration=home / "stats", force=True)
 
 
 @pytest.mark.parametrize("channels", [False, True])

@@ -57,9 +57,11 @@ def test_any_data_gives_the_zeros_asked_for_and_revives_none(zeros, count, scale
     inputs = scale * (random.normal(size=(count, 8)) * (random.random(8) < 0.7) + random.integers(2, size=8))
     layer = layer_of(weight, inputs, has_bias=has_bias)
     (sparse,) = sparsify(layer, zeros)
-    assert np.isfinite(sparse).all() and not sparse[weight == 0].any()
+    assert np.isfinite(sparse).all()
+    assert not sparse[weight == 0].any()
     assert np.count_nonzero(sparse == 0) == max(zeros, np.count_nonzero(weight == 0))
-    assert np.isfinite(costs_of(layer).costs).all() and np.isfinite(layer.refit(np.arange(8) < 3)).all()
+    assert np.isfinite(costs_of(layer).costs).all()
+    assert np.isfinite(layer.refit(np.arange(8) < 3)).all()
 
 
 @pytest.mark.parametrize(("kept", "run", "stride"), [(2, 4, 1), (1, 4, 2), (3, 8, 4)])

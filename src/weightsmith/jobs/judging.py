@@ -106,8 +106,10 @@ def _by_inputs(reference: Contender, trial: Trial) -> Iterator[Judge]:
     require_extra("onnx", "Comparing outputs")
     from weightsmith.onnx.drift import measure_drift
     from weightsmith.onnx.running import Session
+    from weightsmith.onnx.samples import Samples
 
     first = Session(reference.model, threads=trial.threads)
+    Samples(trial.data, first)  # refuses unfit inputs before any long work
 
     def judge(contender: Contender) -> tuple[Run, list[str]]:
         drift = measure_drift(first, Session(contender.model, threads=trial.threads), trial.data)

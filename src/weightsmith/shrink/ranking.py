@@ -26,7 +26,8 @@ class Reading:
         inputs = inputs[np.argsort(channel_of[inputs], kind="stable")]
         channels, starts, counts = np.unique(channel_of[inputs], return_index=True, return_counts=True)
         places = [inputs[starts + place] for place in range(counts.min())]
-        mean = sum(correlation[:, place[:, None], place].mean(axis=0) for place in places) / len(places)
+        blocks = (correlation[:, place[:, None], place].mean(axis=0) for place in places)
+        mean = sum(blocks, np.zeros((len(channels),) * 2, np.float32)) / len(places)
         return Reading(channels, np.add.reduceat(stakes[inputs], starts), mean)
 
 

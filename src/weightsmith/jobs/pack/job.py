@@ -157,11 +157,11 @@ def _check_options(
         raise UsageError(f"The coder must be {' or '.join(_CODERS)}, not {coder!r}.")
     if bits is None and scale is None and budget is None:
         if coder != "rans":
-            raise UsageError("Exp-Golomb codes integers, so it needs --scale or --bits.")
+            raise UsageError("Exp-Golomb codes integers, so it needs --scale, --bits or --budget.")
         if narrows:
             raise UsageError(
-                "--member, --include, --exclude and --also say what to round, so they need --bits or --scale. "
-                "To leave tensors out, use convert."
+                "--member, --include, --exclude and --also say what to round, so they need --bits, --scale "
+                "or --budget. To leave tensors out, use convert."
             )
 
 

@@ -1,6 +1,5 @@
 """Pruning that removes whole channels from an ONNX graph."""
 
-import os
 import time
 
 from weightsmith.core.errors import InputError
@@ -9,9 +8,8 @@ from weightsmith.formats.model import Model
 from weightsmith.formats.statistics import open_statistics
 from weightsmith.jobs.prune.options import Options
 from weightsmith.jobs.prune.report import ChannelGroup, NothingToPruneError, PruneReport
-from weightsmith.jobs.rewriting import output_for
 from weightsmith.sources.source import Source
-from weightsmith.storage.locations import Location
+from weightsmith.storage.locations import Location, label_of
 
 _ACCURACY = (
     "Accuracy falls without further training, often sharply. Measure it with `weightsmith compare --inputs`."
@@ -32,7 +30,7 @@ def prune_channels(source: Source, model: Model, dst: Location | None, options: 
 
     if dst is None and source.entry is None:
         dst = source.beside(f"{source.name}_pruned.onnx")
-    output = output_for(source, dst, "pruned", options.force)
+    output = options.output(source, dst)
     statistics = open_statistics(options.calibration, model) if options.calibration else None
     graph = load_graph(model)
     try:
@@ -49,7 +47,7 @@ def prune_channels(source: Source, model: Model, dst: Location | None, options: 
     output_bytes = save_graph(graph, output)
     return PruneReport(
         source=source.label,
-        output=str(output.path),
+        output=output.location,
         source_bytes=model.file_bytes,
         output_bytes=output_bytes,
         seconds=time.perf_counter() - started,
@@ -66,7 +64,7 @@ def prune_channels(source: Source, model: Model, dst: Location | None, options: 
             )
             for group in removal.groups
         ],
-        calibration=os.fspath(options.calibration) if options.calibration else None,
+        calibration=label_of(options.calibration) if options.calibration else None,
         uncalibrated=removal.uncalibrated,
         corrected_biases=removal.corrected_biases,
         notes=[_ACCURACY if removed else "There was nothing to prune: every group was left whole."],

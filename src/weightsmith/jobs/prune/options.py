@@ -8,7 +8,10 @@ from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Patterns, as_patterns
 from weightsmith.formats.onnx.operators import WEIGHT_OPERATORS
-from weightsmith.storage.locations import Location
+from weightsmith.jobs.rewriting import output_for
+from weightsmith.sources.source import Source
+from weightsmith.storage.locations import Location, place_of
+from weightsmith.storage.outputs import Output
 
 DEFAULT_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SCOPES = ("global", "tensor")
@@ -26,6 +29,12 @@ class Options:
     calibration: Location | None
     force: bool
     threads: int
+
+    def output(self, source: Source, dst: Location | None) -> Output:
+        output = output_for(source, dst, "pruned", self.force)
+        if self.calibration is None:
+            return output
+        return Output(output.path, self.force, (*output.inputs, place_of(self.calibration)))
 
 
 def check_options(

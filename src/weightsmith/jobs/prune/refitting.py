@@ -1,28 +1,23 @@
 """Zeroing with statistics: weights go by their effect on the output, and the rest are refitted."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
-from weightsmith.core.dtypes import Array, as_bytes, is_float
+from weightsmith.core.dtypes import is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.progress import progress
-from weightsmith.core.tensor import Role, StoredTensor, Tensor
+from weightsmith.core.tensor import Role, Tensor
 from weightsmith.formats.model import Model
-from weightsmith.formats.statistics import Statistics, open_statistics
+from weightsmith.formats.statistics import open_statistics
 from weightsmith.jobs.prune.options import Options
 from weightsmith.shrink.refitting import Layer, narrowed
 from weightsmith.shrink.roles import role_of
 from weightsmith.shrink.selection import named_by
 from weightsmith.shrink.sparsifying import Guard, costs_of, largest_of_runs, share_zeros, sparsify
 from weightsmith.shrink.statistics import Layout
-from weightsmith.storage.local import FileBlob
-from weightsmith.storage.outputs import Output
+from weightsmith.storage.spill import Spill
 
 
 @dataclass(frozen=True)
@@ -32,20 +27,11 @@ class Refitted:
     notes: list[str] = field(default_factory=list)
 
 
-@contextmanager
-def refitted(model: Model, chosen: list[str], options: Options) -> Iterator[Refitted]:
-    """The chosen weights that have statistics, pruned. They lie in files for as long as this lasts."""
+def refit(model: Model, chosen: list[str], options: Options) -> Refitted:
+    """Prune the chosen weights that have statistics, if any do. One layer is in memory at a time."""
     if options.calibration is None:
-        yield Refitted()
-        return
+        return Refitted()
     statistics = open_statistics(options.calibration, model)
-    with tempfile.TemporaryDirectory(prefix="weightsmith-") as scratch:
-        yield _refit(model, chosen, statistics, options, Path(scratch))
-
-
-def _refit(
-    model: Model, chosen: list[str], statistics: Statistics, options: Options, scratch: Path
-) -> Refitted:
     checkpoint = model.checkpoint
     sizes = {name: checkpoint[name].size for name in chosen if name in statistics}
     biases = _correctable_biases(model, set(chosen), options)
@@ -70,20 +56,20 @@ def _refit(
                 advance(size)
         zeros = share_zeros(costs, options.sparsity)
 
-    result = Refitted()
+    result, spill = Refitted(), Spill()
     starved = []
     with progress("Refitting", sum(sizes.values())) as advance:
-        for index, (name, size) in enumerate(sizes.items()):
+        for name, size in sizes.items():
             layer = load(name)
             layout = layer.statistics.layout
             if options.pattern and not _runs_fit(layout, options.pattern[1]):
                 continue
             sparse = sparsify(layer, zeros[name], _guard(layout, options.pattern))
-            result.weights[name] = _keep(layout.from_matrices(sparse), checkpoint[name], scratch / f"{index}")
+            result.weights[name] = spill.keep(narrowed(layout.from_matrices(sparse), checkpoint[name].dtype))
             if layer.has_bias and (shift := layer.bias_shift(sparse)).any():
                 bias = checkpoint[biases[name]]
-                moved = bias.numpy().astype(np.float64).reshape(-1) + shift
-                result.biases[biases[name]] = _keep(moved, bias, scratch / f"{index}.bias")
+                moved = bias.numpy().astype(np.float64) + shift
+                result.biases[biases[name]] = spill.keep(narrowed(moved, bias.dtype))
             starved += [name] if layer.statistics.count < layout.inputs else []
             advance(size)
     if starved:
@@ -131,8 +117,3 @@ def _find_biases(model: Model) -> dict[str, str]:
         if name.endswith("weight") and role_of(name, tensor) is Role.WEIGHT
         if (bias := f"{name.removesuffix('weight')}bias") in checkpoint and checkpoint[bias].ndim == 1
     }
-
-
-def _keep(values: Array, like: Tensor, path: Path) -> Tensor:
-    Output(path).write_file([as_bytes(narrowed(values, like.dtype))])
-    return StoredTensor(FileBlob(path), 0, like.dtype, like.shape)

@@ -1,6 +1,5 @@
 """Pruning that keeps every shape: the chosen weights are measured, then rewritten with zeros."""
 
-import os
 import time
 from collections.abc import Iterator, Mapping
 
@@ -14,31 +13,30 @@ from weightsmith.core.units import plural
 from weightsmith.formats.model import Model
 from weightsmith.jobs.prune.choosing import choose
 from weightsmith.jobs.prune.options import Options
-from weightsmith.jobs.prune.refitting import refitted
+from weightsmith.jobs.prune.refitting import refit
 from weightsmith.jobs.prune.report import LeftTensor, PrunedTensor, PruneReport
-from weightsmith.jobs.rewriting import output_for, write_changed
+from weightsmith.jobs.rewriting import write_changed
 from weightsmith.shrink.error import Error, array_error
 from weightsmith.shrink.pruning import keep_largest, threshold_for, zero_below
 from weightsmith.shrink.roles import input_axes
 from weightsmith.sources.source import Source
-from weightsmith.storage.locations import Location
+from weightsmith.storage.locations import Location, label_of
 
 
 def zero_weights(source: Source, model: Model, dst: Location | None, options: Options) -> PruneReport:
     started = time.perf_counter()
-    output = output_for(source, dst, "pruned", options.force)
+    output = options.output(source, dst)
     selection = choose(model, options)
-    with refitted(model, selection.chosen, options) as fitted:
-        plain = [name for name in selection.chosen if name not in fitted.weights]
-        changes, thresholds = _by_magnitude(model, plain, options)
-        changes |= fitted.weights
-        rows = _measure(model, changes, thresholds, options.threads)
-        changed = {row.name: changes[row.name] for row in rows if row.zeroed}
-        output_bytes = write_changed(source, model, changed | fitted.biases, output)
-    uncalibrated = plain if options.calibration else []
+    fitted = refit(model, selection.chosen, options)
+    plain = [name for name in selection.chosen if name not in fitted.weights]
+    changes, thresholds = _by_magnitude(model, plain, options)
+    changes |= fitted.weights
+    rows = _measure(model, changes, thresholds, options.threads)
+    changed = {row.name: changes[row.name] for row in rows if row.zeroed}
+    output_bytes = write_changed(source, model, changed | fitted.biases, output)
     return PruneReport(
         source=source.label,
-        output=str(output.path),
+        output=output.location,
         source_bytes=sum(source.tree.blob(path).size for path in source.paths()),
         output_bytes=output_bytes,
         seconds=time.perf_counter() - started,
@@ -50,8 +48,8 @@ def zero_weights(source: Source, model: Model, dst: Location | None, options: Op
         weights_removed=sum(row.zeroed for row in rows),
         tensors=sorted(rows, key=lambda row: -row.relative_rms),
         left=[LeftTensor(name=name, reason=reason) for name, reason in selection.left.items()],
-        calibration=os.fspath(options.calibration) if options.calibration else None,
-        uncalibrated=uncalibrated,
+        calibration=label_of(options.calibration) if options.calibration else None,
+        uncalibrated=plain if options.calibration else [],
         corrected_biases=list(fitted.biases),
         notes=[*model.notes, *fitted.notes, *_notes(model, selection.left)],
     )

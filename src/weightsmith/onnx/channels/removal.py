@@ -101,7 +101,7 @@ def _describe(group: Group, coupling: Coupling, grouping: Grouping, kept: Array)
     made = [coupling.channels.get(cut.node.output[0], cut).ids for cut in makers]
     # A depthwise layer after a Concat makes the channels of several groups.
     widest = max((ids[np.isin(grouping.unit_of[ids], units)] for ids in made), key=len)
-    unchanged = "the share rounds to no channels at a width that runs fast" if kept[units].all() else None
+    unchanged = "its share rounds to no channels at a width that runs fast" if kept[units].all() else None
     return ChannelGroup(
         layers=list(dict.fromkeys(name_of(cut.node) for cut in group.cuts if cut.role is not Role.FOLLOWS)),
         width_before=len(widest),
