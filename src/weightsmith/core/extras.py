@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from weightsmith.core.errors import MissingExtraError
 
 _MODULES = {
+    "html": ("plotly",),
     "onnx": ("onnx", "onnx_ir", "onnxruntime"),
     "torch": ("torch",),
 }
