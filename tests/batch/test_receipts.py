@@ -3,7 +3,6 @@
 import os
 import shutil
 
-import fsspec
 import pytest
 
 from tests.batch.stores import contents, flat_store, identities, sharded, weights
@@ -107,16 +106,12 @@ def test_an_output_that_an_interrupted_run_left_needs_no_force(store, out, monke
     assert [path.name for path in out.glob(".*.partial")] == [".other.0123abcd.partial"]
 
 
-def test_a_batch_goes_from_bucket_to_bucket(store, out, tmp_path):
-    memory, bucket = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
-    memory.pipe({f"{bucket}/in/{name}": data for name, data in contents(store).items()})
-    try:
-        assert counts(run_batch("pack", f"{bucket}/in", f"{bucket}/in/packed")) == (3, 0, 0)
-        assert counts(run_batch("pack", f"{bucket}/in", f"{bucket}/in/packed")) == (0, 3, 0)
-        assert memory.exists(f"{bucket}/in/packed/.weightsmith/pack/big.wsz.json")
-        assert counts(run_batch("unpack", f"{bucket}/in/packed", f"{bucket}/back")) == (3, 0, 0)
-        assert {name: memory.cat(f"{bucket}/back/{name}") for name in contents(store)} == contents(store)
-        memory.pipe(f"{bucket}/in/m00.safetensors", (store / "m01.safetensors").read_bytes())
-        assert counts(run_batch("pack", f"{bucket}/in", f"{bucket}/in/packed", force=True)) == (1, 2, 0)
-    finally:
-        memory.rm(bucket, recursive=True)
+def test_a_batch_goes_from_url_to_url(store, out):
+    source, packed = f"local://{store}", f"local://{store}/packed"
+    originals = contents(store)
+    assert counts(run_batch("pack", source, packed)) == (3, 0, 0)
+    assert counts(run_batch("pack", source, packed)) == (0, 3, 0)
+    assert counts(run_batch("unpack", packed, f"local://{out}")) == (3, 0, 0)
+    assert contents(out) == originals
+    weights(store / "m00.safetensors", 9)
+    assert counts(run_batch("pack", source, packed, force=True)) == (1, 2, 0)

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from itertools import islice
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from weightsmith.batch.planning import anchored
 from weightsmith.batch.tasks import Outcome, Task, perform
@@ -13,8 +14,7 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
 from weightsmith.storage.urls import redact
 
-if TYPE_CHECKING:
-    from distributed import Client
+Client: TypeAlias = Any  # Dask is an extra, and its client has no annotations
 
 _CONNECT_SECONDS = 3
 _FIRST_WORKER_SECONDS = 10
@@ -23,13 +23,11 @@ _MOST_SUBMITTED = 10_000  # keeps the scheduler's memory flat, and any cluster b
 
 
 @contextmanager
-def connected(address: str) -> Iterator["Client"]:
+def connected(address: str) -> Iterator[Client]:
     """A client of a scheduler that has a worker."""
     require_extra("cluster", "--cluster", "distributed")
-    from distributed import Client
-
     try:
-        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client = import_module("distributed").Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, RuntimeError, TypeError) as error:
         raise InputError(
             f"The cluster at {redact(address)} cannot be reached: {redact(str(error)).rstrip('.')}. "
@@ -41,7 +39,7 @@ def connected(address: str) -> Iterator["Client"]:
         yield client
 
 
-def on_cluster(tasks: Sequence[Task], client: "Client") -> Iterator[tuple[int, Outcome]]:
+def on_cluster(tasks: Sequence[Task], client: Client) -> Iterator[tuple[int, Outcome]]:
     """Each task's index and outcome, as they finish.
 
     Dask gives a lost worker's task to another, which finds the receipt's claim and starts the output afresh.
@@ -78,7 +76,7 @@ def _outcome(future: Any, task: Task) -> Outcome:
     return outcome
 
 
-def _has_worker(client: "Client", seconds: float) -> bool:
+def _has_worker(client: Client, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while client.status == "running" and time.monotonic() < deadline:
         try:

@@ -64,8 +64,8 @@ class Mirror:
         sources = {address_of(item.location): item for item, _ in planned}
         for item, name in planned:
             for folder in folders_above(name.rstrip("/")):
-                if other := owners.get(_folded(folder)):
-                    raise self._collision(other, item, folder)
+                if outer := owners.get(_folded(folder)):
+                    raise self._collision(outer, item, folder)
             address = self._prefix + name.rstrip("/")
             for place in (*folders_above(address), address):
                 if source := sources.get(place):
@@ -89,10 +89,10 @@ class Mirror:
         for folder in ours.keys() | folders:
             with suppress(OSError):  # the job says so if it cannot write there
                 for path in folder.iterdir():
-                    if (match := _UNFINISHED.fullmatch(path.name)) and (
-                        folder in folders or match[1] in ours[folder]
-                    ):
-                        shutil.rmtree(path) if path.is_dir() else path.unlink()
+                    match = _UNFINISHED.fullmatch(path.name)
+                    if match and (folder in folders or match[1] in ours[folder]):
+                        remove = shutil.rmtree if path.is_dir() else os.unlink
+                        remove(path)
 
     def _list_receipts(self) -> set[str]:
         location = inside(self.folder, f"{RECEIPTS}/{self._verb}")

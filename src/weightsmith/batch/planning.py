@@ -120,13 +120,11 @@ def _original(archive: Item, against: str) -> str:
 
 def _recorded(options: Options) -> dict[str, Any]:
     """As a receipt holds them: JSON, with a file given by its stamps and without credentials."""
-    files = {
-        key: {address_of(value): input_stamps(value)}
-        for key, value in options.items()
-        if _names_file(key, value)
-    }
-    recorded: dict[str, Any] = json.loads(json.dumps({**options, **files}, default=str))
-    return recorded
+    recorded = {key: redact(value) if isinstance(value, str) else value for key, value in options.items()}
+    for key, value in options.items():
+        if _names_file(key, value):
+            recorded[key] = {address_of(value): input_stamps(value)}
+    return dict(json.loads(json.dumps(recorded, default=str)))
 
 
 def _names_file(key: str, value: Any) -> bool:

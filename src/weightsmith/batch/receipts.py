@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from weightsmith.core.errors import InputError
@@ -26,7 +26,7 @@ class Receipt:
     source: str
     inputs: Stamps
     options: dict[str, Any]
-    outputs: Stamps = field(default_factory=dict)
+    outputs: Stamps
     passed: bool | None = None
 
     def same_work(self, other: "Receipt") -> bool:
@@ -39,13 +39,13 @@ def receipt_location(out_dir: str, verb: str, name: str) -> str:
 
 def read_receipt(location: str) -> Receipt | None:
     """None if there is none. A damaged one proves nothing, and so counts as none."""
+    if not exists(location):
+        return None
     try:
-        match read_json(location) if exists(location) else None:
-            case {"inputs": dict(), "outputs": dict()} as fields:
-                return Receipt(**fields)
+        receipt = Receipt(**read_json(location))
     except (ValueError, TypeError, RecursionError):
-        pass
-    return None
+        return None
+    return receipt if isinstance(receipt.outputs, dict) else None
 
 
 def write_receipt(location: str, receipt: Receipt | None) -> None:

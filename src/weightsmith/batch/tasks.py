@@ -85,7 +85,10 @@ def _without_receipt(task: Task) -> BatchItem:
 
 def _with_receipt(task: Task, output: str, location: str) -> BatchItem:
     claim = Receipt(
-        source=address_of(task.source), inputs=input_stamps(task.source), options=task.recorded_options
+        source=address_of(task.source),
+        inputs=input_stamps(task.source),
+        options=task.recorded_options,
+        outputs={},
     )
     earlier = read_receipt(location)
     present = output_stamps(output) if exists(output) else {}

@@ -68,10 +68,12 @@ def command(
 
 def _check_page(page: str, arguments: dict[str, Any]) -> None:
     """Refuse now what would be refused after hours of work."""
+    from weightsmith.render.html import check_page_support
     from weightsmith.sources.expansion import address_of
     from weightsmith.storage.locations import exists, is_remote
     from weightsmith.storage.outputs import output_at
 
+    check_page_support()
     outputs = filter(None, map(arguments.get, ("dst", "out_dir", "csv")))
     if address_of(page) in map(address_of, outputs):
         raise OutputError(f"{page} is named both for the page and for another output. Choose two names.")

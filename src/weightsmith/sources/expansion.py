@@ -188,7 +188,8 @@ class _Walk:
                     f"{redact(location)} is not a list of weight files, and was passed over."
                 )
         taken = {*models, *parts, *tables}
-        if self._unit is Unit.FOLDER and (left := [p for p in paths if p not in taken and not home[p]]):
+        left = [path for path in paths if path not in taken and not home[path]]
+        if left and self._unit in (Unit.MODEL, Unit.FOLDER):
             self.found.notes.append(
                 f"Left out of {redact(folder)}: {plural(len(left), 'file')} that no model owns, "
                 f"such as {left[0]}."
