@@ -79,7 +79,7 @@ def test_a_newer_version_says_to_upgrade(archive, cli):
 
 def test_a_newer_codec_says_to_upgrade(archive):
     edit_index(archive, lambda index: index["files"][1]["tensors"][0].update(codec="lattice"))
-    with pytest.raises(ws.WeightsmithError, match="lattice.*Upgrade"):
+    with pytest.raises(ws.WeightsmithError, match=r"lattice.*Upgrade"):
         ws.verify(archive)
 
 
@@ -119,7 +119,7 @@ def test_claims_that_the_archive_cannot_bear_out_are_refused_on_opening(archive,
 
 def test_a_wrong_file_hash_is_caught(archive):
     edit_index(archive, lambda index: index["files"][0].update(hash="0" * 32))
-    with pytest.raises(ws.WeightsmithError, match="config.json.*hash"):
+    with pytest.raises(ws.WeightsmithError, match=r"config.json.*hash"):
         ws.verify(archive)
 
 

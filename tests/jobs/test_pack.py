@@ -159,7 +159,7 @@ def test_nothing_is_replaced_without_force_and_an_input_never_is(tmp_path, cli):
 
 def test_a_damaged_weight_file_in_a_folder_is_an_error(folder):
     (folder / "extra.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
-    with pytest.raises(ws.WeightsmithError, match="extra.safetensors is a Git LFS pointer"):
+    with pytest.raises(ws.WeightsmithError, match=r"extra.safetensors is a Git LFS pointer"):
         ws.pack(folder)
 
 
@@ -190,7 +190,8 @@ def test_an_interruption_leaves_the_old_file_whole(tmp_path, interruption):
     (tmp_path / "out").write_text("precious")
     before = contents(tmp_path)
     # The signal comes once the blocks are written, and before the index is.
-    hook = f"import os, weightsmith.archive.container as c; c.footer = lambda *a: os.kill(os.getpid(), {interruption:d})"
+    hook = "import os; from weightsmith.archive import container"
+    hook += f"; container.footer = lambda *_: os.kill(os.getpid(), {interruption:d})"
     done = subprocess.run(
         [sys.executable, "-c", f"{hook}; {COMMAND[-1]}", "pack", source, "-o", tmp_path / "out", "--force"],
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),

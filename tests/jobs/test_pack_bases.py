@@ -83,14 +83,14 @@ def test_a_partial_read_notices_a_wrong_base_from_the_tensor_alone(pair):
     checkpoint = ws.open(archive)
     name = "layers.0.fc.weight"
     assert np.array_equal(checkpoint[name].numpy(), ws.load(later)[name])
-    with pytest.raises(ws.WeightsmithError, match="is not the base.*embed.weight"):
+    with pytest.raises(ws.WeightsmithError, match=r"is not the base.*embed.weight"):
         checkpoint["embed.weight"].numpy()
 
 
 def test_a_missing_base_is_named_and_can_be_given(pair, tmp_path):
     base, later, archive = pair
     moved = base.rename(tmp_path / "elsewhere.safetensors")
-    with pytest.raises(ws.WeightsmithError, match="base.safetensors, which is missing"):
+    with pytest.raises(ws.WeightsmithError, match=r"base.safetensors, which is missing"):
         ws.verify(archive)
     assert ws.verify(archive, base=moved, against=later).passed
     assert ws.load(archive, base=moved).keys() == weights().keys()
@@ -123,7 +123,7 @@ def test_chains_are_followed_to_their_depth_and_then_start_again(tmp_path, base_
     report = ws.unpack(tmp_path / f"step{MAX_DEPTH}.wsz", tmp_path / "out")
     assert (len(report.bases), contents(tmp_path / "out")) == (MAX_DEPTH, originals[MAX_DEPTH])
     (tmp_path / "step4.wsz").unlink()
-    with pytest.raises(ws.WeightsmithError, match="step5.wsz was packed against .*step4"):
+    with pytest.raises(ws.WeightsmithError, match=r"step5.wsz was packed against .*step4"):
         ws.verify(tmp_path / "step9.wsz")
 
 
@@ -135,7 +135,7 @@ def test_a_base_that_depends_on_the_source_is_refused(pair):
 
 
 def test_a_base_is_never_replaced(pair, tmp_path):
-    base, later, archive = pair
+    base, _, archive = pair
     third = saved(weights(), tmp_path / "third")
     for job in (
         lambda: ws.pack(third, base, base=archive, force=True),

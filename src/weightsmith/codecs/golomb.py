@@ -9,8 +9,6 @@ from weightsmith.codecs import _native
 from weightsmith.core.dtypes import Array, as_bytes
 from weightsmith.core.errors import InputError, UsageError
 
-__all__ = ["bit_length", "decode", "encode"]
-
 # "h264" codes 0, 1, -1, 2, -2 as 0, 1, 2, 3, 4. "sign-bit" codes the size and then a sign bit, for zero too.
 Signed: TypeAlias = Literal["h264", "sign-bit"] | None
 

@@ -4,13 +4,15 @@ A step is in proportion to the RMS of the weights that feed one output, so that 
 relative noise. It is then made finer for a small tensor, where bits are cheap: if every layer's output
 mattered equally, the best step would grow with the square root of the layer's size. That holds for
 convolutions, whose first layers are both small and fragile. Among a transformer's matrices the large ones
-matter more, so there only the very small get finer steps. docs/lossy.md has the measurements.
+matter more, so there only the very small, and attention's values, get finer steps.
+docs/lossy.md has the measurements.
 """
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -23,9 +25,18 @@ from weightsmith.core.parallel import ordered_map
 from weightsmith.core.progress import progress
 from weightsmith.core.tensor import Tensor
 
-Key = TypeVar("Key")
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Key = TypeVar("Key", bound=Named)
 
 _SMALL_MATRIX = 1 / 8  # of the typical layer's size
+# Noise in attention's values goes straight to the output, where that in queries and keys meets a softmax.
+_VALUES = re.compile(r"(^|[./])(v|v_proj|v_lin|to_v|wv|attn_v|project_v|value)[./](weight|kernel)")
+_VALUES_STEP = 0.6
 _TALL = 8  # rows for each column
 _QUIET = 0.5  # of the median column's spread
 _FEWEST_FOR_A_SCALE = 8  # values; a scale for fewer costs more than it saves
@@ -61,6 +72,7 @@ def choose_steps(tensors: Mapping[Key, Tensor], threads: int | None) -> dict[Key
                 relative = math.sqrt(tensor.size / typical)
             else:
                 relative = math.sqrt(min(1, tensor.size / (_SMALL_MATRIX * typical)))
+                relative *= _VALUES_STEP if _VALUES.search(key.name) else 1
             steps[key] = Steps(tensor, replace(grid, step=grid.step * relative), relative)
             advance(tensor.size)
     return steps

@@ -20,7 +20,7 @@ from weightsmith.shrink.steps import Steps, choose_steps
 FINEST, COARSEST = -26.0, 16.0
 
 _TOLERANCE = 0.01
-_AIM = 1 - 0.4 * _TOLERANCE
+_AIM = 0.998  # of the limit; estimates are usually good to a part in a thousand
 _NEAR = 0.1  # from an estimate this close, one more step lands within the tolerance
 _MOST_ESTIMATES, _MOST_WRITES = 12, 8
 
@@ -54,7 +54,7 @@ def data_free(weights: Weights, threads: int) -> Rounding:
 
 
 def pack_to_size(packer: Packer, weights: Weights, bits: float, rounding: Callable[[], Rounding]) -> Attempt:
-    """The archive of at most `bits` a value: lossless if that fits, else within 1% of the limit if possible."""
+    """The archive of at most `bits` a value: lossless if that fits, else within 1% of that if possible."""
     limit = bits * weights.values / 8
     exact = packer.estimate(weights.exact)
 
@@ -71,7 +71,7 @@ def pack_to_size(packer: Packer, weights: Weights, bits: float, rounding: Callab
     chosen = rounding()
     slope = -sum(tensor.size for tensor in weights.chosen.values()) / 8
     level, slope = _estimate_level(packer, chosen, Search(_AIM * limit - exact, slope, FINEST, COARSEST))
-    search = Search(_AIM * limit, slope, FINEST, COARSEST)
+    search = Search((1 - _TOLERANCE / 2) * limit, slope, FINEST, COARSEST)
     for _ in range(_MOST_WRITES):
         attempt = packer.write(
             chosen.changes(level),
@@ -91,7 +91,7 @@ def pack_to_size(packer: Packer, weights: Weights, bits: float, rounding: Callab
 
 
 def _may_fit_losslessly(packer: Packer, weights: Weights, room: float) -> bool:
-    """An estimate counts a repeated tensor each time, so the margin is generous where shapes suggest a tie."""
+    """An estimate counts a repeated tensor each time, so the margin widens where shapes suggest a tie."""
     largest = sorted((tensor.size for tensor in weights.chosen.values()), reverse=True)
     repeated = largest[1] / sum(largest) if largest[1:2] == largest[:1] else 0
     return packer.estimate(weights.chosen) * (0.97 - repeated) <= room
@@ -119,6 +119,6 @@ def _too_small(packer: Packer, weights: Weights, bits: float, smallest: Packed) 
         else "it has no weight to round"
     )
     return InputError(
-        f"{packer.source.label} cannot be packed in {bits:g} bits a value. The smallest size is {least:g} bits, "
-        f"as {cause}. Ask for more, or name more tensors to round with --also."
+        f"{packer.source.label} cannot be packed in {bits:g} bits a value. The smallest size is {least:g} "
+        f"bits, as {cause}. Ask for more, or name more tensors to round with --also."
     )

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*pp native/*/*pp)
+
+.PHONY: demo test lint fuzz check-install
+
+demo: $(VENV)/.installed
+	mkdir -p build/demo
+	$(BIN)/weightsmith pack hf://$(MODEL) -o build/demo/model.wsz --force
+	$(BIN)/weightsmith verify build/demo/model.wsz --against hf://$(MODEL)
+	$(BIN)/weightsmith unpack build/demo/model.wsz -o build/demo/model --force
+
+test: $(VENV)/.developing
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+fuzz: $(VENV)/.developing
+	fuzz/run $(FUZZ)
+
+# The main job, from a wheel, outside the checkout and with no extras.
+check-install: $(VENV)/.installed
+	.ci/check-install
+
+$(VENV)/.made:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q "pip>=25.1"
+	touch $@
+
+$(VENV)/.installed: $(NATIVE) | $(VENV)/.made
+	$(BIN)/pip install -q -e .
+	touch $@
+
+# The group comes first: it pins torch, where the extra alone would take the newest.
+$(VENV)/.developing: $(NATIVE) | $(VENV)/.made
+	$(BIN)/pip install -q --group dev
+	$(BIN)/pip install -q -e ".[all]"
+	touch $@ $(VENV)/.installed

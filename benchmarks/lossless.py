@@ -1,0 +1,164 @@
+"""Lossless size and speed, beside ZipNN, OpenZL, pcodec and zstd.
+
+    python benchmarks/lossless.py size hf://openai/whisper-tiny/model.safetensors ...
+    python benchmarks/lossless.py speed hf://timm/resnet50.a1_in1k/model.safetensors ...
+
+Sizes are shares of the tensor bytes. Ours is the whole archive, and a peer's is its coded tensors alone, as one
+buffer or tensor by tensor, whichever is smaller. Speeds are the best of several runs, in memory.
+"""
+
+import argparse
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import openzl.ext as zl
+import zstandard
+from measuring import print_table
+from pcodec import ChunkConfig, standalone
+from zipnn import ZipNN
+
+import weightsmith as ws
+from weightsmith.codecs import _native
+
+FLOATS = ("bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class Codec:
+    encode: Callable
+    decode: Callable
+    prepare: Callable = lambda array: array  # not timed
+
+
+def raw(array):
+    return array.reshape(-1).view(np.uint8)
+
+
+def ours(threads=1):
+    return Codec(
+        lambda array: ws.encode(array, threads=threads), lambda data: ws.decode(data, threads=threads)
+    )
+
+
+def zipnn(dtype):
+    coder = ZipNN(bytearray_dtype=dtype, threads=1)
+    return Codec(
+        coder.compress, coder.decompress, lambda array: bytearray(raw(array))
+    )  # it changes its input
+
+
+def openzl(dtype, entropy_coder):
+    """Its float-splitting node, storing sign and mantissa and coding the exponent."""
+    nodes = (zl.nodes.BFloat16Deconstruct, zl.nodes.Float16Deconstruct, zl.nodes.Float32Deconstruct)
+    compressor = zl.Compressor()
+    graph = nodes[FLOATS.index(dtype)]()(compressor, zl.graphs.Store(), entropy_coder())
+    compressor.select_starting_graph(graph)
+    compressor.set_parameter(zl.CParam.FormatVersion, zl.MAX_FORMAT_VERSION)
+    compressor.set_parameter(zl.CParam.PermissiveCompression, 1)
+    encoder, decoder = zl.CCtx(), zl.DCtx()
+
+    def encode(words):
+        encoder.ref_compressor(compressor)
+        return encoder.compress([zl.Input(zl.Type.Numeric, words)])
+
+    return Codec(encode, decoder.decompress, lambda array: array.reshape(-1).view(f"u{array.itemsize}"))
+
+
+def peers(dtype):
+    return {
+        "ZipNN": zipnn(dtype),
+        "OpenZL Huffman": openzl(dtype, zl.graphs.Huffman),
+        "OpenZL FSE": openzl(dtype, zl.graphs.Fse),
+        "pcodec": Codec(
+            lambda floats: standalone.simple_compress(floats, ChunkConfig()),
+            standalone.simple_decompress,
+            lambda array: array.reshape(-1).view(f"f{array.itemsize}"),  # it has no bfloat16
+        ),
+        "zstd -3": Codec(zstandard.compress, zstandard.decompress, raw),
+    }
+
+
+def load(source):
+    """The tensors of the commonest float type, that type's name, and the other tensors."""
+    arrays = list(ws.load(source).values())
+    sizes = Counter()
+    for array in arrays:
+        sizes[array.dtype.name] += array.nbytes
+    dtype = max(FLOATS, key=sizes.__getitem__)
+    return [a for a in arrays if a.dtype.name == dtype], dtype, [a for a in arrays if a.dtype.name != dtype]
+
+
+def joined(arrays):
+    return [np.concatenate([array.reshape(-1) for array in arrays])]
+
+
+def short(source):
+    return source.removeprefix("hf://").removesuffix("/model.safetensors")
+
+
+def report_sizes(sources, base):
+    rows = []
+    for source in sources:
+        arrays, dtype, others = load(source)
+        total = sum(array.nbytes for array in arrays + others)
+        with tempfile.TemporaryDirectory() as folder:
+            report = ws.pack(source, Path(folder, "a.wsz"), base=base)
+            assert ws.verify(report.output, against=source).passed
+        sizes = {"Weightsmith": report.output_bytes}
+        rest = len(zstandard.compress(b"".join(array.tobytes() for array in others)))
+        for name, codec in peers(dtype).items():
+            ways = (arrays, joined(arrays))
+            sizes[name] = rest + min(sum(len(codec.encode(codec.prepare(a))) for a in way) for way in ways)
+        rows.append([short(source), *(f"{100 * size / total:.2f}" for size in sizes.values())])
+    print_table(["model", *sizes], rows)
+
+
+def timed(function, items):
+    """The seconds that it takes, with each result dropped before the next is made, as when streaming."""
+    start = time.perf_counter()
+    for item in items:
+        function(item)
+    return time.perf_counter() - start
+
+
+def report_speeds(source, repeats):
+    arrays, dtype, _ = load(source)
+    total = sum(array.nbytes for array in arrays)
+    fastest, *slower = reversed(_native.usable_kernels())
+    contenders = [("Weightsmith", ours(), fastest), ("Weightsmith, 2 threads", ours(2), fastest)]
+    contenders += [(f"Weightsmith, {path}", ours(), path) for path in slower]
+    contenders += [(name, codec, fastest) for name, codec in peers(dtype).items()]
+    rows = {name: [name] for name, _, _ in contenders}
+    for way in (joined(arrays), arrays):
+        for name, codec, path in contenders:
+            _native.choose_kernels(path)
+            coded = [codec.encode(codec.prepare(array)) for array in way]
+            runs = range(1 if name == "pcodec" else repeats)
+            encoding = min(timed(codec.encode, [codec.prepare(array) for array in way]) for _ in runs)
+            decoding = min(timed(codec.decode, coded) for _ in runs)
+            rows[name] += [f"{total / seconds / 1e9:.2f}" for seconds in (encoding, decoding)]
+    print(f"{short(source)}, {dtype}, GB/s:\n")
+    print_table(["codec", "one buffer: encode", "decode", "by tensor: encode", "decode"], rows.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("measure", choices=["size", "speed"])
+    parser.add_argument("sources", nargs="+", help="weight files")
+    parser.add_argument("--base", help="for sizes: an earlier model that ours is packed against")
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    if args.measure == "size":
+        report_sizes(args.sources, args.base)
+    else:
+        for source in args.sources:
+            report_speeds(source, args.repeats)
+
+
+if __name__ == "__main__":
+    main()
