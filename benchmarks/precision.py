@@ -2,8 +2,8 @@
 
     python benchmarks/precision.py MODEL.onnx int8 CALIBRATION.npz TEST.npz --work FOLDER
 
-Each model is made once and kept in the work folder: delete it to make it again. Drift is worked out here, from
-the first output, and not by Weightsmith. Speed is for one sample on one thread.
+Each model is made once and kept in the work folder: delete it to make it again. Drift is worked out here,
+from the first output, and not by Weightsmith. Speed is for one sample on one thread.
 """
 
 import argparse

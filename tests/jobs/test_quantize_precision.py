@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 import weightsmith
 from tests.onnx.building import Builder, linear
 from tests.onnx.precision.models import correlated, error, finished, lower, normal, perceptron
+from weightsmith.core.errors import InputError, OutputError, UsageError
 from weightsmith.onnx.precision import lowering
 
 
@@ -33,8 +34,11 @@ def test_the_report_gives_size_speed_and_drift_on_held_out_samples(cli, files):
 def test_without_inputs_only_weights_change_and_the_report_says_what_data_gains(tmp_path):
     report, lowered = lower(tmp_path, perceptron(), "int8")
     operators = {node.op_type for node in lowered.graph.node}
-    assert "DequantizeLinear" in operators and "QuantizeLinear" not in operators
-    assert not report.outputs and report.output_run_seconds and "--inputs" in report.notes[0]
+    assert "DequantizeLinear" in operators
+    assert "QuantizeLinear" not in operators
+    assert not report.outputs
+    assert report.output_run_seconds
+    assert "--inputs" in report.notes[0]
     assert error(perceptron(), lowered, x=correlated(8, 64)) < 0.02
 
 
@@ -61,19 +65,20 @@ def test_a_tighter_budget_keeps_more_layers_wide(tmp_path):
 def test_a_budget_out_of_reach_exits_with_3_and_writes_nothing(cli, files, precision):
     model, inputs = files
     outcome = cli("quantize", model, "--precision", precision, "--inputs", inputs, "--budget", "kl=1e-14")
-    assert outcome.status == 3 and "Raise the budget" in outcome.stderr
+    assert outcome.status == 3
+    assert "Raise the budget" in outcome.stderr
     assert sorted(model.parent.iterdir()) == [model, inputs]
 
 
 def test_a_kl_budget_on_an_embedding_points_to_relative_error(tmp_path):
-    with pytest.raises(weightsmith.UsageError, match="error="):
+    with pytest.raises(UsageError, match="error="):
         lower(tmp_path, perceptron(output="embedding"), "int8", "kl=0.1", x=correlated(8, 64))
 
 
 def test_one_sample_calibrates_but_cannot_check_a_budget(tmp_path):
     report, _ = lower(tmp_path, perceptron(), "int8", x=correlated(1, 64))
     assert "none is held out" in report.notes[0]
-    with pytest.raises(weightsmith.InputError, match="more samples"):
+    with pytest.raises(InputError, match="more samples"):
         lower(tmp_path, perceptron(), "int8", "kl=1", x=correlated(1, 64))
 
 
@@ -95,21 +100,22 @@ def test_wrong_usage_exits_with_2(cli, files, flags):
 def test_a_quantised_model_is_refused(cli, tmp_path, precision):
     report, _ = lower(tmp_path, perceptron(), precision)
     outcome = cli("quantize", report.output, "--precision", "int8")
-    assert outcome.status == 1 and "already quantised" in " ".join(outcome.stderr.split())
+    assert outcome.status == 1
+    assert "already quantised" in " ".join(outcome.stderr.split())
 
 
 def test_a_source_that_is_not_onnx_points_to_export(files):
-    with pytest.raises(weightsmith.InputError, match="weightsmith export"):
+    with pytest.raises(InputError, match="weightsmith export"):
         weightsmith.quantize(files[1], precision="int8")
 
 
 def test_an_opset_too_old_to_raise_points_to_export(tmp_path):
-    with pytest.raises(weightsmith.InputError, match=r"opset 6.*Export it again"):
+    with pytest.raises(InputError, match=r"opset 6.*Export it again"):
         lower(tmp_path, perceptron(opset=6), "int8")
 
 
 def test_weights_that_cannot_be_quantised_are_named_with_the_reason(tmp_path):
-    with pytest.raises(weightsmith.InputError, match="'weight', it holds NaN"):
+    with pytest.raises(InputError, match="'weight', it holds NaN"):
         lower(tmp_path, linear(np.full((40, 40), np.nan)), "int8")
     b = Builder({"x": ["n", 64]})
     hidden = b.node("MatMul", "x", normal(b, 64, 64))
@@ -124,6 +130,6 @@ def test_a_result_that_does_not_load_is_not_written(tmp_path):
     model.graph.initializer.append(numpy_helper.from_array(np.int32([1]), "one"))
     model.graph.node.append(helper.make_node("Add", ["logits", "one"], ["mistyped"]))
     model.graph.output[0].name = "mistyped"
-    with pytest.raises(weightsmith.OutputError, match="cannot load"):
+    with pytest.raises(OutputError, match="cannot load"):
         lower(tmp_path, model, "int8")
     assert not (tmp_path / "model_int8.onnx").exists()

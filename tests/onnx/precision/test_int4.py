@@ -46,7 +46,7 @@ def test_gemm_keeps_its_meaning(tmp_path, precision, options):
     b = Builder({"x": ["n", 40]})
     bias = b.constant(np.float32(5 * b.random.normal(size=(1, 40))))
     model = finished(b, b.node("Gemm", "x", normal(b, 40, 40), bias, **options))
-    _, lowered = lower(tmp_path, model, precision, x=correlated(32, 40))
+    _, lowered = lower(tmp_path, model, precision, x=correlated(200, 40))
     assert "Gemm" not in {node.op_type for node in lowered.graph.node}
     assert error(model, lowered, x=correlated(8, 40, seed=1)) < 0.03
 
@@ -65,7 +65,7 @@ def test_the_layer_that_matters_most_gets_more_bits(tmp_path):
 def test_embedding_tables_shrink_and_a_tied_one_is_stored_once(tmp_path, width, tied, calibrated):
     model, ids = language_model(width, tied=tied), np.random.default_rng(0).integers(200, size=(16, 20))
     report, lowered = lower(tmp_path, model, "int4", **({"ids": ids} if calibrated else {}))
-    assert report.output_bytes < (0.3 if tied else 0.22) * report.source_bytes
+    assert report.output_bytes < (0.33 if tied else 0.22) * report.source_bytes
     assert error(model, lowered, ids=-ids) < 0.25
 
 

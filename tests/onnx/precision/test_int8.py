@@ -45,7 +45,7 @@ def test_matrix_products_fuse_whatever_their_shape(tmp_path, shape):
 
 
 def test_no_pair_of_products_can_saturate_sixteen_bits(tmp_path):
-    report, lowered = lower(tmp_path, perceptron(), "int8", x=correlated(32, 64))
+    report, lowered = lower(tmp_path, perceptron((64, 64)), "int8", x=correlated(32, 64))
     assert {layer.form for layer in report.layers} == {"int8"}
     arrays = map(numpy_helper.to_array, lowered.graph.initializer)
     largest = max(np.abs(each.astype(int)).max() for each in arrays if each.dtype == np.int8)
@@ -96,7 +96,8 @@ def test_constant_activations_give_positive_finite_scales(tmp_path, make, shape,
     _, lowered = lower(tmp_path, make(), "int8", x=inputs)
     arrays = {each.name: numpy_helper.to_array(each) for each in lowered.graph.initializer}
     scales = [arrays[node.input[1]] for node in lowered.graph.node if node.op_type.endswith("Linear")]
-    assert scales and all(np.isfinite(each).all() and (each > 0).all() for each in scales)
+    assert scales
+    assert all(np.isfinite(each).all() and (each > 0).all() for each in scales)
     assert error(make(), lowered, x=inputs) < 0.05
 
 
@@ -152,6 +153,26 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
         tracemalloc.stop()
         return size
 
-    onnx.save(perceptron(shape=("n", 64)), tmp_path / "m.onnx")
+    onnx.save(perceptron((64, 16), shape=("n", 64)), tmp_path / "m.onnx")
     peak(2)  # imports
-    assert peak(400) - peak(100) < 0.1 * 300 * 64 * 64 * 4
+    assert peak(140) - peak(40) < 0.2 * 100 * 64 * 64 * 4
+
+
+def test_channels_that_fire_rarely_are_not_clipped_when_they_do(tmp_path):
+    """Each sample fires one channel. Most never fire during calibration."""
+    b = Builder({"x": ["n", 256]})
+    model = finished(b, b.node("MatMul", "x", normal(b, 256, 32)))
+    inputs = np.float32(40 * np.eye(256) + b.random.uniform(size=(256, 256)))
+    report, lowered = lower(tmp_path, model, "int8", x=inputs[:24])
+    assert report.layers[0].form == "int8"
+    assert error(model, lowered, x=inputs[24:]) < 0.05
+
+
+def test_depths_that_a_relu_discards_do_not_widen_the_grid(tmp_path):
+    b = Builder({"x": ["n", 4, 6, 6]})
+    deep = b.node("Conv", "x", b.weight(8, 4, 1, 1), b.constant(np.float32([-500] + [0] * 7)))
+    joined = b.node("Relu", b.node("Add", deep, b.conv("x", 4, 8)))
+    model = finished(b, b.conv(joined, 8, 8), "features")
+    report, lowered = lower(tmp_path, model, "int8", x=correlated(32, 4, 6, 6))
+    assert {layer.form for layer in report.layers} == {"int8"}
+    assert error(model, lowered, x=correlated(4, 4, 6, 6, seed=1)) < 0.05

@@ -59,7 +59,7 @@ def quantize(
 
     Nothing is written if a value overflows.
 
-    With a `precision` of "int8" or "int4" instead, write an ONNX model that runs in it, calibrated on `inputs`.
+    With a `precision` of "int8" or "int4" instead, write an ONNX model that runs in it, fitted to `inputs`.
     A `budget` such as "kl=0.02" keeps as few layers wide as meet it, or else raises CheckError.
     """
     start = time.perf_counter()

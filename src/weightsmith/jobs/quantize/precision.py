@@ -16,8 +16,8 @@ from weightsmith.storage.locations import Location
 _WHAT_DATA_GAINS = {
     "int8": "Without --inputs, only the weights are quantised and drift is not measured. A few dozen real "
     "inputs would let the layers run in integers, correct each rounding error, and find the fragile layers.",
-    "int4": "Without --inputs, each weight is rounded alone and drift is not measured. A few dozen real inputs "
-    "would correct each rounding error and give fragile layers more bits, which often halves the drift.",
+    "int4": "Without --inputs, each weight is rounded alone and drift is not measured. A few dozen real "
+    "inputs would correct each rounding error and give fragile layers more bits.",
 }
 
 
@@ -66,8 +66,9 @@ def quantize_graph(
     model = source.model(member)
     if model.format != "onnx":
         raise InputError(
-            f"--precision changes a graph, and {model.label} is a {model.format} file, which has none. Make an "
-            "ONNX model with `weightsmith export`, or store these weights in less with `weightsmith pack --bits`."
+            f"--precision changes a graph, and {model.label} is a {model.format} file, which has none. "
+            "Make an ONNX model with `weightsmith export`, or store these weights in less with "
+            "`weightsmith pack --bits`."
         )
     require_extra("onnx", "Quantising a graph")
     from weightsmith.onnx.files import save_graph
@@ -83,10 +84,10 @@ def quantize_graph(
     measured = verdict if inputs is not None else None
     if inputs is None:
         notes.append(_WHAT_DATA_GAINS[precision])
-    if verdict and verdict.lowered_seconds > verdict.original_seconds:
+    if verdict and (ratio := verdict.lowered_seconds / verdict.original_seconds) > 1:
         notes.append(
-            f"Warning: the result is slower here, taking {verdict.lowered_seconds / verdict.original_seconds:.2f} "
-            "times as long as the original. Time both on the machine that is to run it."
+            f"Warning: the result is slower here, taking {ratio:.2f} times as long as the original. "
+            "Time both on the machine that is to run it."
         )
     return PrecisionReport(
         source=source.label,

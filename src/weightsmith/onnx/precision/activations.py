@@ -44,12 +44,6 @@ class Peaks:
     places: float  # how many values a channel has in one batch
     rank: int
 
-    @property
-    def reach(self) -> Array:
-        """The largest magnitude of each channel."""
-        reach: Array = np.maximum(self.highs, -self.lows).max(axis=0)
-        return reach
-
     def divided(self, by: Array) -> "Peaks":
         return replace(self, lows=self.lows / by, highs=self.highs / by, power=self.power / by**2)
 
@@ -80,16 +74,28 @@ Site = tuple[str, int]  # a value, and its axis of channels: 1 around convolutio
 
 
 def observe(
-    model: onnx.ModelProto, sites: Iterable[Site], batches: Iterable[Batch], threads: int, label: str
+    model: onnx.ModelProto,
+    sites: Iterable[Site],
+    addends: Mapping[str, str],
+    batches: Iterable[Batch],
+    threads: int,
+    label: str,
 ) -> dict[Site, Peaks]:
-    """The peaks of those sites that held finite float32 values with the same channels throughout."""
+    """The peaks of those sites that held finite float32 values with the same channels throughout.
+
+    In relu(a + b), any `a` below `-b` does the same as `-b`. So for `addends`, such depths do not count:
+    they are often most of the range.
+    """
     watches = {site: _Watch(site[1]) for site in sites}
     fed = {each.name for each in model.graph.input}
     session = Session(exposing(model, {name for name, _ in watches} - fed), threads=threads, label=label)
     for batch in batches:
         values: Mapping[str, Array] = {**batch.feeds, **session.run(batch.feeds)}
         for (name, _), watch in watches.items():
-            watch.add(values[name].astype(np.float32, copy=False))
+            seen = values[name].astype(np.float32, copy=False)
+            if name in addends and (other := values[addends[name]]).shape == seen.shape:
+                seen = np.maximum(seen, np.minimum(-other, 0))
+            watch.add(seen)
     return {site: peaks for site, watch in watches.items() if (peaks := watch.peaks())}
 
 

@@ -1,7 +1,7 @@
 """Evening out the channels of a value, so that one grid suits them all, at the expense of the weights."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -14,6 +14,7 @@ from weightsmith.onnx.precision.layers import Layer, site_of
 from weightsmith.onnx.precision.rounding import UNSATURATED
 
 _STRENGTHS = (0.25, 0.5, 0.75)
+_LEAST_RELATIVE_REACH = 0.5  # a channel that was quiet may not stay so, and is raised only this far
 _WORTHWHILE = 0.8  # of the noise without balancing
 _LEFT_BY_FEEDBACK = 0.3  # roughly, of the output noise that plain rounding of the weights would give
 
@@ -23,26 +24,44 @@ _PASS_SCALES = frozenset(
 )
 
 
-def choose_divisors(readers: Sequence[tuple[Layer, Peaks]]) -> Array | None:
-    """What to divide each channel by, for the least noise in these layers' outputs. None if it gains little."""
-    reach = np.max([peaks.reach for _, peaks in readers], axis=0)
+@dataclass(frozen=True)
+class Balance:
+    """What to divide each channel by, and the peaks to expect afterwards."""
+
+    divisors: Array
+    surprise: Array | float = 1.0  # [batches, channels]: how much higher a peak would be, had it been unseen
+
+    def of(self, peaks: Peaks) -> Peaks:
+        divided = peaks.divided(self.divisors)
+        return replace(divided, lows=divided.lows * self.surprise, highs=divided.highs * self.surprise)
+
+
+def choose_balance(readers: Sequence[tuple[Layer, Peaks]], *, wary: bool = False) -> Balance | None:
+    """The balance that gives the least noise in these layers' outputs, if it gains much.
+
+    In a wide hidden layer, a channel may fire for one input in a thousand. Divisors fit the inputs that were
+    seen, so others would be clipped. With `wary`, each batch is judged by the divisors that the rest give.
+    """
+    reaches = np.max([np.maximum(peaks.highs, -peaks.lows) for _, peaks in readers], axis=0)
+    reach = reaches.max(axis=0)
     if not reach.any():
         return None
-    # A channel that was quiet in this data may not be in other data, so it is raised only so far.
-    relative = np.maximum(reach / np.median(reach[reach > 0]), np.float32(0.5))
-    tries = [relative**strength for strength in (0, *_STRENGTHS)]
+    relative = np.maximum(reaches / np.median(reach[reach > 0]), _LEAST_RELATIVE_REACH)
+    ranked = np.sort(relative, axis=0)
+    lead = np.maximum(relative / ranked[-2], 1) if wary and len(ranked) > 1 else 1.0
+    tries = [Balance(ranked[-1] ** strength, lead**strength) for strength in (0, *_STRENGTHS)]
     noise = np.array([_noise(layer, peaks, tries) for layer, peaks in readers])
     shares = (noise / np.maximum(noise[:, :1], np.finfo(float).tiny)).mean(axis=0)
     return tries[int(shares.argmin())] if shares.min() < _WORTHWHILE * shares[0] else None
 
 
-def _noise(layer: Layer, peaks: Peaks, tries: Sequence[Array]) -> list[float]:
+def _noise(layer: Layer, peaks: Peaks, tries: Sequence[Balance]) -> list[float]:
     groups, outputs = layer.layout.groups, layer.layout.outputs
     magnitudes = np.abs(layer.matrices()).reshape(groups, outputs, -1, layer.taps).max(axis=3)
     importance = layer.importance()
     noise = []
-    for divisors in tries:
-        balanced = peaks.divided(divisors)
+    for balance in tries:
+        divisors, balanced = balance.divisors, balance.of(peaks)
         of_inputs = float(balanced.full_grid().scale) ** 2 * (importance @ divisors**2)
         steps = (magnitudes * divisors.reshape(groups, 1, -1)).max(axis=2).astype(np.float64) / UNSATURATED
         of_weights = np.square(steps).sum(axis=1) @ balanced.power.reshape(groups, -1).sum(axis=1)
@@ -73,8 +92,8 @@ def balance_convolutions(
         widths = {layer.layout.shape[0] for layer in stream.makers}
         if stream.is_closed and sites and len(widths) == 1 and all(site in peaks for site in sites):
             readers = [(layer, peaks[site]) for layer, site in zip(stream.readers, sites, strict=True)]
-            if (chosen := choose_divisors(readers)) is not None:
-                divisors |= dict.fromkeys(stream.values, chosen)
+            if (chosen := choose_balance(readers)) is not None:
+                divisors |= dict.fromkeys(stream.values, chosen.divisors)
     if not divisors:
         return model, dict(peaks)
 

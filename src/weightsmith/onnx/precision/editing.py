@@ -81,7 +81,7 @@ class Draft:
         return output
 
     def keep(self, node: onnx.NodeProto, inputs: Sequence[str] | None = None, output: str = "") -> str:
-        """Append a copy of a node, with other inputs or another first output if given. Returns that output."""
+        """Append a copy of a node, perhaps with other inputs or first output, and return that output."""
         copy = onnx.NodeProto()
         copy.CopyFrom(node)
         if inputs is not None:
@@ -99,7 +99,7 @@ class Draft:
         model.ir_version = max(model.ir_version, _IR_OF_OPSET_13)
         graph = model.graph
         _copy_fields(old, graph, but=("node", "initializer", "input", "value_info"))
-        needed = {each.name for each in old.output}
+        needed = {each.name for each in graph.output}
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(set(exposed) - needed))
         needed.update(each.name for each in graph.output)
         live = []

@@ -31,7 +31,7 @@ class Product:
 
 @dataclass(eq=False)
 class Layer:
-    """One weight. Several products share it in a recurrent stack, and a head may share it with an embedding."""
+    """One weight. A repeated block reads it several times, and a head may share it with an embedding."""
 
     weight: str
     tensor: onnx.TensorProto

@@ -17,7 +17,7 @@ from weightsmith.onnx.precision.balancing import balance_convolutions
 from weightsmith.onnx.precision.feeding import Split, made_up
 from weightsmith.onnx.precision.judging import Harm, Verdict, judge
 from weightsmith.onnx.precision.layers import Layer, find_layers, passed_over, site_of
-from weightsmith.onnx.precision.placement import carried_values
+from weightsmith.onnx.precision.placement import addends, carried_values
 from weightsmith.onnx.precision.plan import Plan
 from weightsmith.onnx.precision.preparing import prepare
 from weightsmith.onnx.precision.probing import Fragility, probe
@@ -29,7 +29,7 @@ from weightsmith.onnx.samples import Samples
 from weightsmith.shrink.budget import Budget
 from weightsmith.storage.locations import Location
 
-_CAUTIONS = (32.0, 4.0, math.inf)  # how much to fear clipping: the first serves until the outputs decide
+_CAUTIONS = (256.0, 32.0, math.inf)  # how much to fear clipping: the first serves until the outputs decide
 _BATCHES_FOR_CAUTION = 12
 
 
@@ -133,8 +133,11 @@ def _calibrate(
     peaks = None
     if precision == "int8":
         sites = {site_of(layer, product) for layer in layers for product in layer.products}
-        sites |= {(name, 1) for name in carried_values(model.graph, layers)}
-        peaks = observe(model, sites, split.calibration("Finding ranges"), threads, label)
+        carried = carried_values(model.graph, layers)
+        sites |= {(name, 1) for name in carried}
+        peaks = observe(
+            model, sites, addends(model.graph, carried), split.calibration("Finding ranges"), threads, label
+        )
         model, peaks = balance_convolutions(model, layers, peaks)
         layers = find_layers(model.graph)
     statistics = gather_statistics(model, split.calibration("Calibrating"), threads=threads, label=label)

@@ -36,6 +36,17 @@ def carried_values(
     return carried
 
 
+def addends(graph: onnx.GraphProto, carried: Iterable[str]) -> dict[str, str]:
+    """Each value that only goes into an Add and then a Relu, with the value that it is added to."""
+    wiring, names = Wiring(graph), set(carried)
+    pairs = {}
+    for name in names:
+        add = wiring.only_reader(name, "Add")
+        if add and names.issuperset(add.input) and wiring.only_reader(add.output[0], "Relu"):
+            [pairs[name]] = set(add.input) - {name}
+    return pairs
+
+
 def activated(name: str, wiring: Wiring) -> str:
     """The value after its Relu or Clip if it has one, since quantising does their work for nothing."""
     clamp = wiring.only_reader(name, "Relu", "Clip")

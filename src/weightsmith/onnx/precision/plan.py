@@ -8,7 +8,7 @@ import onnx
 
 from weightsmith.core.dtypes import Array
 from weightsmith.onnx.precision.activations import Grid, Peaks, Site
-from weightsmith.onnx.precision.balancing import choose_divisors
+from weightsmith.onnx.precision.balancing import choose_balance
 from weightsmith.onnx.precision.editing import Wiring
 from weightsmith.onnx.precision.layers import Layer, Product, site_of
 from weightsmith.onnx.precision.placement import activated, carried_values
@@ -35,6 +35,7 @@ class Plan:
         self._statistics = statistics
         self._wiring = Wiring(model.graph)
         self._codes: dict[tuple[Layer, Form], Codes] = {}
+        self._mean_errors: dict[tuple[Layer, Form], Array] = {}
         self._grids: dict[tuple[Site, float], Grid] = {}
         self.ladders = {layer: self._ladder(layer, peaks is not None) for layer in layers}
         self._readers: dict[Site, list[Layer]] = defaultdict(list)
@@ -42,12 +43,13 @@ class Plan:
             for product in layer.products if Form.INT8 in self.ladders[layer] else ():
                 self._readers[site_of(layer, product)].append(layer)
         carried = self.carried({layer: ladder[0] for layer, ladder in self.ladders.items()})
-        self.divisors = {
-            site: divisors
+        self._balances = {
+            site: balance
             for site, readers in self._readers.items()
             if site[0] not in carried and not any(layer.is_conv or layer.is_shared for layer in readers)
-            if (divisors := choose_divisors([(layer, self.peaks[site]) for layer in readers])) is not None
+            if (balance := choose_balance([(layer, self.peaks[site]) for layer in readers], wary=True))
         }
+        self.divisors = {site: balance.divisors for site, balance in self._balances.items()}
 
     def carried(self, forms: Mapping[Layer, Form]) -> dict[str, str]:
         layers = [layer for layer, form in forms.items() if form is Form.INT8]
@@ -75,8 +77,10 @@ class Plan:
         statistics = self._statistics_of(layer)
         if statistics is None or layer.is_shared or (product.bias is None and not layer.is_conv):
             return product.bias
-        error = self.codes(layer, form).values() - layer.matrices()
-        shift: Array = np.einsum("goi,gi->go", error, statistics.mean).reshape(-1)
+        if (layer, form) not in self._mean_errors:
+            error = self.codes(layer, form).values() - layer.matrices()
+            self._mean_errors[layer, form] = np.einsum("goi,gi->go", error, statistics.mean).reshape(-1)
+        shift = self._mean_errors[layer, form]
         return (-shift if product.bias is None else product.bias - shift).astype(np.float32)
 
     def _statistics_of(self, layer: Layer) -> LayerStatistics | None:
@@ -84,7 +88,7 @@ class Plan:
         return statistics if statistics and layer.products and statistics.layout == layer.layout else None
 
     def _balanced(self, site: Site) -> Peaks:
-        return self.peaks[site].divided(self.divisors[site]) if site in self.divisors else self.peaks[site]
+        return self._balances[site].of(self.peaks[site]) if site in self._balances else self.peaks[site]
 
     def _ladder(self, layer: Layer, with_activations: bool) -> tuple[Form, ...]:
         """The forms that the layer can take, narrowest first."""

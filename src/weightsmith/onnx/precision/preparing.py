@@ -29,7 +29,8 @@ def _refuse_quantised(model: onnx.ModelProto, label: str) -> None:
         if any(mark in node.op_type for mark in _QUANTISED):
             raise InputError(
                 f"{label} is already quantised: {name_of(node)!r} is a {node.op_type}. Rounding twice adds "
-                "the errors up, so start from the float model. To store this one in less, use `weightsmith pack`."
+                "the errors up, so start from the float model. To store this one in less, use "
+                "`weightsmith pack`."
             )
 
 

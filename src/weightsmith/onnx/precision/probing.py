@@ -31,6 +31,7 @@ _TOKENS = 48  # each position is a sample of the noise, so a short sequence tell
 class Fragility:
     harm: float  # as `Harm` measures it, with the layer in its narrowest form
     macs: int  # in one run
+    outputs: int  # the values that it makes in one run
 
 
 def probe(
@@ -45,7 +46,7 @@ def probe(
     tapped = Session(draft.finish(watched), threads=threads, label=original.label)
     silence = dict.fromkeys(ports.values(), np.zeros((), np.float32))
     harms: dict[Layer, list[float]] = {layer: [] for layer in layers}
-    macs: dict[Layer, int] = {}
+    outputs: dict[Layer, int] = {}
     work = 0
     for whole in list(split.calibration("Sampling", _MOST_BATCHES)):
         batch = shortened(whole, original, _TOKENS)
@@ -57,15 +58,16 @@ def probe(
                 injected = {ports[name]: error for name, error in errors.of(layer, values).items()}
                 harms[layer].append(harm.of(tapped.run(feeds | injected)))
                 advance(1)
-        macs = {layer: _macs(layer, values) for layer in layers}
-        run = sum(macs.values()) * len(layers)
+        outputs = {
+            layer: sum(values[each.node.output[0]].size for each in layer.products) for layer in layers
+        }
+        run = sum(count * layer.layout.inputs for layer, count in outputs.items()) * len(layers)
         if (work := work + run) + run > _MOST_MACS:
             break
-    return {layer: Fragility(float(np.mean(harms[layer])), macs[layer]) for layer in layers}
-
-
-def _macs(layer: Layer, values: Mapping[str, Array]) -> int:
-    return sum(values[product.node.output[0]].size for product in layer.products) * layer.layout.inputs
+    return {
+        layer: Fragility(float(np.mean(harms[layer])), count * layer.layout.inputs, count)
+        for layer, count in outputs.items()
+    }
 
 
 def _watched(node: onnx.NodeProto) -> list[str]:

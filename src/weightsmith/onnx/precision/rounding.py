@@ -89,7 +89,7 @@ def round_blocks(matrices: Array, bits: int, statistics: LayerStatistics | None)
 
 
 def pack_blocks(codes: Codes, bits: int) -> Array:
-    """uint8 [outputs, blocks, bytes], offset by half the range and with the earlier weight in the low bits."""
+    """uint8 [outputs, blocks, bytes], offset by half the range, with the earlier weight in the low bits."""
     rows = codes.integers[0]
     padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % BLOCK)])
     unsigned: Array = (padded.view(np.uint8) + np.uint8(1 << (bits - 1))).reshape(len(rows), -1, BLOCK)

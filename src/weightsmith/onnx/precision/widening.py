@@ -21,6 +21,8 @@ _SPARE_BITS = {"int8": 1.0, "int4": 0.4}  # for each weight of the model
 _SPARE_TABLE_BITS = 4.0  # for each weight of an embedding table, which plain int4 leaves in float
 _SPARE_MACS = 0.03  # the share of the work that may move from integers to float
 _COST_OF_FLOAT_INPUTS = 0.06  # as a share of that of float: the runtime still multiplies integers
+# Around a float Conv, each value changes its type and its order in memory, and then changes back.
+_MACS_TO_CONVERT = 200
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Step:
     after: Form
     gain: float  # the harm that it removes
     macs: int
+    outputs: int
 
     @property
     def bits(self) -> int:
@@ -39,7 +42,9 @@ class Step:
 
     @property
     def float_macs(self) -> float:
-        return self.macs * {Form.FLOAT: 1, Form.INT8_WEIGHTS: _COST_OF_FLOAT_INPUTS}.get(self.after, 0)
+        if self.after is Form.FLOAT:
+            return self.macs + (_MACS_TO_CONVERT * self.outputs if self.layer.is_conv else 0)
+        return self.macs * _COST_OF_FLOAT_INPUTS if self.after is Form.INT8_WEIGHTS else 0
 
 
 def forms_after(plan: Plan, steps: Sequence[Step]) -> dict[Layer, Form]:
@@ -54,7 +59,7 @@ def all_steps(plan: Plan, fragilities: Mapping[Layer, Fragility]) -> list[Step]:
         ladder, harm = plan.ladders[layer], fragility.harm
         for before, after in pairwise(ladder):
             left = fragility.harm * _HARM_LEFT[after]
-            steps.append(Step(layer, before, after, harm - left, fragility.macs))
+            steps.append(Step(layer, before, after, harm - left, fragility.macs, fragility.outputs))
             harm = left
     return sorted(steps, key=lambda step: -step.gain)
 

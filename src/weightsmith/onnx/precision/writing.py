@@ -11,6 +11,7 @@ from weightsmith.onnx.precision.editing import Draft
 from weightsmith.onnx.precision.layers import Layer, Product, site_of
 from weightsmith.onnx.precision.plan import Plan
 from weightsmith.onnx.precision.rounding import BLOCK, Form, pack_blocks
+from weightsmith.onnx.shapes import fixed_lengths, input_shapes
 
 _INT8_ARITHMETIC = 4  # MatMulNBits then quantises its input as it runs, with a scale for each block
 _INT32_LIMIT = 2**31 - 2**24  # the products are summed on top of the bias
@@ -26,6 +27,9 @@ class _Writer:
         self._plan, self._forms, self._caution = plan, forms, caution
         self._draft = Draft(plan.model)
         self._carried = plan.carried(forms)
+        self._has_fixed_shapes = all(
+            fixed_lengths(each) is not None for each in input_shapes(plan.model).values()
+        )
         self._inputs: dict[Site, str] = {}
         self._weights: dict[Layer, tuple[str, str]] = {}
 
@@ -125,7 +129,9 @@ class _Writer:
     def _multiply(self, layer: Layer, product: Product) -> None:
         draft, form, site = self._draft, self._forms[layer], site_of(layer, product)
         bias, name = self._plan.bias(layer, product, form), product.node.name
-        output = product.output if bias is None else draft.fresh(f"{product.output}/product")
+        # Where it can, onnxruntime makes a float Gemm of a MatMul and an Add. It leaves a Sum alone.
+        shielded = not form.in_blocks and self._could_become_gemm(product, site)
+        output = product.output if bias is None and not shielded else draft.fresh(f"{product.output}/product")
         value = self._integer_input(site)[0] if form is Form.INT8 else self._float_input(product)
         if form.in_blocks:
             draft.add(
@@ -142,13 +148,17 @@ class _Writer:
             )
         else:
             draft.add("MatMul", value, self._dequantized(layer), output=output, name=name)
-        if bias is not None:
-            # onnxruntime makes a Gemm of a matrix product and an Add, and has no integer kernel for that.
-            is_matrix = product.node.op_type == "Gemm" or (
-                form is Form.INT8 and self._plan.peaks[site].rank == 2
-            )
-            operator = "Sum" if is_matrix and not form.in_blocks else "Add"
-            draft.add(operator, output, draft.constant(f"{layer.weight}/bias", bias), output=product.output)
+        if output != product.output:
+            biases = [] if bias is None else [draft.constant(f"{layer.weight}/bias", bias)]
+            draft.add("Sum" if shielded else "Add", output, *biases, output=product.output)
+
+    def _could_become_gemm(self, product: Product, site: Site) -> bool:
+        peaks = self._plan.peaks.get(site)
+        return (
+            self._has_fixed_shapes
+            or product.node.op_type == "Gemm"
+            or (peaks is not None and peaks.rank == 2)
+        )
 
     def _look_up(self, layer: Layer, node: onnx.NodeProto) -> None:
         draft, form, indices = self._draft, self._forms[layer], node.input[1]
