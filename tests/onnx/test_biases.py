@@ -3,7 +3,6 @@ import pytest
 from tests.onnx.building import Builder
 from weightsmith.onnx.biases import find_biases
 
-
 LAYERS = {
     "gemm": (True, lambda b, w, c: b.node("Gemm", "x", w, c)),
     "added after": (True, lambda b, w, c: b.node("Add", c, b.node("MatMul", "x", w))),
