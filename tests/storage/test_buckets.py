@@ -50,6 +50,7 @@ def test_a_folder_goes_through_a_bucket_with_odd_names_and_empty_things(bucket, 
     ws.unpack(ws.pack(tmp_path / "in").output, f"{bucket}/folder")
     ws.unpack(ws.pack(f"{bucket}/folder/", f"{bucket}/f.wsz").output, out := tmp_path / "out")
     assert {p.relative_to(out).as_posix(): p.read_bytes() for p in out.rglob("*") if p.is_file()} == files
+    assert (out / "logs").is_dir()
 
 
 def test_shards_are_written_read_and_cleared_away(s3, bucket, model):

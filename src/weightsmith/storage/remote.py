@@ -82,7 +82,7 @@ class RemoteBlob(Blob):
             if len(data) != size:
                 self._check_unchanged()
                 raise ConnectionError(f"{len(data):,} bytes came of the {size:,} that were asked for")
-            if self._store.has_objects:
+            if self._store.pins_versions:
                 self._idle.append(file)
             else:  # nothing ties the request to a version, and the file may hold a handle on the server
                 file.close()
@@ -96,7 +96,7 @@ class RemoteBlob(Blob):
             return self._idle.pop()
         except IndexError:
             file = self._store.fs.open(self._store.key(self._url), "rb", cache_type="none")
-        if self._store.has_objects:
+        if self._store.pins_versions:
             self._check_unchanged(file.details)
         return file
 

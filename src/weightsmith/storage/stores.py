@@ -40,6 +40,7 @@ class Store:
     def __init__(self, url: Url, error: type[InputError | OutputError] = InputError) -> None:
         self.fs = _connect(url)
         self.has_objects = url.store[0] in _OBJECT_STORES  # no real folders, and uploads that are atomic
+        self.pins_versions = url.store[0] == "s3"  # an open file refuses to read from its successor
         self._error = error
         # A backend that is not asynchronous has one connection for all threads.
         self._turn = nullcontext() if self.fs.async_impl else _ONE_AT_A_TIME

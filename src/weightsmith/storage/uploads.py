@@ -105,7 +105,8 @@ class _Upload(io.RawIOBase):
         with store.explained(url):
             if store.has_objects:
                 self._file = store.fs.open(self._key, "wb", autocommit=False)
-                store.fs.transaction.files.clear()  # or fsspec would keep the file for ever
+                with suppress(ValueError):
+                    store.fs.transaction.files.remove(self._file)  # or fsspec would keep it for ever
             else:
                 store.fs.makedirs(store.key(url.parent), exist_ok=True)
                 self._file = store.fs.open(self._key, "wb")
