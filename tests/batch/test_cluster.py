@@ -87,10 +87,11 @@ def test_a_cluster_without_workers_is_refused(cluster, tmp_path, monkeypatch):
         run_batch("pack", flat_store(tmp_path, 1), tmp_path / "out", cluster=cluster.address)
 
 
-def test_an_unreachable_cluster_is_named(cli, tmp_path):
+@pytest.mark.parametrize("scheme", ["tcp", "unknown"])
+def test_an_unreachable_cluster_is_named(cli, tmp_path, scheme):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+        address = f"{scheme}://127.0.0.1:{closed.getsockname()[1]}"
         outcome = cli("convert", flat_store(tmp_path, 1), "--out-dir", tmp_path / "out", "--cluster", address)
     assert outcome.status == 1
     assert f"The cluster at {address} cannot be reached" in outcome.stderr

@@ -26,8 +26,10 @@ _MOST_SUBMITTED = 10_000  # keeps the scheduler's memory flat, and any cluster b
 def connected(address: str) -> Iterator[Client]:
     """A client of a scheduler that has a worker."""
     require_extra("cluster", "--cluster", "distributed")
+    distributed = import_module("distributed")
     try:
-        client = import_module("distributed").Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        distributed.comm.get_address_host_port(address)  # a client that fails on this cannot be closed
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, RuntimeError, TypeError) as error:
         raise InputError(
             f"The cluster at {redact(address)} cannot be reached: {redact(str(error)).rstrip('.')}. "

@@ -1,95 +1,95 @@
-"""Performing tasks in local processes.
+"""Performing tasks in local processes, which take them on stdin and answer on stdout.
 
-The standard pools lose every task when one worker dies, and their workers outlive a parent that is killed.
+The standard pools lose every task when one worker dies, leave workers behind when the parent is killed, and
+run the caller's script again in each of them.
 """
 
-import multiprocessing
 import os
-import signal
+import pickle
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from queue import SimpleQueue
 
 from weightsmith.batch.tasks import Outcome, Task, perform
 
-_CONTEXT = multiprocessing.get_context("spawn")  # a fork would copy the locks of other threads
+_BROKEN_PIPE = (EOFError, OSError, ValueError, pickle.UnpicklingError)
 
 
 class _Worker:
     def __init__(self) -> None:
-        self.pipe, theirs = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_serve, args=(theirs,), daemon=True)
-        with _interrupts_ignored():
-            self._process.start()
-        theirs.close()
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            start_new_session=True,  # Ctrl-C is for the parent to handle
+        )
 
-    def send(self, task: Task) -> None:
-        with suppress(OSError):  # `receive` finds that it has died
-            self.pipe.send(task)
-
-    def receive(self) -> Outcome | None:
+    def perform(self, task: Task) -> Outcome | None:
         """None if the process died."""
+        assert self._process.stdin
+        assert self._process.stdout
         try:
-            outcome: Outcome = self.pipe.recv()
-        except (EOFError, OSError):
+            pickle.dump(task, self._process.stdin)
+            self._process.stdin.flush()
+            outcome: Outcome = pickle.load(self._process.stdout)
+        except _BROKEN_PIPE:
             return None
         return outcome
 
     def stop(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self.pipe.close()
+        with suppress(OSError), self._process:  # leaving closes the pipes and waits
+            self._process.kill()
 
 
 def in_processes(tasks: Sequence[Task], count: int) -> Iterator[tuple[int, Outcome]]:
     """Each task's index and outcome, as they finish. A process that dies costs only the task that it held."""
     waiting = list(enumerate(tasks))[::-1]
+    workers: list[_Worker] = []
     idle: list[_Worker] = []
-    busy: dict[_Worker, int] = {}
-    try:
-        while waiting or busy:
-            while waiting and len(busy) < count:
-                worker = idle.pop() if idle else _Worker()
-                busy[worker], task = waiting.pop()
-                worker.send(task)
-            ready = wait([worker.pipe for worker in busy])
-            for worker in [worker for worker in busy if worker.pipe in ready]:
-                outcome, index = worker.receive(), busy.pop(worker)
-                if outcome is None:
-                    worker.stop()
-                    outcome = tasks[index].failure("its process died, perhaps for want of memory. Run again.")
-                else:
-                    idle.append(worker)
-                yield index, outcome
-    finally:
-        for worker in (*idle, *busy):
-            worker.stop()
+    busy: dict[Future[Outcome | None], tuple[_Worker, int]] = {}
+    with ThreadPoolExecutor(count) as threads:
+        try:
+            while waiting or busy:
+                while waiting and len(busy) < count:
+                    if not idle:
+                        workers.append(_Worker())
+                    worker, (index, task) = idle.pop() if idle else workers[-1], waiting.pop()
+                    busy[threads.submit(worker.perform, task)] = worker, index
+                for future in wait(busy, return_when=FIRST_COMPLETED).done:
+                    worker, index = busy.pop(future)
+                    if outcome := future.result():
+                        idle.append(worker)
+                    else:
+                        worker.stop()
+                        outcome = tasks[index].failure(
+                            "its process died, perhaps for want of memory. Run again."
+                        )
+                    yield index, outcome
+        finally:
+            for worker in workers:
+                worker.stop()
 
 
-def _serve(pipe: Connection) -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    with suppress(EOFError, ConnectionError):
+def serve() -> None:
+    """A worker's whole life."""
+    tasks: SimpleQueue[Task] = SimpleQueue()
+    threading.Thread(target=_listen, args=(tasks,), daemon=True).start()
+    with suppress(BrokenPipeError), open(os.dup(sys.stdout.fileno()), "wb") as answers:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints must not pass for an answer
         while True:
-            pipe.send(perform(pipe.recv()))
+            pickle.dump(perform(tasks.get()), answers)
+            answers.flush()
+    os._exit(1)  # an orderly exit would wait for the listener's hold on stdin
 
 
-def _die_with_parent() -> None:
-    """Or this would go on writing while the next run resumes the same output."""
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
+def _listen(tasks: SimpleQueue[Task]) -> None:
+    """Ends the process when the parent goes, or it would write on while the next run resumes its output."""
+    with suppress(*_BROKEN_PIPE):
+        while True:
+            tasks.put(pickle.load(sys.stdin.buffer))
     os._exit(1)
-
-
-@contextmanager
-def _interrupts_ignored() -> Iterator[None]:
-    """A new process inherits this, so Ctrl-C reaches only the parent, even while Python is starting."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)

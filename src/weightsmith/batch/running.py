@@ -39,8 +39,8 @@ def run_batch(
     Outputs mirror the sources' tree under `out_dir`, and those that a receipt shows to be up to date are
     skipped, even with `force`. A model that fails is among the report's `failures`, and the rest go on.
 
-    `jobs` is a number of local processes, so a script needs `if __name__ == "__main__"`. `cluster` is the
-    address of a Dask scheduler. `threads` is for each model.
+    `jobs` is a number of local processes, and `cluster` the address of a Dask scheduler. `threads` is for
+    each model.
     """
     start = time.perf_counter()
     sources = [os.fspath(one) for one in ([src] if isinstance(src, str | os.PathLike) else src)]

@@ -11,7 +11,7 @@ def view(report: BatchReport) -> View:
     counts = {
         "done": report.done,
         "up to date": report.skipped,
-        "did not pass": len(unmet),
+        "of them did not pass": len(unmet),
         "failed": len(report.failures),
     }
     outcome = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count) or "nothing to do"
@@ -50,14 +50,13 @@ def _outputs(items: list[BatchItem]) -> Table:
 
 
 def _results(items: list[BatchItem], title: str) -> Table:
-    rows = [
-        [
-            view_of(item.report).headline if item.report else f"{item.source}: see {item.output}",
-            format_bytes(item.source_bytes),
-        ]
-        for item in items
-    ]
+    rows = [[_result(item), format_bytes(item.source_bytes)] for item in items]
     return Table(["result", "size"], rows, title, most_rows=_MOST_RESULTS)
+
+
+def _result(item: BatchItem) -> str:
+    headline = view_of(item.report).headline if item.report else f"see {item.output}"
+    return headline if item.source in headline else f"{item.source}: {headline}"
 
 
 def _notes(items: list[BatchItem]) -> list[list[str]]:
