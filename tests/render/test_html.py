@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from playwright.sync_api import expect
 from safetensors.numpy import save_file
 
 import weightsmith as ws
 from tests.render.browser import chromium, opened
 from tests.storage.fixtures import require_program
+from weightsmith.batch.running import run_batch
 from weightsmith.core.errors import MissingExtraError, OutputError
 from weightsmith.render.html import write_page
 from weightsmith.render.html.charts import Axis, Measure, by_layer, histogram
@@ -100,13 +102,12 @@ def test_values_that_are_not_finite_are_counted_and_left_out(browser, tmp_path):
         assert "Not shown: 1 for which it is not finite." in page.locator(".caption").all_text_contents()
 
 
-def test_a_batch_shows_its_failures_and_each_model_on_demand(browser, tmp_path, cli):
+def test_a_batch_shows_its_failures_and_each_model_on_demand(browser, tmp_path):
     for name in "ab":
         make_model(tmp_path / f"in/{name}.safetensors")
     (tmp_path / "in/bad.safetensors").write_bytes(b"not weights")
-    path = tmp_path / "page.html"
-    assert cli("pack", tmp_path / "in", "--out-dir", tmp_path / "out", "--html", path).status == 1
-    with opened(browser, path) as page:
+    report = run_batch("pack", [str(tmp_path / "in")], str(tmp_path / "out"))
+    with opened(browser, page_of(report, tmp_path)) as page:
         assert "bad.safetensors" in page.locator("td").first.text_content()
         assert page.locator("details .chart").count() == 0
         page.locator("summary").first.click()
@@ -120,6 +121,18 @@ def test_what_is_drawn_does_not_grow_with_the_tensors(browser, tmp_path, pattern
     with opened(browser, page_of(ws.inspect(tmp_path / "m.safetensors"), tmp_path)) as page:
         assert page.locator("*").count() < 5000
         assert "15 of 10,000" in page.locator("footer").first.text_content()
+
+
+def test_a_click_leads_into_a_tile_and_the_path_leads_out(browser, tmp_path):
+    tensors = {f"{group}.{n}": np.ones(1, np.float32) for group in "abcd" for n in range(190)}
+    save_file(tensors, tmp_path / "m.safetensors")
+    with opened(browser, page_of(ws.inspect(tmp_path / "m.safetensors"), tmp_path)) as page:
+        tiles = page.locator(".treemap .slice")
+        assert tiles.count() == 1 + 4
+        tiles.last.click(force=True)
+        expect(tiles).to_have_count(1 + 190, timeout=60_000)
+        page.locator(".pathbar").first.click(force=True)
+        expect(tiles).to_have_count(1 + 4, timeout=60_000)
 
 
 def test_the_treemap_of_an_archive_gives_its_true_share(tmp_path):

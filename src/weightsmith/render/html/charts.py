@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 _BINS = 30
+_HIGHEST = 1e300  # leaves room for the last bar's edge
 _MOST_POINTS = 1500
 _MOST_KINDS = 8
 _MOST_TICKS = 12
@@ -53,12 +54,13 @@ class Measure(NamedTuple):
 def histogram(title: str, values: Sequence[float], measure: Measure, noun: str = "tensors") -> Plot | None:
     log = measure.axis.log
     kept = np.array([v for v in values if math.isfinite(v) and (v > 0 or not log)], np.float64)
+    kept = kept.clip(max=_HIGHEST)
     if len(kept) < 2:
         return None
     scaled = np.log10(kept) if log else kept
     low, high = float(scaled.min()), float(scaled.max())
-    if high - low <= 1e-6 * abs(high):  # all but equal: one bar in the middle
-        margin = 0.5 if log else 0.05 * abs(high) or 0.01
+    if high - low <= 1e-6 * abs(high) + 1 / _HIGHEST:  # all but equal: one bar in the middle
+        margin = 0.5 if log else 0.05 * abs(high) + 1e-9
         low, high = low - margin, high + margin
     counts, bounds = np.histogram(scaled, _BINS, (low, high))
     edges: list[float] = (10**bounds if log else bounds).tolist()

@@ -3,6 +3,8 @@
 
 const FIRST_ROWS = 15;
 const MORE_ROWS = 200;
+const MOST_TILES = 700;
+const MOST_LEVELS = 5; // each takes a heading's height from its tiles
 const COLOURS = ["#2563a8", "#e07b1a", "#2e9469", "#c23b53", "#7d5bb5", "#1a9db3", "#a8861c", "#d068a8"];
 const TILE_COLOURS = ["#8db8e0", "#f2bb84", "#8fcbb0", "#e6a0ac", "#bba9dc", "#8bd0dc", "#d9c784", "#c3ccd5"];
 const SHADES = [[0, "#f3f8ec"], [0.35, "#a9dbc4"], [0.7, "#4a9fc4"], [1, "#1f4788"]];
@@ -45,7 +47,23 @@ function axis({ title, format, suffix, log }, values = []) {
   };
 }
 
-function treemap({ tiles, depth, shading, shade_range }) {
+// Plotly makes elements even for levels that it hides, so it gets only those in sight, and the way up.
+function inSight(tiles, top) {
+  const indices = [];
+  for (let index = top; index !== null; index = tiles[index].parent) indices.unshift(index);
+  let level = [top];
+  for (let depth = 1; depth < MOST_LEVELS; depth++) {
+    const parents = new Set(level);
+    level = [...tiles.keys()].filter((index) => parents.has(tiles[index].parent));
+    if (indices.length + level.length > MOST_TILES) break;
+    indices.push(...level);
+  }
+  return indices;
+}
+
+function treemap({ tiles: all, shading, shade_range }, top = 0) {
+  const indices = inSight(all, top);
+  const tiles = indices.map((index) => all[index]);
   const marker = { line: { color: "#fff", width: 1 }, pad: { t: 20, l: 3, r: 3, b: 3 }, depthfade: false };
   if (shading && shade_range) {
     const [cmin, cmax] = shade_range;
@@ -57,7 +75,7 @@ function treemap({ tiles, depth, shading, shade_range }) {
   }
   const trace = {
     type: "treemap",
-    ids: tiles.map((_, index) => `#${index}`),
+    ids: indices.map((index) => `#${index}`),
     parents: tiles.map((tile) => (tile.parent === null ? "" : `#${tile.parent}`)),
     labels: tiles.map((tile) => plain(tile.label)),
     values: tiles.map((tile) => tile.size),
@@ -66,7 +84,7 @@ function treemap({ tiles, depth, shading, shade_range }) {
     hoverinfo: "text",
     textinfo: "label+text",
     branchvalues: "total",
-    maxdepth: depth,
+    level: `#${top}`,
     root: { color: "#eef1f5" },
     tiling: { pad: 1 },
     marker,
@@ -111,7 +129,14 @@ function addChart(parent, chart) {
     hoverlabel: { bgcolor: "#fff", bordercolor: GREY, font: { color: "#1c2530" }, align: "left" },
     ...own,
   };
-  return () => Plotly.newPlot(area, traces, layout, { displayModeBar: false, responsive: true });
+  const config = { displayModeBar: false, responsive: true };
+  return async () => {
+    await Plotly.newPlot(area, traces, layout, config);
+    area.on("plotly_treemapclick", ({ nextLevel }) => {
+      if (nextLevel) Plotly.react(area, treemap(chart, Number(nextLevel.slice(1)))[0], layout, config);
+      return false; // in place of plotly's own move
+    });
+  };
 }
 
 // The number that a cell such as "1,024", "3.5 MB" or "12%" shows.

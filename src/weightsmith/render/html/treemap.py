@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -13,8 +13,6 @@ from weightsmith.render.html.charts import Axis, Measure
 
 _MOST_PARTS = 12  # of a name
 _MOST_CHILDREN = 200  # the smallest of more share a tile
-_MOST_LEVELS = 5  # each takes a heading's height from its tiles
-_MOST_DRAWN = 700  # tiles at first sight; a click shows deeper ones
 
 
 class Leaf(NamedTuple):
@@ -38,7 +36,6 @@ class Treemap:
     title: str
     caption: str
     tiles: list[Tile]
-    depth: int
     shading: Axis | None
     shade_range: tuple[float, float] | None  # all but the outliers, which would leave the rest one colour
     kind: str = "treemap"
@@ -57,9 +54,8 @@ def treemap(
         return None
     total = _size(members)
     tiles: list[Tile] = []
-    levels: Counter[int] = Counter()
 
-    def add(group: list[_Member], start: int, parent: int | None, level: int, lump: str = "") -> None:
+    def add(group: list[_Member], start: int, parent: int | None, lump: str = "") -> None:
         stop = start if lump else _shared_parts(group, start)
         size = _size(group)
         shade = _mean_shade(group) if shading else None
@@ -70,24 +66,20 @@ def treemap(
         if shading and shade is not None:
             tip.append(f"{'mean ' * (len(group) > 1)}{shading.axis.title}: {shading.show(shade)}")
         tiles.append(Tile(parent, label, size, shade, figures, tip))
-        levels[level] += 1
         if lump or all(len(member.parts) == stop for member in group):
             return
         index = len(tiles) - 1
         children = _children(group, stop)
         for child in children[:_MOST_CHILDREN]:
-            add(child, stop, index, level + 1)
+            add(child, stop, index)
         if rest := children[_MOST_CHILDREN:]:
-            add([member for child in rest for member in child], stop, index, level + 1, f"{len(rest):,} more")
+            add([member for child in rest for member in child], stop, index, f"{len(rest):,} more")
 
-    add(members, 0, None, 0)
-    depth = sum(count <= _MOST_DRAWN for count in accumulate(levels[level] for level in sorted(levels)))
+    add(members, 0, None)
     colour = f", and colour the {shading.axis.title}" if shading else ""
     caption = f"Area shows the {area.axis.title}{colour}. Click a tile to look inside."
     shade_range = _shade_range(members) if shading else None
-    return Treemap(
-        title, caption, tiles, min(depth, _MOST_LEVELS), shading.axis if shading else None, shade_range
-    )
+    return Treemap(title, caption, tiles, shading.axis if shading else None, shade_range)
 
 
 def _size(group: list[_Member]) -> int:
