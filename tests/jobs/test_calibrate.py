@@ -165,9 +165,14 @@ def test_weights_that_a_torch_file_stores_in_another_order_keep_their_statistics
     assert losses[1] == pytest.approx(losses[0], rel=0.3)
 
 
+class Branches(nn.ModuleList):
+    def forward(self, x):
+        return sum(branch(x) for branch in self)
+
+
 def test_zeros_stay_zero_and_a_weight_with_nan_is_rounded_without_data(tmp_path):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(100, 100), nn.Linear(100, 100))
+    model = Branches([nn.Linear(100, 100), nn.Linear(100, 100)])
     model[0].weight.data[torch.rand(100, 100) < 0.5] = 0
     model[1].weight.data[0, 0] = torch.nan
     calibrate(model, [torch.randn(500, 100)], tmp_path / "s")
