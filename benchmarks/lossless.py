@@ -3,7 +3,7 @@
     python benchmarks/lossless.py size hf://openai/whisper-tiny/model.safetensors ...
     python benchmarks/lossless.py speed hf://timm/resnet50.a1_in1k/model.safetensors ...
 
-Sizes are shares of the tensor bytes. Ours is the whole archive, and a peer's is its coded tensors alone, as one
+Sizes are shares of the tensor bytes. Ours is the whole archive. A peer's is its coded tensors alone, as one
 buffer or tensor by tensor, whichever is smaller. Speeds are the best of several runs, in memory.
 """
 

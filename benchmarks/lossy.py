@@ -3,8 +3,8 @@
     pip install --no-deps nncodec==2.1.3
     python benchmarks/lossy.py hf://HuggingFaceTB/SmolLM2-135M-Instruct/model.safetensors
 
-Ours goes from file to file, finding the steps for the size. NNCodec works in memory at a given step. It is slow,
-so it gets every tenth tensor; its time grows with the number of values.
+Ours goes from file to file, finding the steps for the size. NNCodec works in memory at a given step. It is
+slow, so it gets every tenth tensor; its time grows with the number of values.
 """
 
 import argparse

@@ -8,8 +8,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from weightsmith.batch.running import run_batch as run_batch
     from weightsmith.codecs.arrays import decode as decode
     from weightsmith.core.checkpoint import Checkpoint as Checkpoint
+    from weightsmith.core.errors import CheckError as CheckError
     from weightsmith.core.errors import WeightsmithError as WeightsmithError
     from weightsmith.core.tensor import Tensor as Tensor
     from weightsmith.jobs.calibrate import calibrate as calibrate
@@ -32,6 +34,7 @@ _MODULES = {
     "Checkpoint": "core.checkpoint",
     "Tensor": "core.tensor",
     "WeightsmithError": "core.errors",
+    "CheckError": "core.errors",
     "open": "jobs.loading",
     "load": "jobs.loading",
     "save": "jobs.saving",
@@ -48,6 +51,7 @@ _MODULES = {
     "prune": "jobs.prune",
     "calibrate": "jobs.calibrate",
     "export": "jobs.export",
+    "run_batch": "batch.running",
 }
 __all__ = sorted(_MODULES)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.sources.source import Source, open_source
-from weightsmith.storage.locations import Location
+from weightsmith.storage.locations import Location, place_of
 from weightsmith.storage.outputs import Output
 
 if TYPE_CHECKING:
@@ -48,9 +48,9 @@ def export(
     settings = Settings(target=target, opset=opset, simplify=simplify, atol=atol, threads=threads)
     source = _open(os.fspath(src))
     stem = Path(source.name).stem if source.entry else source.name
-    path = source.beside(f"{stem}.onnx") if dst is None else Path(dst).expanduser()
+    path = source.beside(f"{stem}.onnx") if dst is None else place_of(dst)
     # An earlier export may lie in the model's folder, and is no input.
-    inputs = tuple(file for file in source.local_files() if not file.name.startswith(f"{path.stem}.onnx"))
+    inputs = tuple(file for file in source.local_files() if not file.name.startswith(path.name))
     output = Output(path, force, inputs)
     return export_pretrained(source, output, settings, shapes=shapes, trust_remote_code=trust_remote_code)
 

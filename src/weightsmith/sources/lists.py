@@ -14,6 +14,7 @@ from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError
 from weightsmith.core.limits import MAX_HEADER_BYTES, check_limit
 from weightsmith.storage.locations import is_remote
+from weightsmith.storage.urls import Url
 
 _MARKS = {  # UTF-32's begin with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
@@ -103,6 +104,6 @@ def _resolve(cell: str, folder: str) -> str:
 def inside(folder: str, path: str) -> str:
     """The location of `path` from `folder`, made absolute if its name would pass for a home folder."""
     if is_remote(folder):
-        return posixpath.join(folder, path)
+        return (Url.parse(folder) / path).reveal()
     location = os.path.join(os.path.expanduser(folder), path)
     return os.path.abspath(location) if os.path.normpath(location).startswith("~") else location

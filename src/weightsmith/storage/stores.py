@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import datetime
 from threading import RLock
 from typing import Any, TypeVar
 
@@ -30,8 +31,10 @@ class Status:
     @staticmethod
     def of(info: Mapping[str, Any]) -> "Status":
         fields = {key.lower(): value for key, value in info.items() if value}
-        version = next((str(fields[key]).strip('"') for key in _VERSION_FIELDS if key in fields), "")
-        return Status(info["type"] == "directory", info.get("size"), version)
+        version = next((fields[key] for key in _VERSION_FIELDS if key in fields), "")
+        if isinstance(version, datetime):  # some backends give a number in listings, and this otherwise
+            version = version.timestamp()
+        return Status(info["type"] == "directory", info.get("size"), str(version).strip('"'))
 
 
 class Store:

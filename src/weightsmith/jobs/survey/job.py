@@ -5,7 +5,6 @@ import posixpath
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, fields
-from pathlib import Path
 
 from weightsmith.codecs.golomb import MAX_ORDER
 from weightsmith.core.errors import InputError, UsageError, WeightsmithError
@@ -21,7 +20,7 @@ from weightsmith.shrink.fixed_point import check_extents, check_scale, extents_o
 from weightsmith.sources.expansion import Failure, expand
 from weightsmith.sources.source import open_source
 from weightsmith.storage.locations import Location, is_remote
-from weightsmith.storage.outputs import Output
+from weightsmith.storage.outputs import output_at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +71,7 @@ def survey(
     if csv is not None and is_remote(csv):
         raise UsageError(f"{csv} is not on this machine. Write a local file, then upload it.")
     found = expand(locations)
-    output = None if csv is None else Output(Path(csv).expanduser(), force, found.local_inputs())
+    output = None if csv is None else output_at(csv, force, found.local_inputs())
 
     results = [result for item in found.items for result in _survey_item(item.location, options)]
     rows = [result for result in results if isinstance(result, SurveyRow)]

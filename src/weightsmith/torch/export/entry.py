@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from weightsmith.core.errors import UsageError
 from weightsmith.sources.source import Source
 from weightsmith.storage.locations import Location
-from weightsmith.storage.outputs import Output
+from weightsmith.storage.outputs import Output, output_at
 from weightsmith.torch.export.examples import Dynamic, recipe_from_example
 from weightsmith.torch.export.grounding_dino.interface import grounding_dino_recipe, is_grounding_dino
 from weightsmith.torch.export.pipeline import Settings, export_recipe
@@ -40,7 +39,7 @@ def export_onnx(
     Raises CheckError, and writes nothing, if an output is off by more than `atol`.
     """
     settings = Settings(target=target, opset=opset, simplify=simplify, atol=atol, threads=threads)
-    output = Output(Path(path).expanduser(), force)
+    output = output_at(path, force)
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"export_onnx takes a torch.nn.Module, not a {type(model).__name__}.")
     if inputs is not None and not is_grounding_dino(model):
