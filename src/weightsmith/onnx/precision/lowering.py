@@ -29,7 +29,9 @@ from weightsmith.onnx.samples import Samples
 from weightsmith.shrink.budget import Budget
 from weightsmith.storage.locations import Location
 
-_CAUTIONS = (256.0, 32.0, math.inf)  # how much to fear clipping: the first serves until the outputs decide
+# How much to fear clipping. The first serves until the outputs decide. Bolder ranges often win on the inputs
+# that they were fitted to, and then lose on others.
+_CAUTIONS = (256.0, 2048.0, math.inf)
 _BATCHES_FOR_CAUTION = 12
 
 

@@ -20,6 +20,7 @@ _NEGLIGIBLE_SHARE = 0.002
 _SPARE_BITS = {"int8": 1.0, "int4": 0.4}  # for each weight of the model
 _SPARE_TABLE_BITS = 4.0  # for each weight of an embedding table, which plain int4 leaves in float
 _SPARE_MACS = 0.03  # the share of the work that may move from integers to float
+_FLOAT_SLOWDOWN = 3.5  # over int8, with VNNI
 _COST_OF_FLOAT_INPUTS = 0.06  # as a share of that of float: the runtime still multiplies integers
 # Around a float Conv, each value changes its type and its order in memory, and then changes back.
 _MACS_TO_CONVERT = 200
@@ -84,6 +85,7 @@ def affordable_steps(plan: Plan, fragilities: Mapping[Layer, Fragility]) -> list
     forms, bits, float_macs = forms_after(plan, taken), 0, 0.0
     for step in sorted(rest, key=lambda step: -step.gain / cost(step)):
         share = step.layer.size / weights if step.bits else step.macs / macs
+        share = max(share, _FLOAT_SLOWDOWN * step.float_macs / macs)
         is_fragile = step.gain > harm * max(share, _NEGLIGIBLE_SHARE)
         fits = bits + step.bits <= spare_bits and float_macs + step.float_macs <= spare_macs
         if is_fragile and fits and forms[step.layer] is step.before:
