@@ -14,6 +14,7 @@ from weightsmith.onnx.samples import Batch
 
 # KL from fewer distributions than this says more about how sure the model was than about the noise.
 _ENOUGH_DISTRIBUTIONS = 16
+_MOST_HARM = 1e30
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Harm:
     def of(self, actual: Mapping[str, Any]) -> float:
         with np.errstate(all="ignore"):
             total = sum(self._of_output(name, actual[name]) for name in self._expected)
-        return float(np.nan_to_num(np.float32(total), nan=np.finfo(np.float32).max))
+        return total if total < _MOST_HARM else _MOST_HARM  # NaN too
 
     def _of_output(self, name: str, actual: Array) -> float:
         expected = self._expected[name]

@@ -26,7 +26,7 @@ class Product:
 
     @property
     def input(self) -> str:
-        return self.node.input[0]
+        return str(self.node.input[0])
 
 
 @dataclass(eq=False)
