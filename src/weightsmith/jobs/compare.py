@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.dtypes import name_of
+from weightsmith.core.dtypes import is_float, name_of
 from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.patterns import Patterns, narrow
@@ -46,7 +46,7 @@ class CompareReport(Report):
     reshaped: list[ShapeDifference]
     tensors: list[TensorDifference]
     max_abs_error: float
-    relative_error: float
+    relative_error: float  # over the floating-point tensors, if there are any
     run: Run | None
     atol: float | None
     budget: str | None
@@ -102,6 +102,8 @@ def compare(
     ]
     errors = _errors(first, second, [name for name, (x, y) in shapes.items() if x == y], threads)
     total = sum(errors.values(), Error())
+    # Integers such as token positions would swamp the weights' own size.
+    floats = sum((error for name, error in errors.items() if is_float(first[name].dtype)), Error())
     if missing and added and not shapes and run is None:
         notes.append("No name is in both. `convert` with --key, --strip or --rename can align them.")
 
@@ -129,7 +131,7 @@ def compare(
             for name, error in errors.items()
         ],
         max_abs_error=total.max_abs,
-        relative_error=total.relative_rms,
+        relative_error=(floats if floats.count else total).relative_rms,
         run=run,
         atol=atol,
         budget=str(limits) if limits else None,

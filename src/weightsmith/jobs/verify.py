@@ -15,7 +15,7 @@ from weightsmith.core.report import Report
 from weightsmith.jobs.unpack import notes_on
 from weightsmith.sources.chains import LinkedArchive, open_archive
 from weightsmith.sources.source import Source, open_source
-from weightsmith.storage.locations import Location, label_of, place_of
+from weightsmith.storage.locations import Location, is_within, label_of, place_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ def verify(
     if against is not None:
         originals, differences = _pair(archive, original := open_source(against))
         differences |= {
-            needed: "is a base of the archive" for needed in bases if _is_within(needed, original)
+            needed: "is a base of the archive" for needed in bases if is_within(needed, original.label)
         }
     size = sum(file.size for file in archive.index.files)
     with progress("Verifying", size) as advance:
@@ -92,14 +92,6 @@ def _is_itself(archive: LinkedArchive, original: Source, path: str) -> bool:
     """Whether the file is the archive, lying in the folder that it was made from."""
     file, own = original.tree.place(path), place_of(archive.location)
     return file.samefile(own) if isinstance(file, Path) and isinstance(own, Path) else file == own
-
-
-def _is_within(location: str, original: Source) -> bool:
-    place, folder = place_of(location), place_of(original.label)
-    if isinstance(place, Path):
-        return isinstance(folder, Path) and place.resolve().is_relative_to(folder.resolve())
-    route = None if isinstance(folder, Path) else place.route_from(folder)
-    return route is not None and route.split("/")[0] != ".."
 
 
 def _compare(chunks: Iterable[Array], size: int, original: Blob | None, advance: Advance) -> str | None:

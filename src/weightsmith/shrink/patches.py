@@ -28,7 +28,8 @@ class Window:
         Neighbouring patches say much the same, so a large image gives a random sample of them.
         """
         windows = sliding_window_view(padded, self.spans, tuple(range(2, padded.ndim)))  # type: ignore[call-overload,unused-ignore]
-        windows = windows[(..., *(slice(None, None, step) for step in self.strides + self.dilations))]
+        steps = (1, 1, *self.strides, *self.dilations)
+        windows = windows[tuple(slice(None, None, step) for step in steps)]
         windows = np.moveaxis(windows, 1, padded.ndim - 1)  # [batch, *places, channels, *kernel]
         places = windows.shape[: padded.ndim - 1]
         total, wanted = math.prod(places), _MOST_PER_SAMPLE * len(padded)

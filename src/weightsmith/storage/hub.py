@@ -15,8 +15,7 @@ from weightsmith.storage.urls import redact
 
 _ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?(?:/(.*?))?/?")
 # Repositories often hold the same weights again for other frameworks.
-_COPIES = (".bin", ".bin.index.json", ".ckpt", ".gguf", ".h5", ".mlmodel", ".msgpack", ".onnx", ".onnx_data")
-_COPIES += (".ot", ".pt", ".pth", ".tflite")
+_COPY = re.compile(r".*\.(bin|bin\.index\.json|ckpt|gguf|h5|mlmodel|msgpack|onnx|onnx_data|ot|pth?|tflite)")
 
 
 class HubTree(Tree):
@@ -44,7 +43,7 @@ class HubTree(Tree):
         return [
             file
             for file in self._files
-            if file.endswith(_COPIES) and (posixpath.dirname(file) in folders or file.startswith(exports))
+            if _COPY.fullmatch(file) and (posixpath.dirname(file) in folders or file.startswith(exports))
         ]
 
     def paths(self) -> list[str]:

@@ -45,6 +45,15 @@ def label_of(location: Location) -> str:
     return str(url) if url.login or url.query else text
 
 
+def is_within(location: Location, outer: Location) -> bool:
+    """Whether `location` is `outer`, or lies in it."""
+    place, folder = place_of(location), place_of(outer)
+    if isinstance(place, Path):
+        return isinstance(folder, Path) and place.resolve().is_relative_to(folder.resolve())
+    route = None if isinstance(folder, Path) else place.route_from(folder)
+    return route is not None and route.split("/")[0] != ".."
+
+
 def is_folder(place: Place) -> bool:
     if isinstance(place, Path):
         return place.is_dir()

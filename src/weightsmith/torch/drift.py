@@ -74,7 +74,7 @@ class Reference:
         self._scratch, self._threads = scratch, threads
         with quietly():
             tokenizer = blueprint.tokenizer()
-        model = _build(blueprint, weights, threads)
+        model = build_in_float32(blueprint, weights, threads)
         self.windows = read_windows(text, tokenizer, model.config, _TOKENS)
         run = _Run(model, weights.label, self.windows, threads)
         for index, values in enumerate(run):
@@ -85,7 +85,9 @@ class Reference:
 
     def compare(self, blueprint: Blueprint, weights: Model) -> tuple[Pass, Tally]:
         tally = Tally()
-        run = _Run(_build(blueprint, weights, self._threads), weights.label, self.windows, self._threads)
+        run = _Run(
+            build_in_float32(blueprint, weights, self._threads), weights.label, self.windows, self._threads
+        )
         for index, values in enumerate(run):
             expected = torch.from_numpy(np.load(self._scratch / f"{index}.npy"))
             tally.add(expected, values, are_logits=self.result.output == "logits")
@@ -124,7 +126,7 @@ class _Run:
     def _forward(self, window: torch.Tensor) -> torch.Tensor:
         started = time.perf_counter()
         failure = explained(f"{self._label} does not run on text alone", "Export it, and use --inputs.")
-        with failure, quietly(), torch.inference_mode(), _using(self._threads):
+        with failure, quietly(), torch.inference_mode(), using_threads(self._threads):
             outputs = self._model(input_ids=window)
             self._output = "logits" if "logits" in outputs else next(iter(outputs))
             values: torch.Tensor = outputs[self._output].flatten(0, -2)
@@ -137,7 +139,7 @@ class _Run:
         return values
 
 
-def _build(blueprint: Blueprint, weights: Model, threads: int | None) -> Any:
+def build_in_float32(blueprint: Blueprint, weights: Model, threads: int | None) -> Any:
     """In float32, so that what is measured is the weights and not the arithmetic."""
     with quietly():
         model, found = blueprint.build(
@@ -159,7 +161,7 @@ def _build(blueprint: Blueprint, weights: Model, threads: int | None) -> Any:
 
 
 @contextmanager
-def _using(threads: int | None) -> Iterator[None]:
+def using_threads(threads: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(thread_count(threads))
     try:

@@ -1,22 +1,39 @@
 """What torch, transformers and a model's own code have to say, retold as our errors or held back."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from weightsmith.core.errors import InputError, WeightsmithError
+from weightsmith.core.errors import InputError, MissingExtraError, WeightsmithError
 
 _LONGEST_CAUSE = 400
+_ASIDE = re.compile(r"\n|Please feel free|\[Caused by")  # torch appends whole graphs to some messages
+
+
+def cause_of(error: Exception) -> str:
+    text = str(error)
+    if type(error).__module__.startswith("onnxruntime"):
+        from weightsmith.onnx import runtime  # the torch extra alone does not bring it
+
+        text = runtime.cause_of(error)
+    return _ASIDE.split(text.strip())[0][:_LONGEST_CAUSE].rstrip(". ") or type(error).__name__
 
 
 @contextmanager
-def explained(what: str, remedy: str) -> Iterator[None]:
+def explained(what: str, remedy: str, kind: type[WeightsmithError] = InputError) -> Iterator[None]:
+    """A model's own code, torch, transformers and onnxruntime may each raise anything at all."""
     try:
         yield
     except (WeightsmithError, MemoryError):
         raise
+    except ImportError as error:
+        raise MissingExtraError(f"{what}: {cause_of(error).partition('. ')[0]}. Install it.") from error
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:_LONGEST_CAUSE].rstrip(". ") or type(error).__name__
-        raise InputError(f"{what}: {cause}. {remedy}") from error
+        raise kind(f"{what}: {cause_of(error)}. {remedy}") from error
+
+
+def some_of(names: list[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 @contextmanager

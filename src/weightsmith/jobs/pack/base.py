@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from weightsmith.archive.bases import BaseTensors
 from weightsmith.archive.writer import Base
@@ -10,7 +9,7 @@ from weightsmith.core.errors import InputError, UsageError
 from weightsmith.sources.chains import MAX_DEPTH, future_chain, identify, link_to
 from weightsmith.sources.source import Source, open_source
 from weightsmith.storage.hub import HubTree
-from weightsmith.storage.locations import Location, is_remote, local_path
+from weightsmith.storage.locations import Location, Place, is_within, place_of
 
 
 @dataclass(frozen=True)
@@ -26,9 +25,7 @@ class Lineage:
         if not any(model.checkpoint for model in source.models):
             raise InputError(f"{source.label} holds no weights, so it cannot be a base.")
         lineage = Lineage(source, list(future_chain(os.fspath(location))))
-        if packed.local and any(
-            link.resolve().is_relative_to(packed.local.resolve()) for link in lineage.local_links()
-        ):
+        if any(is_within(link, packed.label) for link in lineage.chain):
             raise UsageError(
                 f"The base {source.label} is part of {packed.label} or depends on it, so the archive could "
                 "never replace it. Choose another base."
@@ -39,8 +36,8 @@ class Lineage:
     def is_too_deep(self) -> bool:
         return len(self.chain) > MAX_DEPTH
 
-    def local_links(self) -> tuple[Path, ...]:
-        return tuple(local_path(link) for link in self.chain if not is_remote(link))
+    def places(self) -> tuple[Place, ...]:
+        return tuple(map(place_of, self.chain))
 
     def base_for(self, archive: Location) -> Base:
         tree, entry = self.source.tree, self.source.entry

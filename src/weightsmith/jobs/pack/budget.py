@@ -1,6 +1,5 @@
 """Packing to a quality budget: archives are tried until one only just keeps the outputs within it."""
 
-import bisect
 import math
 import tempfile
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from weightsmith.jobs.judging import Contender, Run, Trial, judge_for
 from weightsmith.jobs.pack.packer import Attempt, Packer
 from weightsmith.jobs.pack.report import BudgetSearch, BudgetTry
 from weightsmith.jobs.pack.search import Search
-from weightsmith.jobs.pack.sizing import COARSEST, FINEST, Rounding
+from weightsmith.jobs.pack.sizing import COARSEST, Rounding
 from weightsmith.jobs.pack.weights import Weights
 from weightsmith.shrink.budget import Budget
 from weightsmith.sources.pretrained import weights_of
@@ -77,8 +76,8 @@ def pack_to_budget(
             return candidates[-1].spent
 
         # Past the size of the lossless archive, finer steps make no sense.
-        finest = _level_for(chosen, packer.estimate(weights.chosen))
-        first = _level_for(chosen, _FIRST_BITS / 8 * sum(tensor.size for tensor in weights.chosen.values()))
+        finest = chosen.level_for(packer.estimate(weights.chosen))
+        first = chosen.level_for(_FIRST_BITS / 8 * sum(tensor.size for tensor in weights.chosen.values()))
         search_levels(spent_at, max(first, finest), finest)
         best = min(candidates, key=lambda each: each.rank)
         packer.output.write_file(FileBlob(best.path).chunks())
@@ -119,14 +118,6 @@ def search_levels(spent_at: Callable[[float], float], level: float, finest: floa
         level = finest if runs_left == 1 and not is_met else level
         if level in search.points:
             return
-
-
-def _level_for(rounding: Rounding, size: float) -> float:
-    """The finest level, in steps of a hundredth, that is expected to take at most `size` bytes."""
-    levels = range(round(100 * FINEST), round(100 * COARSEST))
-    return (
-        FINEST + bisect.bisect(levels, -size, key=lambda level: -rounding.expected_bytes(level / 100)) / 100
-    )
 
 
 def _passing(search: Search) -> list[float]:

@@ -19,7 +19,7 @@ from weightsmith.jobs.pack.sizing import Rounding
 from weightsmith.jobs.pack.weights import Weights
 from weightsmith.shrink.calibrated import Plan, can_plan, log_spread, plan_rounding, round_weight
 from weightsmith.shrink.steps import Steps, choose_steps
-from weightsmith.storage.locations import Location
+from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.spill import Spill
 
 
@@ -48,7 +48,7 @@ class Calibration:
 
     def __init__(self, location: Location, weights: Weights, threads: int) -> None:
         self._weights, self._threads = weights, threads
-        self._location = str(location)
+        self._location = label_of(location)
         self._statistics = _open_for(location, weights)
         self._planned: dict[Key, _Planned] = {}
         self._reasons: dict[Key, str] = {}
@@ -83,7 +83,8 @@ class Calibration:
         chosen, spill = self._weights.chosen, Spill()
         with progress("Planning", sum(tensor.size for tensor in chosen.values())) as advance:
             for key, tensor in chosen.items():
-                layer = self._statistics.get(key.model, {}).get(key.name)
+                statistics = self._statistics.get(key.model)
+                layer = None if statistics is None else statistics.get(key.name)
                 axes = self._weights.models[key.model].stored_axes.get(key.name)
                 if layer is None:
                     self._reasons[key] = "no statistics"

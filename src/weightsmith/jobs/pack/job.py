@@ -4,7 +4,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Literal
 
 from weightsmith.archive.container import SUFFIX
@@ -29,7 +28,7 @@ from weightsmith.shrink.fixed_point import check_scale
 from weightsmith.sources.chains import MAX_DEPTH
 from weightsmith.sources.source import Source, open_source
 from weightsmith.storage.hub import HubTree
-from weightsmith.storage.locations import Location, is_remote
+from weightsmith.storage.locations import Location, place_of
 from weightsmith.storage.outputs import Output, output_at
 
 _CODERS = ("rans", "exp-golomb")
@@ -78,10 +77,8 @@ def pack(
     if not source.paths():
         raise InputError(f"{source.label} is an empty folder.")
     lineage = None if base is None else Lineage.of(base, source)
-    read = source.local_files() + (lineage.source.local_files() + lineage.local_links() if lineage else ())
-    read += tuple(
-        Path(each).expanduser() for each in (calibration, inputs, text) if each and not is_remote(each)
-    )
+    read = source.local_files() + (lineage.source.local_files() + lineage.places() if lineage else ())
+    read += tuple(place_of(each) for each in (calibration, inputs, text) if each)
     output = output_at(source.beside(source.name + SUFFIX) if dst is None else dst, force, read, durable=True)
     usable_base = lineage.base_for(output.location) if lineage and not lineage.is_too_deep else None
     packer = Packer(source, output, usable_base, coder == "exp-golomb", threads)

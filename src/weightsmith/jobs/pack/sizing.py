@@ -1,5 +1,6 @@
 """Packing to a number of bits for each value."""
 
+import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,6 +32,13 @@ class Rounding:
 
     changes: Callable[[float], Changes]
     expected_bytes: Callable[[float], float]  # a rough figure that is quick to get
+
+    def level_for(self, size: float) -> float:
+        """The finest level, to a hundredth, that is expected to take at most `size` bytes."""
+        levels = range(round(100 * FINEST), round(100 * COARSEST))
+        return (
+            FINEST + bisect.bisect(levels, -size, key=lambda level: -self.expected_bytes(level / 100)) / 100
+        )
 
 
 def choose_weights(
@@ -99,10 +107,7 @@ def _may_fit_losslessly(packer: Packer, weights: Weights, room: float) -> bool:
 
 def _estimate_level(packer: Packer, rounding: Rounding, search: Search) -> tuple[float, float]:
     """The level that should meet the search's target, and the slope there."""
-    finer, level = FINEST, COARSEST
-    while level - finer > 0.01:
-        middle = (finer + level) / 2
-        finer, level = (middle, level) if rounding.expected_bytes(middle) > search.target else (finer, middle)
+    level = rounding.level_for(search.target)
     for _ in range(_MOST_ESTIMATES):
         size = packer.estimate(rounding.changes(level))
         level = search.next_after(level, size)

@@ -12,7 +12,7 @@ from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.storage.locations import Location
 from weightsmith.torch.calibration.entry import checkpoint_of
 from weightsmith.torch.calibration.gathering import gather_statistics
-from weightsmith.torch.drift import _build, _using
+from weightsmith.torch.drift import build_in_float32, using_threads
 from weightsmith.torch.pretrained import Blueprint
 from weightsmith.torch.retelling import quietly
 from weightsmith.torch.text import read_windows
@@ -24,10 +24,10 @@ def gather_from_text(
     """Statistics under the names that the weight file has, and the length of each window of the text."""
     with quietly():
         tokenizer = blueprint.tokenizer()
-    model = _build(blueprint, weights, threads)
+    model = build_in_float32(blueprint, weights, threads)
     windows = read_windows(text, tokenizer, model.config, tokens)
     remedy = "If it needs more than text, export it and use --inputs, or use weightsmith.torch.calibrate."
-    with quietly(), _using(threads):
+    with quietly(), using_threads(threads):
         layers = gather_statistics(model, _batches(model.config, windows), remedy=remedy)
 
     loaded, finder = checkpoint_of(model), TensorFinder(weights.checkpoint)

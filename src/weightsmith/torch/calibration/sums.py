@@ -81,7 +81,7 @@ class Product:
         products /= scales
         products /= scales[:, None]
         np.fill_diagonal(products, 1)
-        return products.astype(np.float16)
+        return np.asarray(products, np.float16)
 
 
 class Table:

@@ -16,10 +16,10 @@ from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import progress
 from weightsmith.onnx.files import write_graph
 from weightsmith.onnx.runtime import start_runtime
-from weightsmith.torch.export.failures import explained
 from weightsmith.torch.export.recipe import Recipe, Tensors, format_shape, format_shapes
 from weightsmith.torch.export.report import Check
 from weightsmith.torch.export.trials import Trial, copies
+from weightsmith.torch.retelling import explained
 from weightsmith.torch.tensors import to_numpy
 
 # Of an output's largest value. Rounding in float32 alone puts logits near 100 about 1e-3 apart.

@@ -1,15 +1,12 @@
 """Filling a transformers model with weights, and accounting for every one of them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers.utils import logging
 
 from weightsmith.core.errors import InputError
-from weightsmith.torch.export.failures import explained, some_of
+from weightsmith.torch.retelling import explained, quietly, some_of
 
 # GroundingDINO hands its BERT a mask of booleans, which eager attention adds to the scores as 0 and 1.
 _ATTENTION = {"grounding-dino": {"": "eager", "text_config": "sdpa", "backbone_config": "eager"}}
@@ -40,17 +37,3 @@ def load_weights(label: str, kind: Any, place: str | None, config: Any, **option
     left_over = sorted(name for name in found["unexpected_keys"] if not name.endswith(".num_batches_tracked"))
     notes = [f"The model has no place for these weights: {some_of(left_over)}."] if left_over else []
     return Loaded(model, frozenset(found["missing_keys"]), notes)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hold back transformers' own bars and tables: the report says what they would."""
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()

@@ -21,13 +21,13 @@ from weightsmith.storage.local import FileBlob
 from weightsmith.storage.outputs import Output
 from weightsmith.torch.export.bodies import attach_bodies, detach_bodies
 from weightsmith.torch.export.checking import check_graph
-from weightsmith.torch.export.failures import explained, some_of
 from weightsmith.torch.export.grounding_dino.attention import TARGETS
 from weightsmith.torch.export.operators import Call, Operator, recording
 from weightsmith.torch.export.recipe import Recipe
 from weightsmith.torch.export.report import Check, ExportReport, Port
 from weightsmith.torch.export.tracing import OPSETS, trace
 from weightsmith.torch.export.trials import Trial, run_trials
+from weightsmith.torch.retelling import explained, some_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,11 +9,11 @@ import transformers
 
 from weightsmith.core.errors import InputError
 from weightsmith.sources.source import Source
-from weightsmith.torch.export.failures import explained, some_of
 from weightsmith.torch.export.grounding_dino.checkpoint import load_authors_checkpoint
 from weightsmith.torch.export.grounding_dino.interface import is_grounding_dino
-from weightsmith.torch.export.loading import Loaded, load_weights, quietly
+from weightsmith.torch.export.loading import Loaded, load_weights
 from weightsmith.torch.export.timm_resnets import replace_timm_resnet
+from weightsmith.torch.retelling import explained, quietly, some_of
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # the first is preferred, whole or in shards
 

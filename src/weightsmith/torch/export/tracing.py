@@ -18,9 +18,9 @@ from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from weightsmith.core.errors import InputError, WeightsmithError
 from weightsmith.torch.export.adjustments import replaced, traceable
-from weightsmith.torch.export.failures import cause_of
 from weightsmith.torch.export.recipe import Axes, Tensors
 from weightsmith.torch.export.trials import copies
+from weightsmith.torch.retelling import cause_of
 
 OPSETS = range(14, 21)  # 14 has attention's Trilu, and the exporter stops at 20
 

@@ -10,10 +10,10 @@ import transformers
 
 from weightsmith.core.errors import InputError
 from weightsmith.sources.source import Source
-from weightsmith.torch.export.failures import explained, some_of
 from weightsmith.torch.export.grounding_dino.names import weight_names
 from weightsmith.torch.export.loading import Loaded, load_weights
 from weightsmith.torch.export.recipe import Tensors
+from weightsmith.torch.retelling import explained, some_of
 from weightsmith.torch.tensors import to_torch
 
 # Index tables that the model rebuilds, and parts that only training uses.
