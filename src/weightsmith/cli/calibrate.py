@@ -2,14 +2,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import weightsmith
-from weightsmith.cli.options import Dst, Force, Json, Member, Quiet, Threads
-from weightsmith.cli.running import run
+from weightsmith.cli.command import command
+from weightsmith.cli.options import Dst, Member
 
 
+@command()
 def calibrate(
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="An ONNX model, a transformers folder or hf://owner/repo.")
+    src: Annotated[
+        list[str],
+        Argument(metavar="MODEL...", help="An ONNX model, a transformers folder or hf://owner/repo."),
     ],
     dst: Dst = None,
     inputs: Annotated[str | None, Option(metavar="X.npz", help="Samples to run an ONNX model on.")] = None,
@@ -21,24 +22,5 @@ def calibrate(
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")
     ] = False,
-    force: Force = False,
-    json: Json = False,
-    quiet: Quiet = False,
-    threads: Threads = None,
 ) -> None:
     """Gather the statistics that let pack and prune do far less damage."""
-    run(
-        lambda: weightsmith.calibrate(
-            model,
-            dst,
-            inputs=inputs,
-            text=text,
-            tokens=tokens,
-            member=member,
-            trust_remote_code=trust_remote_code,
-            force=force,
-            threads=threads,
-        ),
-        json=json,
-        quiet=quiet,
-    )

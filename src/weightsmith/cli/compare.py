@@ -2,14 +2,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import weightsmith
-from weightsmith.cli.options import Exclude, Include, Json, Member, Quiet, Threads
-from weightsmith.cli.running import run
+from weightsmith.cli.command import command
+from weightsmith.cli.options import Exclude, Include, Member
 
 
+@command(html=True)
 def compare(
     a: Annotated[str, Argument(metavar="A", help="The reference: any source, in any format.")],
-    b: Annotated[str, Argument(metavar="B", help="The source to compare with it.")],
+    src: Annotated[list[str], Argument(metavar="B...", help="Each source to compare with it.")],
     atol: Annotated[
         float | None,
         Option(metavar="X", help="Exit with status 3 if an error passes this, or B lacks a tensor of A."),
@@ -34,26 +34,5 @@ def compare(
     member_b: Annotated[
         str | None, Option(metavar="PATH", help="Which checkpoint of B to use, if not the same as of A.")
     ] = None,
-    json: Json = False,
-    quiet: Quiet = False,
-    threads: Threads = None,
 ) -> None:
     """Show how two checkpoints differ in names, values and outputs."""
-    run(
-        lambda: weightsmith.compare(
-            a,
-            b,
-            atol=atol,
-            inputs=inputs,
-            text=text,
-            budget=budget,
-            trust_remote_code=trust_remote_code,
-            include=include,
-            exclude=exclude,
-            member=member,
-            member_b=member_b,
-            threads=threads,
-        ),
-        json=json,
-        quiet=quiet,
-    )

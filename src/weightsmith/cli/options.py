@@ -4,9 +4,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Src = Annotated[
-    str, Argument(metavar="SRC", help="A weight file, shard index, model folder, archive or hf://owner/repo.")
-]
 Sources = Annotated[
     list[str],
     Argument(metavar="SRC...", help="Weight files, archives, folders, CSV lists, URLs or hf://owner/repo."),

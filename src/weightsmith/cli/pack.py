@@ -2,13 +2,13 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-import weightsmith
-from weightsmith.cli.options import Also, Dst, Exclude, Force, Include, Json, Member, Quiet, Src, Threads
-from weightsmith.cli.running import run
+from weightsmith.cli.command import command
+from weightsmith.cli.options import Also, Dst, Exclude, Include, Member, Sources
 
 
+@command(html=True)
 def pack(
-    src: Src,
+    src: Sources,
     dst: Dst = None,
     base: Annotated[
         str | None, Option(metavar="SRC", help="An earlier model to code against. Unpacking will need it.")
@@ -42,32 +42,5 @@ def pack(
     include: Include = None,
     exclude: Exclude = None,
     also: Also = None,
-    force: Force = False,
-    json: Json = False,
-    quiet: Quiet = False,
-    threads: Threads = None,
 ) -> None:
     """Pack a model into a .wsz archive, losslessly, to a size or to a budget."""
-    run(
-        lambda: weightsmith.pack(
-            src,
-            dst,
-            base=base,
-            bits=bits,
-            scale=scale,
-            budget=budget,
-            coder=coder,
-            calibration=calibration,
-            inputs=inputs,
-            text=text,
-            trust_remote_code=trust_remote_code,
-            member=member,
-            include=include,
-            exclude=exclude,
-            also=also,
-            force=force,
-            threads=threads,
-        ),
-        json=json,
-        quiet=quiet,
-    )

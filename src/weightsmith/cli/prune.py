@@ -2,9 +2,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-import weightsmith
-from weightsmith.cli.options import Also, Dst, Exclude, Force, Include, Json, Member, Quiet, Threads
-from weightsmith.cli.running import run
+from weightsmith.cli.command import command, run_verb
+from weightsmith.cli.options import Also, Dst, Exclude, Include, Member
 
 if TYPE_CHECKING:
     from weightsmith.core.report import Report
@@ -12,10 +11,53 @@ if TYPE_CHECKING:
 _DEFAULT_PERCENT = 0.05
 
 
+def _run(
+    verb: str,
+    *,
+    src: list[str] | None,
+    target_dir: str | None,
+    pruned_saved_dir: str | None,
+    percent: float | None,
+    **flags: Any,
+) -> "Report":
+    if percent is not None:
+        if flags["sparsity"] is not None:
+            raise BadParameter("--percent is another name for --sparsity. Give one.")
+        flags["sparsity"] = percent
+    if target_dir is not None:
+        replaced = [flags.pop(key) for key in ("dst", "out_dir", "member", "jobs", "cluster")]
+        if src or any(value is not None for value in replaced):
+            raise BadParameter(
+                "--target_dir takes the place of SRC, -o, --out-dir, --member, --jobs and --cluster."
+            )
+        return _prune_folder(target_dir, pruned_saved_dir, flags)
+    if pruned_saved_dir is not None:
+        raise BadParameter("--pruned_saved_dir goes with --target_dir. For one model, use -o.")
+    if not src:
+        raise BadParameter("give a model as SRC, or a folder of ONNX models with --target_dir.")
+    return run_verb(verb, src=src, **flags)
+
+
+def _prune_folder(folder: str, out_dir: str | None, flags: dict[str, Any]) -> "Report":
+    """With the defaults of the script whose flags these are."""
+    from weightsmith.jobs.prune import check_options, prune_folder
+
+    if flags["calibration"] is not None:
+        raise BadParameter("statistics belong to one model, so --calibration needs SRC, not --target_dir.")
+    if flags["sparsity"] is None and flags["pattern"] is None:
+        flags["sparsity"] = _DEFAULT_PERCENT
+    if not flags["ops"] and not flags["channels"]:
+        flags["ops"] = "Conv"
+    return prune_folder(folder, out_dir, check_options(**flags))
+
+
+@command(html=True, job=_run)
 def prune(
     src: Annotated[
-        str | None,
-        Argument(metavar="SRC", help="A weight file, shard index, model folder, archive or hf://owner/repo."),
+        list[str] | None,
+        Argument(
+            metavar="SRC...", help="Weight files, archives, folders, CSV lists, URLs or hf://owner/repo."
+        ),
     ] = None,
     dst: Dst = None,
     sparsity: Annotated[
@@ -54,49 +96,5 @@ def prune(
         float | None,
         Option(metavar="F", help="As --sparsity: a fraction. With --target_dir, 0.05 by default."),
     ] = None,
-    force: Force = False,
-    json: Json = False,
-    quiet: Quiet = False,
-    threads: Threads = None,
 ) -> None:
     """Zero a model's smallest weights, or remove whole channels from an ONNX model."""
-    if percent is not None and sparsity is not None:
-        raise BadParameter("--percent is another name for --sparsity. Give one.")
-    shared: dict[str, Any] = {
-        "sparsity": sparsity if percent is None else percent,
-        "scope": scope,
-        "pattern": pattern,
-        "channels": channels,
-        "calibration": calibration,
-        "ops": ops,
-        "include": include,
-        "exclude": exclude,
-        "also": also,
-        "force": force,
-        "threads": threads,
-    }
-    if target_dir is not None:
-        if (src, dst, member) != (None, None, None):
-            raise BadParameter("--target_dir takes the place of SRC, -o and --member.")
-        if calibration is not None:
-            raise BadParameter(
-                "statistics belong to one model, so --calibration needs SRC, not --target_dir."
-            )
-        run(lambda: _prune_folder(target_dir, pruned_saved_dir, shared), json=json, quiet=quiet)
-    elif pruned_saved_dir is not None:
-        raise BadParameter("--pruned_saved_dir goes with --target_dir. For one model, use -o.")
-    elif src is None:
-        raise BadParameter("give a model as SRC, or a folder of ONNX models with --target_dir.")
-    else:
-        run(lambda: weightsmith.prune(src, dst, member=member, **shared), json=json, quiet=quiet)
-
-
-def _prune_folder(folder: str, out_dir: str | None, flags: dict[str, Any]) -> "Report":
-    """With the defaults of the script whose flags these are."""
-    from weightsmith.jobs.prune import check_options, prune_folder
-
-    if flags["sparsity"] is None and flags["pattern"] is None:
-        flags["sparsity"] = _DEFAULT_PERCENT
-    if not flags["ops"] and not flags["channels"]:
-        flags["ops"] = "Conv"
-    return prune_folder(folder, out_dir, check_options(**flags))

@@ -2,13 +2,13 @@ from typing import Annotated
 
 from typer import Option
 
-import weightsmith
-from weightsmith.cli.options import Also, Dst, Exclude, Force, Include, Json, Member, Quiet, Src, Threads
-from weightsmith.cli.running import run
+from weightsmith.cli.command import command
+from weightsmith.cli.options import Also, Dst, Exclude, Include, Member, Sources
 
 
+@command()
 def quantize(
-    src: Src,
+    src: Sources,
     dst: Dst = None,
     scale: Annotated[
         float | None, Option(metavar="S", help="Write round(x * S) / S: 256 means steps of 1/256.")
@@ -30,28 +30,5 @@ def quantize(
     include: Include = None,
     exclude: Exclude = None,
     also: Also = None,
-    force: Force = False,
-    json: Json = False,
-    quiet: Quiet = False,
-    threads: Threads = None,
 ) -> None:
     """Round a model's values to fixed point, or an ONNX model's layers to int8 or int4."""
-    run(
-        lambda: weightsmith.quantize(
-            src,
-            dst,
-            scale=scale,
-            integers=integers,
-            precision=precision,
-            inputs=inputs,
-            budget=budget,
-            member=member,
-            include=include,
-            exclude=exclude,
-            also=also,
-            force=force,
-            threads=threads,
-        ),
-        json=json,
-        quiet=quiet,
-    )

@@ -51,7 +51,7 @@ def measure_drift(first: Session, second: Session, inputs: Location) -> Drift:
     if samples.unused:
         notes.append(f"The models take no input named {', '.join(map(repr, samples.unused))}.")
     size = _warm_up(first, second, next(samples.batches()))
-    tallies = {name: _Tally(name) for name in pairs}
+    tallies = {name: Tally(name) for name in pairs}
     first_seconds = second_seconds = 0.0
     with progress("Running", samples.count) as advance:
         for batch in samples.batches(size):
@@ -96,7 +96,7 @@ def _warm_up(first: Session, second: Session, batch: Batch) -> int:
 
 
 @dataclass
-class _Tally:
+class Tally:
     name: str
     problem: str | None = None
     max_abs_error: float = 0.0

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from weightsmith.core.dtypes import Array
-from weightsmith.onnx.drift import OutputDrift, _Tally
+from weightsmith.onnx.drift import OutputDrift, Tally
 from weightsmith.onnx.running import Session
 from weightsmith.onnx.samples import Batch
 
@@ -26,7 +26,7 @@ class Verdict:
 
 
 def judge(original: Session, lowered: Session, batches: Iterable[Batch]) -> Verdict:
-    tallies = [_Tally(name) for name in original.output_names]
+    tallies = [Tally(name) for name in original.output_names]
     samples, times = 0, []
     for batch in batches:
         if not samples:  # the first run allocates
@@ -83,7 +83,7 @@ class Harm:
 def _is_logits(name: str, values: Array, batch: Batch) -> bool:
     if values.ndim != 3 or values.size < _ENOUGH_DISTRIBUTIONS * values.shape[-1] or values.min() >= 0:
         return False
-    tally = _Tally(name)
+    tally = Tally(name)
     tally.add(values[:, :1], values[:, :1], batch)
     return tally.result().kl is not None and bool(np.isfinite(values).all())
 
