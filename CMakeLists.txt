@@ -36,7 +36,7 @@ if(NOT MSVC)
     set_source_files_properties(native/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2}")
     set_source_files_properties(
       native/kernels/avx512.cpp
-      PROPERTIES COMPILE_OPTIONS "${avx2};-mavx512bw;-mavx512dq;-mavx512vl;-mprefer-vector-width=512")
+      PROPERTIES COMPILE_OPTIONS "${avx2};-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vbmi2;-mprefer-vector-width=512")
   endif()
 endif()
 

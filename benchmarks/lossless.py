@@ -10,7 +10,7 @@ buffer or tensor by tensor, whichever is smaller. Speeds are the best of several
 import argparse
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,7 @@ from zipnn import ZipNN
 import weightsmith as ws
 from weightsmith.codecs import _native
 
+SLOW = ("pcodec", "portable")  # timed once
 FLOATS = ("bfloat16", "float16", "float32")
 
 
@@ -135,13 +136,17 @@ def report_speeds(source, repeats):
     contenders += [(name, codec, fastest) for name, codec in peers(dtype).items()]
     rows = {name: [name] for name, _, _ in contenders}
     for way in (joined(arrays), arrays):
-        for name, codec, path in contenders:
-            _native.choose_kernels(path)
-            coded = [codec.encode(codec.prepare(array)) for array in way]
-            runs = range(1 if name == "pcodec" else repeats)
-            encoding = min(timed(codec.encode, [codec.prepare(array) for array in way]) for _ in runs)
-            decoding = min(timed(codec.decode, coded) for _ in runs)
-            rows[name] += [f"{total / seconds / 1e9:.2f}" for seconds in (encoding, decoding)]
+        coded = {name: [codec.encode(codec.prepare(a)) for a in way] for name, codec, _ in contenders}
+        times = defaultdict(list)
+        for run in range(repeats):  # in turns, so that a busy moment does not fall on one codec alone
+            for name, codec, path in contenders:
+                if run and name.endswith(SLOW):
+                    continue
+                _native.choose_kernels(path)
+                inputs = [codec.prepare(array) for array in way]
+                times[name].append((timed(codec.encode, inputs), timed(codec.decode, coded[name])))
+        for name, runs in times.items():
+            rows[name] += [f"{total / seconds / 1e9:.2f}" for seconds in np.min(runs, axis=0)]
     print(f"{short(source)}, {dtype}, GB/s:\n")
     print_table(["codec", "one buffer: encode", "decode", "by tensor: encode", "decode"], rows.values())
 

@@ -15,7 +15,7 @@ std::vector<const Kernels*> detect() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) {
     usable.push_back(&kAvx2);
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl")) {
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi2")) {
       usable.push_back(&kAvx512);
     }
   }

@@ -106,7 +106,11 @@ void decode_frames(const uint8_t* data, size_t size, Layout layout, unsigned thr
     data += kFrameHeader + load<uint32_t>(data);
   }
   require(size == 0, "it has trailing bytes");
-  in_parallel(frames.size(), threads, [&](size_t index) {
+  // Threads work far apart: two that meet a fresh huge page together both pay to have it cleared.
+  const size_t regions = std::clamp<size_t>(threads, 1, frames.size() | 1), region = (frames.size() + regions - 1) / regions;
+  in_parallel(regions * region, threads, [&](size_t turn) {
+    const size_t index = turn % regions * region + turn / regions;
+    if (index >= frames.size()) return;
     const uint8_t* block = frames[index] + kFrameHeader;
     const size_t block_size = load<uint32_t>(frames[index], 0);
     require(kernels().crc32c(block, block_size) == load<uint32_t>(frames[index], 1), "a checksum does not match");

@@ -10,7 +10,7 @@ namespace {
 
 // Side information is made a tile at a time, so that it stays in the first-level cache.
 constexpr size_t kTile = 4096;
-constexpr size_t kMostBytesPerValue = 6, kOverreach = 32;
+constexpr size_t kMostBytesPerValue = 6, kOverreach = 64;
 
 // Frequencies that sum to kSlots: one for each symbol that is present, and the rest shared out.
 Sequence frequencies_of(const Sequence& roots) {
@@ -64,14 +64,11 @@ class Tiling {
     size_t start, count;
     Lanes lanes;
     const Kernels& kernels;
-    bool few;
   };
 
   Tiling(const Plan& plan, Shape shape, const uint8_t* base)
       : shape_(shape), base_(base), sides_(plan.scales, shape), sides_vary_(plan.scales.varies()), lanes_(size_t{1} << plan.lanes_log2),
-        whole_(shape.count - shape.count % lanes_), kernels_(lanes_ % kernels().width ? kPortable : kernels()),
-        few_(plan.model.kind == ModelKind::kMagnitude && kFirstBin + plan.model.bins <= kFewSymbols &&
-             lanes_ == kernels_.lanes_for_few) {
+        whole_(shape.count - shape.count % lanes_), kernels_(lanes_ % kernels().width ? kPortable : kernels()) {
     std::fill_n(states_, lanes_, kStateFloor);
     if (!sides_vary_) std::fill_n(tile_sides_, std::min(kTile, shape.count), int16_t(plan.scales.dead));
   }
@@ -81,8 +78,8 @@ class Tiling {
 
   Part part(size_t index) {
     const size_t start = index * kTile, left_over = shape_.count - whole_;
-    if (start < whole_) return {start, std::min(kTile, whole_ - start), lanes(), kernels_, few_};
-    return {whole_, left_over, {states_, left_over}, kPortable, false};
+    if (start < whole_) return {start, std::min(kTile, whole_ - start), lanes(), kernels_};
+    return {whole_, left_over, {states_, left_over}, kPortable};
   }
 
   template <class Byte>
@@ -99,7 +96,6 @@ class Tiling {
   bool sides_vary_;
   size_t lanes_, whole_;
   const Kernels& kernels_;
-  bool few_;
   alignas(64) uint32_t states_[kMaxLanes];
   alignas(64) int16_t tile_sides_[kTile];
 };
@@ -114,7 +110,7 @@ uint8_t* rans_encode(const Plan& plan, const Block& block, uint8_t* out, const u
   for (size_t index = tiling.parts(); index-- > 0;) {
     if (out > limit) return nullptr;
     const Tiling::Part part = tiling.part(index);
-    out = part.kernels.encode(plan.model, {entries, part.few}, tiling.tile(part, block.values), part.lanes, out);
+    out = part.kernels.encode(plan.model, entries, tiling.tile(part, block.values), part.lanes, out);
   }
   const Lanes lanes = tiling.lanes();
   std::memcpy(out, lanes.states, 4 * lanes.count);
@@ -143,8 +139,9 @@ void rans_decode(const Plan& plan, const uint8_t* data, size_t size, Shape shape
       top = data + left;
     }
     const Tiling::Part part = tiling.part(index);
-    if (!entries[part.few]) entries[part.few] = part.few ? symbol_entries(plan) : slot_entries(plan);
-    top = part.kernels.decode(plan.model, {entries[part.few], part.few}, tiling.tile(part, values), part.lanes, top);
+    const bool searches = part.kernels.searches_symbols && part.kernels.searches_symbols(plan.model, part.lanes.count);
+    if (!entries[searches]) entries[searches] = searches ? symbol_entries(plan) : slot_entries(plan);
+    top = part.kernels.decode(plan.model, entries[searches], tiling.tile(part, values), part.lanes, top);
     require(top >= data, "the coded values end too soon");
   }
   const bool at_rest = std::all_of(lanes.states, lanes.states + lanes.count, [](uint32_t x) { return x == kStateFloor; });

@@ -71,6 +71,6 @@ struct Avx2 {
 
 }  // namespace
 
-const Kernels kAvx2 = {"avx2", 8, 0, encode<Avx2>, decode<Avx2>, expand_sides, sum_rows, sum_columns, crc32c};
+const Kernels kAvx2 = {"avx2", 8, nullptr, encode<Avx2>, decode<Avx2>, expand_sides, sum_rows, sum_columns, crc32c};
 
 }  // namespace weightsmith

@@ -2,6 +2,7 @@
 
 #define WEIGHTSMITH_VECTOR_BYTES 64
 #include "crc32c.hpp"
+#include "registers.hpp"
 #include "rounds.hpp"
 #include "sums.hpp"
 
@@ -43,70 +44,38 @@ struct Avx512 {
   }
 };
 
-// A table of up to 64 symbols in registers. A binary search of it, 32 lanes at once, beats a gather.
-class RegisterTables {
- public:
-  static constexpr size_t kAtOnce = 2;
+// Calls `run` with the RegisterRounds type that suits the block.
+template <class Run>
+auto with_registers(const Model& model, Lanes lanes, Run run) {
+  const auto with_lanes = [&](auto value) {
+    using Value = decltype(value);
+    if (lanes.count == kWords) return run(RegisterRounds<Value, 1>{});
+    if (lanes.count == 2 * kWords) return run(RegisterRounds<Value, 2>{});
+    if (lanes.count == 4 * kWords) return run(RegisterRounds<Value, 4>{});
+    return run(RegisterRounds<Value, 8>{});
+  };
+  return model.bits == 16 ? with_lanes(uint16_t{}) : with_lanes(uint32_t{});
+}
 
-  explicit RegisterTables(Lookup lookup) {
-    // Symbols that the table lacks have the escape's entry. For the search they start where the next does.
-    uint16_t starts[kFewSymbols], frequencies[kFewSymbols];
-    uint32_t next = kSlots;
-    for (size_t symbol = kFewSymbols; symbol-- > 0;) {
-      const uint32_t start = lookup.entries[symbol] >> 16;
-      next = start || symbol == kEscape ? start : next;
-      starts[symbol] = uint16_t(next);
-      frequencies[symbol] = uint16_t(lookup.entries[symbol]);
-    }
-    std::memcpy(entries_, lookup.entries, sizeof entries_);
-    std::memcpy(starts_, starts, sizeof starts_);
-    std::memcpy(frequencies_, frequencies, sizeof frequencies_);
-  }
-
-  Vector entry(Vector, Vector symbol) const {
-    const Vector low = Vector(_mm512_permutex2var_epi32(entries_[0], __m512i(symbol), entries_[1]));
-    const Vector high = Vector(_mm512_permutex2var_epi32(entries_[2], __m512i(symbol), entries_[3]));
-    return as_signed(symbol) < 32 ? low : high;
-  }
-
-  void find(const Vector*, const Vector* states, Slot<Vector>* slots) const {
-    const Words slot = Words((states[0] & 0xffff) | states[1] << 16) & (kSlots - 1);
-    Words probe = Words{} + kFewSymbols / 2;
-    WEIGHTSMITH_UNROLL
-    for (uint16_t step = kFewSymbols / 4; step > 0; step /= 2) {
-      probe = pick(starts_, probe) <= slot ? probe + step : probe - step;
-    }
-    const Words symbol = pick(starts_, probe) <= slot ? probe : probe - 1;
-    const Slot<Vector> both{Vector(symbol), Vector(pick(frequencies_, symbol)), Vector(slot - pick(starts_, symbol))};
-    slots[0] = {both.symbol & 0xffff, both.frequency & 0xffff, both.offset & 0xffff};
-    slots[1] = {both.symbol >> 16, both.frequency >> 16, both.offset >> 16};
-  }
-
- private:
-  using Words = uint16_t __attribute__((vector_size(64)));
-
-  static Words pick(const __m512i* table, Words index) {
-    return Words(_mm512_permutex2var_epi16(table[0], __m512i(index), table[1]));
-  }
-
-  __m512i entries_[4], starts_[2], frequencies_[2];
-};
-
-constexpr size_t kLanesForFew = 128;
-using FewRounds = Rounds<Avx512, Magnitude<Vector>, RegisterTables, kLanesForFew / Avx512::kWidth>;
+bool uses_registers(const Model& model, size_t lanes) {
+  const bool is_few = model.kind == ModelKind::kMagnitude && kFirstBin + model.bins <= kFewSymbols;
+  return is_few && model.bits > 8 && lanes >= kWords && (lanes & (lanes - 1)) == 0;
+}
 
 uint8_t* encode_any(const Model& model, Lookup lookup, Tile<const uint8_t> tile, Lanes lanes, uint8_t* top) {
-  return (lookup.few ? FewRounds::encode : encode<Avx512>)(model, lookup, tile, lanes, top);
+  if (!uses_registers(model, lanes.count)) return encode<Avx512>(model, lookup, tile, lanes, top);
+  return with_registers(model, lanes, [&](auto rounds) { return rounds.encode(model, lookup, tile, lanes, top); });
 }
 
 const uint8_t* decode_any(const Model& model, Lookup lookup, Tile<uint8_t> tile, Lanes lanes, const uint8_t* top) {
-  return (lookup.few ? FewRounds::decode : decode<Avx512>)(model, lookup, tile, lanes, top);
+  if (!uses_registers(model, lanes.count)) return decode<Avx512>(model, lookup, tile, lanes, top);
+  return with_registers(model, lanes, [&](auto rounds) { return rounds.decode(model, lookup, tile, lanes, top); });
 }
 
 }  // namespace
 
 const Kernels kAvx512 = {
-    "avx512", 16, kLanesForFew, encode_any, decode_any, expand_sides, sum_rows, sum_columns, crc32c,
+    "avx512", 16, uses_registers, encode_any, decode_any, expand_sides, sum_rows, sum_columns, crc32c,
 };
 
 }  // namespace weightsmith

@@ -48,10 +48,7 @@ struct Tile {
 
 // Encoding looks up `context * kMaxSymbols + symbol`, and finds `start << 16 | frequency`.
 // Decoding looks up `context * kSlots + slot`, and finds `symbol << 24 | (frequency - 1) << 12 | slot - start`.
-struct Lookup {
-  const uint32_t* entries;
-  bool few;  // one context of at most kFewSymbols: both directions then get the encoder's entries
-};
+using Lookup = const uint32_t*;
 
 struct Lanes {
   uint32_t* states;
@@ -72,12 +69,14 @@ struct Matrix {
 
 struct Kernels {
   const char* name;
-  size_t width;           // the number of lanes must be a multiple of this
-  size_t lanes_for_few;  // with exactly this many lanes, `Lookup::few` is understood
+  size_t width;  // the number of lanes must be a multiple of this
 
-  // Pushes at most 6 bytes a value, last value first, and may scribble on 32 more. Returns the new top.
+  // If there is one, and it says so, decoding takes the encoder's entries and no slots are needed.
+  bool (*searches_symbols)(const Model&, size_t lanes);
+
+  // Pushes at most 6 bytes a value, last value first, and may scribble on 64 more. Returns the new top.
   uint8_t* (*encode)(const Model&, Lookup, Tile<const uint8_t>, Lanes, uint8_t* top);
-  // Pops at most 6 bytes a value, and may read 32 above the top. Returns the new top.
+  // Pops at most 6 bytes a value, and may read 64 above the top. Returns the new top.
   const uint8_t* (*decode)(const Model&, Lookup, Tile<uint8_t>, Lanes, const uint8_t* top);
 
   // sides[i] = rows[row] + columns[column], for `count` values from `start` on.

@@ -1,6 +1,8 @@
 // The four models, written once for V: a uint32_t or a vector of them.
 #pragma once
 
+#include <type_traits>
+
 #include "../bytes.hpp"
 #include "kernels.hpp"
 
@@ -19,11 +21,19 @@ using FloatVector = float __attribute__((vector_size(WEIGHTSMITH_VECTOR_BYTES)))
 inline SignedVector as_signed(Vector v) { return SignedVector(v); }
 inline Vector as_unsigned(SignedVector v) { return Vector(v); }
 inline Vector float_bits(Vector v) { return Vector(__builtin_convertvector(v, FloatVector)); }
+using Words = uint16_t __attribute__((vector_size(WEIGHTSMITH_VECTOR_BYTES)));
+using SignedWords = int16_t __attribute__((vector_size(WEIGHTSMITH_VECTOR_BYTES)));
+inline SignedWords as_signed(Words w) { return SignedWords(w); }
+inline Words as_unsigned(SignedWords w) { return Words(w); }
 #endif
 
 template <class V>
 V splat(uint32_t value) {
-  return V{} + value;
+  if constexpr (std::is_integral_v<V>) {
+    return value;
+  } else {
+    return V{} + std::decay_t<decltype(V{}[0])>(value);
+  }
 }
 
 template <class V>
@@ -215,14 +225,32 @@ struct Token {
 template <class Rule, class V>
 Token<V> tokenize(const Rule& rule, V value, Given<V> given) {
   const Split<V> split = rule.split(value, given);
-  Token<V> token{split.bin < rule.bins ? split.bin + uint32_t{kFirstBin} : V{}, split.raw, split.width};
+  Token<V> token{split.bin < rule.bins ? split.bin + splat<V>(kFirstBin) : V{}, split.raw, split.width};
   if constexpr (Rule::kHasZeros) {
     const auto is_zero = low_bits(value, rule.top) == 0;
-    token.symbol = is_zero ? (value >> rule.top) + uint32_t{kZero} : token.symbol;
+    token.symbol = is_zero ? (value >> rule.top) + splat<V>(kZero) : token.symbol;
     token.raw = is_zero ? V{} : token.raw;
     token.width = is_zero ? V{} : token.width;
   }
   return token;
+}
+
+template <class V>
+auto is_binned(V symbol) {
+  return as_signed(symbol) >= as_signed(splat<V>(kFirstBin));
+}
+
+template <class Rule, class V>
+V raw_width(const Rule& rule, V symbol, Given<V> given, uint32_t bits) {
+  const V shared = symbol == splat<V>(kEscape) ? splat<V>(bits) : V{};
+  return is_binned(symbol) ? rule.width(symbol - splat<V>(kFirstBin), given) : shared;
+}
+
+// The inverse of `tokenize`. The zeros have no raw bits, and only kNegativeZero has its second bit set.
+template <class Rule, class V>
+V rebuild(const Rule& rule, V symbol, V raw, Given<V> given, uint32_t bits) {
+  const V shared = raw | symbol >> 1 << splat<V>(bits - 1);
+  return is_binned(symbol) ? rule.join(symbol - splat<V>(kFirstBin), raw, given) : shared;
 }
 
 }  // namespace

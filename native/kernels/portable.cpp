@@ -38,7 +38,7 @@ struct Portable {
 }  // namespace
 
 const Kernels kPortable = {
-    "portable", 1, 0, encode<Portable>, decode<Portable>, expand_sides, sum_rows, sum_columns, crc32c,
+    "portable", 1, nullptr, encode<Portable>, decode<Portable>, expand_sides, sum_rows, sum_columns, crc32c,
 };
 
 }  // namespace weightsmith

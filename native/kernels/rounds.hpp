@@ -7,70 +7,37 @@
 
 #include "models.hpp"
 
-#ifdef __GNUC__
-#define WEIGHTSMITH_UNROLL _Pragma("GCC unroll 8")
-#else
-#define WEIGHTSMITH_UNROLL
-#endif
-
 namespace weightsmith {
 namespace {
 
-template <class V>
-struct Slot {
-  V symbol, frequency, offset;
-};
-
-// Tables in memory, for any model.
-template <class Isa>
-struct GatheredTables {
-  using V = typename Isa::V;
-  static constexpr size_t kAtOnce = 1;
-
-  explicit GatheredTables(Lookup lookup) : entries(lookup.entries) {}
-
-  V entry(V context, V symbol) const { return Isa::gather(entries, context * kMaxSymbols + symbol); }
-
-  void find(const V* contexts, const V* states, Slot<V>* slots) const {
-    const V entry = Isa::gather(entries, *contexts * kSlots + (*states & (kSlots - 1)));
-    *slots = {entry >> 24, (entry >> kSlotBits & (kSlots - 1)) + 1, entry & (kSlots - 1)};
-  }
-
-  const uint32_t* entries;
-};
-
-// `kFixed` is the number of vectors in a round, or 0 if that is known only at run time.
-template <class Isa, class Rule, class Tables, size_t kFixed>
+template <class Isa, class Rule>
 class Rounds {
   using V = typename Isa::V;
-  static constexpr size_t kWidth = Isa::kWidth, kMost = kFixed ? kFixed : kMaxLanes / kWidth;
+  static constexpr size_t kWidth = Isa::kWidth, kMost = kMaxLanes / kWidth;
 
  public:
   static uint8_t* encode(const Model& model, Lookup lookup, Tile<const uint8_t> tile, Lanes lanes, uint8_t* top) {
     const Model m = model;  // a copy, which stores through byte pointers cannot alias
     const Rule rule(m);
-    const Tables tables(lookup);
-    const size_t vectors = kFixed ? kFixed : lanes.count / kWidth;
+    const size_t vectors = lanes.count / kWidth;
     V x[kMost], entries[kMost], raws[kMost], widths[kMost];
     std::memcpy(x, lanes.states, vectors * sizeof(V));
 
     for (size_t start = tile.count; start > 0;) {
       start -= vectors * kWidth;
       V all_widths{};
-      WEIGHTSMITH_UNROLL
       for (size_t v = 0; v < vectors; ++v) {
         const V value = load_values(tile.values, m.bits, start + v * kWidth);
         const Given<V> given = given_at(m, tile, start + v * kWidth);
         const Token<V> token = tokenize(rule, value, given);
         // A symbol that the table lacks has the escape's entry, the only one that starts at 0.
-        entries[v] = tables.entry(rule.context(given), token.symbol);
+        entries[v] = Isa::gather(lookup, rule.context(given) * kMaxSymbols + token.symbol);
         const auto escaped = entries[v] >> 16 == 0;
         raws[v] = escaped ? value : token.raw;
         widths[v] = escaped ? splat<V>(m.bits) : token.width;
         all_widths |= widths[v] + 15;
       }
       if (Isa::any(all_widths >> 5)) {
-        WEIGHTSMITH_UNROLL
         for (size_t v = 0; v < vectors; ++v) {
           const V low_width = smaller(widths[v], splat<V>(16));
           put_raw(x[v], raws[v] >> 16, widths[v] - low_width, top);
@@ -78,9 +45,7 @@ class Rounds {
           widths[v] = low_width;
         }
       }
-      WEIGHTSMITH_UNROLL
       for (size_t v = 0; v < vectors; ++v) put_raw(x[v], raws[v], widths[v], top);
-      WEIGHTSMITH_UNROLL
       for (size_t v = 0; v < vectors; ++v) put_symbol(x[v], entries[v], top);
     }
     std::memcpy(lanes.states, x, vectors * sizeof(V));
@@ -91,46 +56,32 @@ class Rounds {
                                const uint8_t* top) {
     const Model m = model;
     const Rule rule(m);
-    const Tables tables(lookup);
-    const size_t vectors = kFixed ? kFixed : lanes.count / kWidth;
-    V x[kMost], contexts[kMost], raws[kMost], widths[kMost];
-    Slot<V> slots[kMost];
+    const size_t vectors = lanes.count / kWidth;
+    V x[kMost], symbols[kMost], raws[kMost], widths[kMost];
     std::memcpy(x, lanes.states, vectors * sizeof(V));
 
     for (size_t start = 0; start < tile.count; start += vectors * kWidth) {
-      WEIGHTSMITH_UNROLL
-      for (size_t v = 0; v < vectors; ++v) contexts[v] = rule.context(given_at(m, tile, start + v * kWidth));
-      WEIGHTSMITH_UNROLL
-      for (size_t v = 0; v < vectors; v += Tables::kAtOnce) tables.find(contexts + v, x + v, slots + v);
-
-      // The words are a stack, so each phase takes them from the last lane down.
       V all_widths{};
-      WEIGHTSMITH_UNROLL
-      for (size_t v = vectors - 1; v < vectors; --v) {
-        const V symbol = slots[v].symbol;
-        x[v] = slots[v].frequency * (x[v] >> kSlotBits) + slots[v].offset;
-        Isa::refill(x[v], top);
-        const V width = rule.width(symbol - uint32_t{kFirstBin}, given_at(m, tile, start + v * kWidth));
-        widths[v] = as_signed(symbol) >= int32_t{kFirstBin} ? width : symbol == 0 ? splat<V>(m.bits) : V{};
+      for (size_t v = 0; v < vectors; ++v) {
+        const Given<V> given = given_at(m, tile, start + v * kWidth);
+        const V entry = Isa::gather(lookup, rule.context(given) * kSlots + (x[v] & (kSlots - 1)));
+        x[v] = ((entry >> kSlotBits & (kSlots - 1)) + 1) * (x[v] >> kSlotBits) + (entry & (kSlots - 1));
+        symbols[v] = entry >> 24;
+        widths[v] = raw_width(rule, symbols[v], given, m.bits);
         all_widths |= widths[v] + 15;
       }
-      WEIGHTSMITH_UNROLL
-      for (size_t v = vectors - 1; v < vectors; --v) raws[v] = get_raw(x[v], smaller(widths[v], splat<V>(16)), top);
+      // The words are a stack, so each phase takes them from the last lane down.
+      for (size_t v = vectors; v-- > 0;) Isa::refill(x[v], top);
+      for (size_t v = vectors; v-- > 0;) raws[v] = get_raw(x[v], smaller(widths[v], splat<V>(16)), top);
       if (Isa::any(all_widths >> 5)) {
-        WEIGHTSMITH_UNROLL
-        for (size_t v = vectors - 1; v < vectors; --v) raws[v] |= get_raw(x[v], at_least_zero(widths[v] - 16), top) << 16;
+        for (size_t v = vectors; v-- > 0;) raws[v] |= get_raw(x[v], at_least_zero(widths[v] - 16), top) << 16;
       }
-
-      WEIGHTSMITH_UNROLL
-      for (size_t v = 0; v < vectors; ++v) {
-        const V symbol = slots[v].symbol;
-        const V binned = rule.join(symbol - uint32_t{kFirstBin}, raws[v], given_at(m, tile, start + v * kWidth));
-        const V shared = raws[v] | symbol >> 1 << splat<V>(m.bits - 1);
-        const V value = as_signed(symbol) >= int32_t{kFirstBin} ? binned : shared;
-        with_word(m.bits / 8, [&](auto word) {
-          Isa::narrow(word, tile.values + (start + v * kWidth) * sizeof word, value);
-        });
-      }
+      with_word(m.bits / 8, [&](auto word) {
+        for (size_t v = 0, index = start; v < vectors; ++v, index += kWidth) {
+          const V value = rebuild(rule, symbols[v], raws[v], given_at(m, tile, index), 8 * sizeof word);
+          Isa::narrow(word, tile.values + index * sizeof word, value);
+        }
+      });
     }
     std::memcpy(lanes.states, x, vectors * sizeof(V));
     return top;
@@ -169,10 +120,14 @@ class Rounds {
 #ifdef WEIGHTSMITH_VECTOR_BYTES
 // No processor divides integer vectors. The quotient is under 2^20 and the three roundings lose under 2^-22
 // of it, so with a reciprocal that much too small, the estimate is right or one short.
-inline Vector divide_by_reciprocal(Vector x, Vector divisor) {
+inline Vector estimate_quotient(Vector x, Vector divisor) {
   const FloatVector reciprocal = (1.0f - 0x1p-22f) / __builtin_convertvector(as_signed(divisor), FloatVector);
   const FloatVector estimate = __builtin_convertvector(x, FloatVector) * reciprocal;
-  const Vector quotient = as_unsigned(__builtin_convertvector(estimate, SignedVector));
+  return as_unsigned(__builtin_convertvector(estimate, SignedVector));
+}
+
+inline Vector divide_by_reciprocal(Vector x, Vector divisor) {
+  const Vector quotient = estimate_quotient(x, divisor);
   return as_signed(x - quotient * divisor) < as_signed(divisor) ? quotient : quotient + 1;
 }
 #endif
@@ -181,11 +136,10 @@ inline Vector divide_by_reciprocal(Vector x, Vector divisor) {
 template <class Isa, class Run>
 auto with_rounds(const Model& model, Run run) {
   using V = typename Isa::V;
-  using Tables = GatheredTables<Isa>;
-  if (model.kind == ModelKind::kMagnitude) return run(Rounds<Isa, Magnitude<V>, Tables, 0>{});
-  if (model.kind == ModelKind::kSkewed) return run(Rounds<Isa, Skewed<V>, Tables, 0>{});
-  if (model.kind == ModelKind::kFloatDelta) return run(Rounds<Isa, FloatDelta<V>, Tables, 0>{});
-  return run(Rounds<Isa, IntegerDelta<V>, Tables, 0>{});
+  if (model.kind == ModelKind::kMagnitude) return run(Rounds<Isa, Magnitude<V>>{});
+  if (model.kind == ModelKind::kSkewed) return run(Rounds<Isa, Skewed<V>>{});
+  if (model.kind == ModelKind::kFloatDelta) return run(Rounds<Isa, FloatDelta<V>>{});
+  return run(Rounds<Isa, IntegerDelta<V>>{});
 }
 
 template <class Isa>

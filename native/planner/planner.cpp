@@ -5,11 +5,12 @@
 namespace weightsmith {
 namespace {
 
-// Each lane wastes about three bytes, and it takes 128 to keep a wide vector unit busy.
-uint32_t lanes_log2(size_t count) {
-  if (count >= 32768) return 7;
-  if (count >= 8192) return 5;
-  return count >= 2048 ? 4 : count >= 256 ? 2 : 0;
+// More lanes hide more latency, but each wastes about three bytes: that is held to a five-hundredth of the block.
+// A block of some length gets a vector's worth whatever it costs.
+uint32_t lanes_log2(const Candidate& candidate, size_t count) {
+  const uint32_t most = candidate.plan.model.kind == ModelKind::kMagnitude ? 8 : 7;
+  const uint32_t least = count >= 8192 ? 5 : count >= 2048 ? 4 : count >= 256 ? 2 : 0;
+  return std::clamp(bit_width(uint64_t(candidate.bits / (500 * 24)) | 1) - 1, least, most);
 }
 
 }  // namespace
@@ -31,7 +32,7 @@ Candidate choose_plan(const Block& block, const Sample& sample) {
   } else if (block.base) {
     consider(plan_float_deltas(block, sample));
   }
-  best.plan.lanes_log2 = lanes_log2(block.shape.count);
+  best.plan.lanes_log2 = lanes_log2(best, block.shape.count);
   return best;
 }
 
