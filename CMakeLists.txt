@@ -13,7 +13,6 @@ add_library(
   native/dispatch.cpp
   native/frames.cpp
   native/golomb.cpp
-  native/grid.cpp
   native/palette.cpp
   native/plan.cpp
   native/rans.cpp

@@ -156,7 +156,7 @@ def main():
     parser.add_argument("measure", choices=["size", "speed"])
     parser.add_argument("sources", nargs="+", help="weight files")
     parser.add_argument("--base", help="for sizes: an earlier model that ours is packed against")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
     if args.measure == "size":
         report_sizes(args.sources, args.base)

@@ -1,4 +1,4 @@
-"""The speed of lossy packing beside NNCodec's, and of Exp-Golomb beside the rANS coder's, on one thread.
+"""The speed of lossy packing beside NNCodec's, and of Exp-Golomb beside the rANS coder's.
 
     pip install --no-deps nncodec==2.1.3
     python benchmarks/lossy.py hf://HuggingFaceTB/SmolLM2-135M-Instruct/model.safetensors
@@ -36,11 +36,13 @@ def row(name, count, size, encoding, decoding):
     return [name, f"{8 * size / count:.2f}", f"{count / encoding / 1e6:.1f}", f"{count / decoding / 1e6:.1f}"]
 
 
-def ours(source, bits, folder):
+def ours(source, bits, folder, threads):
     archive, out = folder / "a.wsz", folder / "out"
-    report, packing = timed(lambda: ws.pack(source, archive, bits=bits, force=True, threads=1), 3)
-    _, unpacking = timed(lambda: (out.unlink(missing_ok=True), ws.unpack(archive, out, threads=1)), 3)
-    return row("Weightsmith", report.rounding.values, report.output_bytes, packing, unpacking)
+    report, packing = timed(lambda: ws.pack(source, archive, bits=bits, force=True, threads=threads), 3)
+    _, unpacking = timed(lambda: (out.unlink(missing_ok=True), ws.unpack(archive, out, threads=threads)), 3)
+    return row(
+        f"Weightsmith, threads={threads}", report.rounding.values, report.output_bytes, packing, unpacking
+    )
 
 
 def nncodec(source, qp, folder):
@@ -80,7 +82,8 @@ def main():
     args = parser.parse_args()
     columns = ["bits a value", "encode, million values/s", "decode"]
     with tempfile.TemporaryDirectory() as folder:
-        rows = [ours(args.source, args.bits, Path(folder)), nncodec(args.source, args.qp, Path(folder))]
+        rows = [ours(args.source, args.bits, Path(folder), threads) for threads in (1, 2)]
+        rows.append(nncodec(args.source, args.qp, Path(folder)))
     print_table(["codec", *columns], rows)
     print_table(["normal integers, spread 5", *columns], integer_coders())
 

@@ -10,7 +10,6 @@
 #include "bytes.hpp"
 #include "dispatch.hpp"
 #include "errors.hpp"
-#include "scratch.hpp"
 
 namespace weightsmith {
 namespace {
@@ -41,23 +40,14 @@ void in_parallel(size_t count, unsigned threads, Work work) {
   if (error) std::rethrow_exception(error);
 }
 
-// Hands out consecutive places in the output to frames that finish in any order.
-class Turns {
- public:
-  // Waits for all earlier frames, and returns where this one goes.
-  size_t take(size_t index, size_t size) {
-    while (turn_.load(std::memory_order_acquire) != index) std::this_thread::yield();
-    const size_t place = end_;
-    end_ += size;
-    turn_.store(index + 1, std::memory_order_release);
-    return place;
-  }
+// Consecutive blocks for each thread. Two threads that meet a fresh huge page together both pay to clear it.
+struct Regions {
+  Regions(size_t blocks, unsigned threads)
+      : blocks(blocks), length(std::max<size_t>(1, (blocks + threads - 1) / threads)), count((blocks + length - 1) / length) {}
 
-  size_t end() const { return end_; }
+  size_t first(size_t region) const { return std::min(region * length, blocks); }
 
- private:
-  std::atomic<size_t> turn_{0};
-  size_t end_ = 0;
+  size_t blocks, length, count;
 };
 
 size_t encode_frame(const uint8_t* values, Layout layout, Number number, size_t index, uint8_t* out) {
@@ -67,34 +57,46 @@ size_t encode_frame(const uint8_t* values, Layout layout, Number number, size_t 
   return kFrameHeader + size;
 }
 
-}  // namespace
-
-size_t frames_room(Layout layout) {
-  const Shape first = layout.shape(0);
-  return layout.whole.bytes() + layout.blocks() * (kFrameHeader + 1) + encoding_room(first) - first.bytes();
+// As memmove. Stretches as long as the gap do not overlap their targets, so threads can share each.
+void move_down(uint8_t* to, const uint8_t* from, size_t size, unsigned threads) {
+  const size_t gap = from - to;
+  while (std::min(gap, size) >= size_t{threads} << 20) {
+    const size_t part = std::min(gap, size) / threads;
+    in_parallel(threads, threads, [=](size_t i) { std::memcpy(to + i * part, from + i * part, part); });
+    to += part * threads;
+    from += part * threads;
+    size -= part * threads;
+  }
+  std::memmove(to, from, size);
 }
 
+size_t region_room(Layout layout, Regions regions) {
+  const Shape first = layout.shape(0);
+  return regions.length * (kFrameHeader + 1 + first.bytes()) + encoding_room(first) - first.bytes();
+}
+
+}  // namespace
+
+size_t frames_room(Layout layout, unsigned threads) {
+  const Regions regions(layout.blocks(), threads);
+  return regions.count * region_room(layout, regions);
+}
+
+// Each region is coded where it would lie if nothing shrank, and then moved down.
 size_t encode_frames(const uint8_t* values, Layout layout, Number number, unsigned threads, uint8_t* out) {
-  if (threads == 1 || layout.blocks() == 1) {
-    size_t size = 0;
-    for (size_t index = 0; index < layout.blocks(); ++index) size += encode_frame(values, layout, number, index, out + size);
-    return size;
-  }
-  Turns turns;
-  in_parallel(layout.blocks(), threads, [&](size_t index) {
-    thread_local Scratch<uint8_t> scratch;
-    uint8_t* frame;
-    size_t size;
-    try {
-      frame = scratch.reserve(kFrameHeader + encoding_room(layout.shape(index)));
-      size = encode_frame(values, layout, number, index, frame);
-    } catch (...) {
-      turns.take(index, 0);  // or the later frames would wait for ever
-      throw;
+  const Regions regions(layout.blocks(), threads);
+  const size_t room = region_room(layout, regions);
+  std::vector<size_t> sizes(regions.count);
+  in_parallel(regions.count, threads, [&](size_t region) {
+    for (size_t index = regions.first(region); index < regions.first(region + 1); ++index) {
+      sizes[region] += encode_frame(values, layout, number, index, out + region * room + sizes[region]);
     }
-    std::memcpy(out + turns.take(index, size), frame, size);
   });
-  return turns.end();
+  size_t size = 0;
+  for (size_t region = 0; region < regions.count; size += sizes[region++]) {
+    if (region > 0) move_down(out + size, out + region * room, sizes[region], threads);
+  }
+  return size;
 }
 
 void decode_frames(const uint8_t* data, size_t size, Layout layout, unsigned threads, uint8_t* values) {
@@ -106,10 +108,9 @@ void decode_frames(const uint8_t* data, size_t size, Layout layout, unsigned thr
     data += kFrameHeader + load<uint32_t>(data);
   }
   require(size == 0, "it has trailing bytes");
-  // Threads work far apart: two that meet a fresh huge page together both pay to have it cleared.
-  const size_t regions = std::clamp<size_t>(threads, 1, frames.size() | 1), region = (frames.size() + regions - 1) / regions;
-  in_parallel(regions * region, threads, [&](size_t turn) {
-    const size_t index = turn % regions * region + turn / regions;
+  const Regions regions(frames.size(), threads);
+  in_parallel(regions.count * regions.length, threads, [&](size_t turn) {
+    const size_t index = turn % regions.count * regions.length + turn / regions.count;
     if (index >= frames.size()) return;
     const uint8_t* block = frames[index] + kFrameHeader;
     const size_t block_size = load<uint32_t>(frames[index], 0);

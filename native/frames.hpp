@@ -21,7 +21,7 @@ struct Layout {
   }
 };
 
-size_t frames_room(Layout layout);
+size_t frames_room(Layout layout, unsigned threads);
 
 // Returns the size written, which does not depend on `threads`.
 size_t encode_frames(const uint8_t* values, Layout layout, Number number, unsigned threads, uint8_t* out);

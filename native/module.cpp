@@ -10,7 +10,6 @@
 #include "errors.hpp"
 #include "frames.hpp"
 #include "golomb.hpp"
-#include "grid.hpp"
 #include "scratch.hpp"
 
 #ifdef __linux__
@@ -48,7 +47,8 @@ Shape block_shape(size_t bytes, size_t width, size_t row_length, const std::opti
   return shape;
 }
 
-Layout layout_of(size_t bytes, size_t width, size_t row_length, size_t block_values) {
+Layout layout_of(size_t bytes, size_t width, size_t row_length, size_t block_values, unsigned threads) {
+  check(threads > 0, "no threads");
   check(0 < block_values && block_values <= kMaxBlockValues, "bad block size");
   return {shape_of(bytes, width, row_length), block_values};
 }
@@ -126,9 +126,9 @@ void bind_blocks(nb::module_& m) {
 
   m.def("encode_frames", [](Bytes prefix, Bytes values, size_t width, Number::Kind kind, uint32_t mantissa_bits,
                             size_t row_length, size_t block_values, unsigned threads) {
-    const Layout layout = layout_of(values.size(), width, row_length, block_values);
+    const Layout layout = layout_of(values.size(), width, row_length, block_values, threads);
     const Number number = number_of(width, kind, mantissa_bits);
-    return written(prefix.size() + frames_room(layout), [&](uint8_t* out) {
+    return written(prefix.size() + frames_room(layout, threads), [&](uint8_t* out) {
       out = std::copy_n(prefix.data(), prefix.size(), out);
       return prefix.size() + encode_frames(values.data(), layout, number, threads, out);
     });
@@ -137,7 +137,7 @@ void bind_blocks(nb::module_& m) {
   m.def(
       "decode_frames",
       [](const Bytes& data, size_t width, size_t row_length, size_t block_values, unsigned threads, const Room& values) {
-        const Layout layout = layout_of(values.size(), width, row_length, block_values);
+        const Layout layout = layout_of(values.size(), width, row_length, block_values, threads);
         decode_frames(data.data(), data.size(), layout, threads, values.data());
       },
       "data"_a, "width"_a, "row_length"_a, "block_values"_a, "threads"_a, "values"_a.noconvert(), Unlocked());
@@ -187,7 +187,7 @@ void bind_grids(nb::module_& m) {
       [](const Bytes& values, FloatType type, Steps rows, Steps columns, double divisor, const Flat<int32_t>& integers) {
         const size_t count = integers.size();
         check(values.size() == count * width_of(type), "the sizes differ");
-        return snap_to_grid(values.data(), type, count, grid_of(count, rows, columns, divisor), integers.data());
+        return kernels().snap_to_grid(values.data(), type, count, grid_of(count, rows, columns, divisor), integers.data());
       },
       "values"_a, "type"_a, "rows"_a, "columns"_a, "divisor"_a, "integers"_a.noconvert(), Unlocked());
 
@@ -196,7 +196,7 @@ void bind_grids(nb::module_& m) {
       [](const Flat<const int32_t>& integers, FloatType type, Steps rows, Steps columns, double divisor, const Room& values) {
         const size_t count = integers.size();
         check(values.size() == count * width_of(type), "the sizes differ");
-        read_off_grid(integers.data(), count, grid_of(count, rows, columns, divisor), type, values.data());
+        kernels().read_off_grid(integers.data(), count, grid_of(count, rows, columns, divisor), type, values.data());
       },
       "integers"_a, "type"_a, "rows"_a, "columns"_a, "divisor"_a, "values"_a.noconvert(), Unlocked());
 }

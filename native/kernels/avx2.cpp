@@ -2,6 +2,7 @@
 
 #define WEIGHTSMITH_VECTOR_BYTES 32
 #include "crc32c.hpp"
+#include "grids.hpp"
 #include "rounds.hpp"
 #include "sums.hpp"
 
@@ -71,6 +72,6 @@ struct Avx2 {
 
 }  // namespace
 
-const Kernels kAvx2 = {"avx2", 8, nullptr, encode<Avx2>, decode<Avx2>, expand_sides, sum_rows, sum_columns, crc32c};
+const Kernels kAvx2 = {"avx2", 8, nullptr, encode<Avx2>, decode<Avx2>, expand_sides, sum_rows, sum_columns, snap_to_grid, read_off_grid, crc32c};
 
 }  // namespace weightsmith

@@ -2,6 +2,7 @@
 
 #define WEIGHTSMITH_VECTOR_BYTES 64
 #include "crc32c.hpp"
+#include "grids.hpp"
 #include "registers.hpp"
 #include "rounds.hpp"
 #include "sums.hpp"
@@ -75,7 +76,7 @@ const uint8_t* decode_any(const Model& model, Lookup lookup, Tile<uint8_t> tile,
 }  // namespace
 
 const Kernels kAvx512 = {
-    "avx512", 16, uses_registers, encode_any, decode_any, expand_sides, sum_rows, sum_columns, crc32c,
+    "avx512", 16, uses_registers, encode_any, decode_any, expand_sides, sum_rows, sum_columns, snap_to_grid, read_off_grid, crc32c,
 };
 
 }  // namespace weightsmith

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "grid.hpp"
+
 namespace weightsmith {
 
 constexpr uint32_t kSlotBits = 12;  // a slot table of 16 KB leaves room in the first-level cache
@@ -85,6 +87,12 @@ struct Kernels {
   void (*sum_rows)(const Matrix&, RowSums* rows);
   // Adds `log - row_means[row]` to each column's sum, over every `row_step`-th whole row.
   void (*sum_columns)(const Matrix&, const int32_t* row_means, size_t row_step, int32_t* columns);
+
+  // To the nearest point, ties to even. What is not finite, or is beyond 32 bits, becomes 0.
+  // Returns how many values did.
+  size_t (*snap_to_grid)(const uint8_t* values, FloatType, size_t count, Grid, int32_t* integers);
+  // Rounded once to the type, ties to even, and never past its largest finite value.
+  void (*read_off_grid)(const int32_t* integers, size_t count, Grid, FloatType, uint8_t* values);
 
   uint32_t (*crc32c)(const uint8_t* data, size_t size);
 };

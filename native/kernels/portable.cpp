@@ -1,5 +1,6 @@
 // One lane at a time, for any processor, and for the last partial round on all of them.
 #include "crc32c.hpp"
+#include "grids.hpp"
 #include "rounds.hpp"
 #include "sums.hpp"
 
@@ -38,7 +39,7 @@ struct Portable {
 }  // namespace
 
 const Kernels kPortable = {
-    "portable", 1, nullptr, encode<Portable>, decode<Portable>, expand_sides, sum_rows, sum_columns, crc32c,
+    "portable", 1, nullptr, encode<Portable>, decode<Portable>, expand_sides, sum_rows, sum_columns, snap_to_grid, read_off_grid, crc32c,
 };
 
 }  // namespace weightsmith

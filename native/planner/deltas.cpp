@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 #include "../kernels/models.hpp"
 #include "../scratch.hpp"
@@ -141,10 +143,10 @@ Candidate plan_integer_deltas(const Block& block, const Sample& sample, bool use
   }
   thread_local Scratch<uint32_t> scratch;
   uint32_t* __restrict const sizes = scratch.reserve(block.shape.count);
-  uint32_t any_bits = 0;
-  for_each_pair(block, m, [&any_bits, sizes, rule = IntegerDelta<uint32_t>(m)](size_t i, uint32_t value, uint32_t base) {
-    any_bits |= sizes[i] = size_of(rule.subtract(value, base));
+  for_each_pair(block, m, [sizes, rule = IntegerDelta<uint32_t>(m)](size_t i, uint32_t value, uint32_t base) {
+    sizes[i] = size_of(rule.subtract(value, base));
   });
+  const uint32_t any_bits = std::accumulate(sizes, sizes + block.shape.count, 0u, std::bit_or<>());
   m.precision = block.shape.count < 16384 || any_bits >> 12 ? 2 : 3;  // finer bins need longer tables
   m.bins = bins_for(m, std::min(any_bits, 0x80000000));
   find_levels(sizes, block.shape, plan.scales);

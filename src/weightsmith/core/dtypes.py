@@ -71,6 +71,14 @@ def as_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def as_float32(values: Array) -> Array:
+    """As `astype`, with no copy if none is needed, and by a quicker way for bfloat16."""
+    if values.dtype == DTYPES["bfloat16"]:
+        widened: Array = np.left_shift(values.view(np.uint16), 16, dtype=np.uint32)
+        return widened.view(np.float32)
+    return values.astype(np.float32, copy=False)
+
+
 def round_to(values: Array, dtype: DType) -> Array:
     """Real `values` rounded once, ties to even, to a float type. Overflow is as in `astype`, but quiet."""
     with np.errstate(over="ignore", invalid="ignore"):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightsmith.core.dtypes import Array
+from weightsmith.core.dtypes import Array, as_float32
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.tensor import Tensor
 
@@ -69,8 +69,8 @@ def array_error(reference: Array, other: Array, *, quick: bool = False) -> Error
 
 def _quick_error(reference: Array, other: Array) -> Error | None:
     """In float32, several times as fast, for narrow floats whose squares neither overflow nor vanish."""
-    a = reference.astype(np.float32, copy=False)
-    distance = np.abs(a - other.astype(np.float32, copy=False))
+    a = as_float32(reference)
+    distance = np.abs(a - as_float32(other))
     largest, squares = float(distance.max()), float(np.square(a).sum())
     if not (1e-15 < largest < 1e15 and 1e-25 < squares < 1e35):
         return None

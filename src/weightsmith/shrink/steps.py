@@ -19,7 +19,7 @@ import numpy as np
 from weightsmith.codecs.blocks import block_layout
 from weightsmith.codecs.grid import Grid
 from weightsmith.codecs.gridded import RoundedTensor
-from weightsmith.core.dtypes import Array
+from weightsmith.core.dtypes import Array, as_float32
 from weightsmith.core.notches import notch_of
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.progress import progress
@@ -144,7 +144,7 @@ def _as_rows(values: Array, row_length: int) -> Array:
 def _norms(matrix: Array) -> Array:
     """The Euclidean norm of each row's finite values."""
     with np.errstate(all="ignore"):
-        narrow = matrix.astype(np.float32, copy=False)
+        narrow = as_float32(matrix)
         norms: Array = np.sqrt(np.einsum("ij,ij->i", narrow, narrow), dtype=np.float64)
         # Rows whose squares overflow or vanish in float32 are done again, scaled first.
         if (doubtful := ~((norms > 1e-15) & (norms < 1e15))).any():

@@ -19,11 +19,4 @@ struct Grid {
   double divisor;
 };
 
-// To the nearest point, ties to even. What is not finite, or is beyond 32 bits, becomes 0.
-// Returns how many values did.
-size_t snap_to_grid(const uint8_t* values, FloatType type, size_t count, Grid grid, int32_t* integers);
-
-// Rounded once to the type, ties to even, and never past its largest finite value.
-void read_off_grid(const int32_t* integers, size_t count, Grid grid, FloatType type, uint8_t* values);
-
 }  // namespace weightsmith
