@@ -7,6 +7,7 @@ The files are random bfloat16 weights, made in a scratch folder under DIR. Times
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -41,6 +42,15 @@ def make_store(folder: Path, files: int, tensors: int, shape: tuple[int, int]) -
 
 def pack(store: Path, out: Path, *flags: str) -> float:
     return run_measured([*COMMAND, "pack", store, "--out-dir", out, "--threads", "1", "--quiet", *flags])[0]
+
+
+def best_time(store: Path, out: Path, *flags: str) -> float:
+    """Of two runs. Each output is removed, so that the next run does not wait for memory or for the disk."""
+    times = []
+    for _ in range(2):
+        times.append(pack(store, out, *flags))
+        shutil.rmtree(out)
+    return min(times)
 
 
 def zstd_loop(store: Path, out: Path) -> float:
@@ -91,10 +101,10 @@ def small_files(scratch: Path, count: int) -> None:
 
 def large_files(scratch: Path, count: int, megabytes: int, with_cluster: bool) -> None:
     store = make_store(scratch / "large", count, max(1, megabytes // 8), (2000, 2000))
-    times = {"--jobs": [pack(store, scratch / f"jobs-{n}", "--jobs", str(n)) for n in (1, 2)]}
+    times = {"--jobs": [best_time(store, scratch / "out", "--jobs", str(n)) for n in (1, 2)]}
     for workers in (1, 2) if with_cluster else ():
         with dask_cluster(scratch, workers) as address:
-            seconds = pack(store, scratch / f"dask-{workers}", "--cluster", address)
+            seconds = best_time(store, scratch / "out", "--cluster", address)
         times.setdefault("--cluster", []).append(seconds)
     rows = [(name, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}x") for name, (one, two) in times.items()]
     print_table([f"{count} files of {megabytes} MB", "one worker, s", "two workers, s", "gain"], rows)

@@ -68,7 +68,7 @@ def main() -> None:
         with chromium(program) as browser:
             for name, path in pages.items():
                 seconds = []
-                for _ in range(arguments.repeats):
+                for _ in range(arguments.repeats if name in reports else 1):
                     with opened(browser, path, patience=300) as page:
                         seconds.append(page.evaluate(PAINTED_AT) / 1000)
                 rows.append([name, f"{path.stat().st_size / 1e6:.1f}", f"{statistics.median(seconds):.2f}"])

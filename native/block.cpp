@@ -12,7 +12,15 @@ namespace {
 
 // A block's first byte. The last four are in the order of ModelKind.
 enum Mode : uint8_t {
-  kStored, kConstant, kSameAsBase, kHalves, kPalette, kMagnitude, kSkewed, kFloatDelta, kIntegerDelta
+  kStored,
+  kConstant,
+  kSameAsBase,
+  kHalves,
+  kPalette,
+  kMagnitude,
+  kSkewed,
+  kFloatDelta,
+  kIntegerDelta
 };
 
 // A block inside another has narrower values, which bounds the nesting.
@@ -85,7 +93,8 @@ uint8_t* encode_body(const Block& block, uint8_t& mode, uint8_t* out) {
 }
 
 void decode_halves(const uint8_t* data, size_t size, Shape shape, const uint8_t* base, uint8_t* values) {
-  require(shape.width == 8 && size >= 4 && load<uint32_t>(data) <= size - 4, "a block of halves is malformed");
+  require(shape.width == 8 && size >= 4 && load<uint32_t>(data) <= size - 4,
+          "a block of halves is malformed");
   const size_t bounds[3] = {4, 4 + size_t{load<uint32_t>(data)}, size};
   std::vector<uint8_t> words(4 * shape.count);
   for (const size_t half : {0, 1}) {
@@ -100,7 +109,8 @@ void decode_palette(const uint8_t* data, size_t size, Shape shape, uint8_t* valu
   require(size >= 2, "a palette is cut short");
   const size_t colours = load<uint16_t>(data), start = 2 + colours * shape.width;
   const Shape narrow = with_width(shape, index_width(colours));
-  require(colours > 0 && start <= size && narrow.width < shape.width && shape.width < 8, "a palette is malformed");
+  require(colours > 0 && start <= size && narrow.width < shape.width && shape.width < 8,
+          "a palette is malformed");
   std::vector<uint8_t> indices(narrow.bytes());
   decode_block(data + start, size - start, narrow, nullptr, indices.data());
   with_word(narrow.width, [&, indices = indices.data()](auto index_word) {
@@ -124,7 +134,8 @@ void fill(uint8_t* values, const uint8_t* value, Shape shape) {
 }  // namespace
 
 size_t encoding_room(Shape shape) {
-  return 16 + shape.bytes() + std::min(shape.count, kMaxPalette) * shape.width + plan_room(shape) + rans_slack();
+  return 16 + shape.bytes() + std::min(shape.count, kMaxPalette) * shape.width + plan_room(shape) +
+         rans_slack();
 }
 
 size_t encode_block(const Block& block, uint8_t* out) {

@@ -43,7 +43,9 @@ void in_parallel(size_t count, unsigned threads, Work work) {
 // Consecutive blocks for each thread. Two threads that meet a fresh huge page together both pay to clear it.
 struct Regions {
   Regions(size_t blocks, unsigned threads)
-      : blocks(blocks), length(std::max<size_t>(1, (blocks + threads - 1) / threads)), count((blocks + length - 1) / length) {}
+      : blocks(blocks),
+        length(std::max<size_t>(1, (blocks + threads - 1) / threads)),
+        count((blocks + length - 1) / length) {}
 
   size_t first(size_t region) const { return std::min(region * length, blocks); }
 
@@ -51,7 +53,8 @@ struct Regions {
 };
 
 size_t encode_frame(const uint8_t* values, Layout layout, Number number, size_t index, uint8_t* out) {
-  const size_t size = encode_block({layout.shape(index), number, values + layout.offset(index), nullptr}, out + kFrameHeader);
+  const size_t size =
+      encode_block({layout.shape(index), number, values + layout.offset(index), nullptr}, out + kFrameHeader);
   store(out, 0, uint32_t(size));
   store(out, 1, kernels().crc32c(out + kFrameHeader, size));
   return kFrameHeader + size;
@@ -114,7 +117,8 @@ void decode_frames(const uint8_t* data, size_t size, Layout layout, unsigned thr
     if (index >= frames.size()) return;
     const uint8_t* block = frames[index] + kFrameHeader;
     const size_t block_size = load<uint32_t>(frames[index], 0);
-    require(kernels().crc32c(block, block_size) == load<uint32_t>(frames[index], 1), "a checksum does not match");
+    require(kernels().crc32c(block, block_size) == load<uint32_t>(frames[index], 1),
+            "a checksum does not match");
     decode_block(block, block_size, layout.shape(index), nullptr, values + layout.offset(index));
   });
 }

@@ -1,4 +1,5 @@
-// A whole array as a run of frames, coded by several threads. A frame is a block's size, its CRC-32C, and the block.
+// A whole array as a run of frames, coded by several threads. A frame is a block's size, its CRC-32C, and the
+// block.
 #pragma once
 
 #include <algorithm>

@@ -27,7 +27,8 @@ uint64_t code_number(uint32_t word, SignForm form) {
 uint64_t golomb_bits(const uint8_t* values, size_t count, GolombCode code) {
   return with_form(code.form, [=](auto form) {
     uint64_t bits = form == SignForm::kSignBit ? count : 0;
-    for (size_t i = 0; i < count; ++i) bits += golomb_length(code_number(load<uint32_t>(values, i), form), code.order);
+    for (size_t i = 0; i < count; ++i)
+      bits += golomb_length(code_number(load<uint32_t>(values, i), form), code.order);
     return bits;
   });
 }
@@ -48,7 +49,8 @@ size_t golomb_decode(const uint8_t* data, size_t size, GolombCode code, size_t c
   return with_form(code.form, [=](auto form) {
     BitReader reader(data, size);
     for (size_t i = 0; i < count; ++i) {
-      int64_t value = form == SignForm::kH264 ? reader.get_signed(code.order) : reader.get_unsigned(code.order);
+      int64_t value =
+          form == SignForm::kH264 ? reader.get_signed(code.order) : reader.get_unsigned(code.order);
       if (form == SignForm::kSignBit) {
         const int64_t negative = reader.get(1);
         value = (value ^ -negative) + negative;

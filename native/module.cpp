@@ -59,7 +59,8 @@ Number number_of(size_t width, Number::Kind kind, uint32_t mantissa_bits) {
   return {kind, mantissa_bits};
 }
 
-Grid grid_of(size_t count, const Flat<const double>& rows, const Flat<const double>& columns, double divisor) {
+Grid grid_of(size_t count, const Flat<const double>& rows, const Flat<const double>& columns,
+             double divisor) {
   check(columns.size() > 0 && count <= rows.size() * columns.size(), "the grid is too small");
   return {rows.data(), columns.data(), columns.size(), divisor};
 }
@@ -110,33 +111,37 @@ void bind_blocks(nb::module_& m) {
       "encode_block",
       [](Bytes values, size_t width, Number::Kind kind, uint32_t mantissa_bits, size_t row_length,
          std::optional<Bytes> base) {
-        const Block block{block_shape(values.size(), width, row_length, base), number_of(width, kind, mantissa_bits),
-                          values.data(), base ? base->data() : nullptr};
+        const Block block{block_shape(values.size(), width, row_length, base),
+                          number_of(width, kind, mantissa_bits), values.data(),
+                          base ? base->data() : nullptr};
         return written(encoding_room(block.shape), [&](uint8_t* out) { return encode_block(block, out); });
       },
       "values"_a, "width"_a, "kind"_a, "mantissa_bits"_a, "row_length"_a, "base"_a.none());
 
   m.def(
       "decode_block",
-      [](const Bytes& data, size_t width, size_t row_length, const std::optional<Bytes>& base, const Room& values) {
+      [](const Bytes& data, size_t width, size_t row_length, const std::optional<Bytes>& base,
+         const Room& values) {
         const Shape shape = block_shape(values.size(), width, row_length, base);
         decode_block(data.data(), data.size(), shape, base ? base->data() : nullptr, values.data());
       },
       "data"_a, "width"_a, "row_length"_a, "base"_a.none(), "values"_a.noconvert(), Unlocked());
 
-  m.def("encode_frames", [](Bytes prefix, Bytes values, size_t width, Number::Kind kind, uint32_t mantissa_bits,
-                            size_t row_length, size_t block_values, unsigned threads) {
-    const Layout layout = layout_of(values.size(), width, row_length, block_values, threads);
-    const Number number = number_of(width, kind, mantissa_bits);
-    return written(prefix.size() + frames_room(layout, threads), [&](uint8_t* out) {
-      out = std::copy_n(prefix.data(), prefix.size(), out);
-      return prefix.size() + encode_frames(values.data(), layout, number, threads, out);
-    });
-  });
+  m.def("encode_frames",
+        [](Bytes prefix, Bytes values, size_t width, Number::Kind kind, uint32_t mantissa_bits,
+           size_t row_length, size_t block_values, unsigned threads) {
+          const Layout layout = layout_of(values.size(), width, row_length, block_values, threads);
+          const Number number = number_of(width, kind, mantissa_bits);
+          return written(prefix.size() + frames_room(layout, threads), [&](uint8_t* out) {
+            out = std::copy_n(prefix.data(), prefix.size(), out);
+            return prefix.size() + encode_frames(values.data(), layout, number, threads, out);
+          });
+        });
 
   m.def(
       "decode_frames",
-      [](const Bytes& data, size_t width, size_t row_length, size_t block_values, unsigned threads, const Room& values) {
+      [](const Bytes& data, size_t width, size_t row_length, size_t block_values, unsigned threads,
+         const Room& values) {
         const Layout layout = layout_of(values.size(), width, row_length, block_values, threads);
         decode_frames(data.data(), data.size(), layout, threads, values.data());
       },
@@ -162,7 +167,8 @@ void bind_golomb(nb::module_& m) {
     const GolombCode code = golomb_code(values.size(), order, form);
     constexpr size_t kLongestCode = 9;  // bytes; pages that stay untouched cost nothing
     const size_t count = values.size() / 4;
-    return written(count * kLongestCode + 8, [&](uint8_t* out) { return golomb_encode(values.data(), count, code, out); });
+    return written(count * kLongestCode + 8,
+                   [&](uint8_t* out) { return golomb_encode(values.data(), count, code, out); });
   });
 
   m.def(
@@ -184,19 +190,23 @@ void bind_grids(nb::module_& m) {
   using Steps = const Flat<const double>&;
   m.def(
       "snap_to_grid",
-      [](const Bytes& values, FloatType type, Steps rows, Steps columns, double divisor, const Flat<int32_t>& integers) {
+      [](const Bytes& values, FloatType type, Steps rows, Steps columns, double divisor,
+         const Flat<int32_t>& integers) {
         const size_t count = integers.size();
         check(values.size() == count * width_of(type), "the sizes differ");
-        return kernels().snap_to_grid(values.data(), type, count, grid_of(count, rows, columns, divisor), integers.data());
+        return kernels().snap_to_grid(values.data(), type, count, grid_of(count, rows, columns, divisor),
+                                      integers.data());
       },
       "values"_a, "type"_a, "rows"_a, "columns"_a, "divisor"_a, "integers"_a.noconvert(), Unlocked());
 
   m.def(
       "read_off_grid",
-      [](const Flat<const int32_t>& integers, FloatType type, Steps rows, Steps columns, double divisor, const Room& values) {
+      [](const Flat<const int32_t>& integers, FloatType type, Steps rows, Steps columns, double divisor,
+         const Room& values) {
         const size_t count = integers.size();
         check(values.size() == count * width_of(type), "the sizes differ");
-        kernels().read_off_grid(integers.data(), count, grid_of(count, rows, columns, divisor), type, values.data());
+        kernels().read_off_grid(integers.data(), count, grid_of(count, rows, columns, divisor), type,
+                                values.data());
       },
       "integers"_a, "type"_a, "rows"_a, "columns"_a, "divisor"_a, "values"_a.noconvert(), Unlocked());
 }

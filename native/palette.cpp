@@ -40,7 +40,8 @@ bool looks_promising(const Sample& sample, uint32_t top_bit, double bits_per_val
   constexpr double kMargin = 0.9;  // matches understate the entropy of bell-shaped data by about half of this
   Census census(2 * kProbes);
   double probes = 0, present = 0, matches = 0;
-  for (size_t i = 0, step = std::max<size_t>(1, sample.size() / kProbes); i < sample.size(); i += step, ++probes) {
+  for (size_t i = 0, step = std::max<size_t>(1, sample.size() / kProbes); i < sample.size();
+       i += step, ++probes) {
     if ((sample.values[i] & ~top_bit) == 0) continue;  // zeros have symbols of their own anyway
     matches += census.counts[census.add(sample.values[i])] - 1;
     ++present;
@@ -63,7 +64,8 @@ std::optional<Palette> find_palette(const Block& block, const Sample& sample, do
   const uint32_t top_bit = 1u << (8 * shape.width - 1);
   if (shape.width == 1 || !looks_promising(sample, top_bit, bits_to_beat / shape.count)) return std::nullopt;
 
-  const size_t most = std::min(shape.width == 2 ? 256 : kMaxPalette, shape.count / 4);  // indices must be narrower
+  const size_t most =
+      std::min(shape.width == 2 ? 256 : kMaxPalette, shape.count / 4);  // indices must be narrower
   Census census(most + 1);
   std::vector<uint16_t> numbers(shape.count);
   with_word(shape.width, [&](auto word) {
@@ -79,7 +81,9 @@ std::optional<Palette> find_palette(const Block& block, const Sample& sample, do
 
   std::vector<uint16_t> order(size), index_of(size);
   std::iota(order.begin(), order.end(), 0);
-  const auto rank = [&](uint16_t number) { return rank_of(census.values[number], block.number.kind, top_bit); };
+  const auto rank = [&](uint16_t number) {
+    return rank_of(census.values[number], block.number.kind, top_bit);
+  };
   std::sort(order.begin(), order.end(), [&](uint16_t a, uint16_t b) { return rank(a) < rank(b); });
   Palette palette{{}, std::vector<uint8_t>(shape.count * index_width(size))};
   for (const uint16_t number : order) {

@@ -10,7 +10,9 @@ constexpr unsigned kOrderBits = 2, kMaxLanesLog2 = 8;
 constexpr int64_t kMaxOrigin = 1 << 30;
 
 bool is_delta(ModelKind kind) { return kind == ModelKind::kFloatDelta || kind == ModelKind::kIntegerDelta; }
-uint32_t halves(ModelKind kind) { return kind == ModelKind::kSkewed || kind == ModelKind::kFloatDelta ? 2 : 1; }
+uint32_t halves(ModelKind kind) {
+  return kind == ModelKind::kSkewed || kind == ModelKind::kFloatDelta ? 2 : 1;
+}
 
 struct Order {
   unsigned order;
@@ -20,7 +22,8 @@ struct Order {
 Order best_order(const Sequence& values) {
   size_t bits[1 << kOrderBits] = {};
   for (const int32_t value : values) {
-    for (unsigned order = 0; order < std::size(bits); ++order) bits[order] += golomb_length(fold_sign(value), order);
+    for (unsigned order = 0; order < std::size(bits); ++order)
+      bits[order] += golomb_length(fold_sign(value), order);
   }
   const size_t* best = std::min_element(std::begin(bits), std::end(bits));
   return {unsigned(best - bits), kOrderBits + *best};
@@ -120,7 +123,8 @@ void write_model(const Model& m, BitWriter& out) {
 size_t sequence_bits(const Sequence& values) { return 1 + (values.empty() ? 0 : best_order(values).bits); }
 
 size_t scales_bits(const Scales& scales) {
-  return sequence_bits(scales.row_dead) + sequence_bits(scales.row_levels) + sequence_bits(scales.column_levels);
+  return sequence_bits(scales.row_dead) + sequence_bits(scales.row_levels) +
+         sequence_bits(scales.column_levels);
 }
 
 size_t roots_bits(const Sequence& roots) {

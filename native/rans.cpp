@@ -67,8 +67,13 @@ class Tiling {
   };
 
   Tiling(const Plan& plan, Shape shape, const uint8_t* base)
-      : shape_(shape), base_(base), sides_(plan.scales, shape), sides_vary_(plan.scales.varies()), lanes_(size_t{1} << plan.lanes_log2),
-        whole_(shape.count - shape.count % lanes_), kernels_(lanes_ % kernels().width ? kPortable : kernels()) {
+      : shape_(shape),
+        base_(base),
+        sides_(plan.scales, shape),
+        sides_vary_(plan.scales.varies()),
+        lanes_(size_t{1} << plan.lanes_log2),
+        whole_(shape.count - shape.count % lanes_),
+        kernels_(lanes_ % kernels().width ? kPortable : kernels()) {
     std::fill_n(states_, lanes_, kStateFloor);
     if (!sides_vary_) std::fill_n(tile_sides_, std::min(kTile, shape.count), int16_t(plan.scales.dead));
   }
@@ -126,7 +131,8 @@ void rans_decode(const Plan& plan, const uint8_t* data, size_t size, Shape shape
   const uint8_t* top = data + size - 4 * lanes.count;  // the states cover what vectors read above the top
   std::memcpy(lanes.states, top, 4 * lanes.count);
 
-  // The kernels check no bounds. Before a tile could reach the bottom, the words move to where it may overrun.
+  // The kernels check no bounds. Before a tile could reach the bottom, the words move to where it may
+  // overrun.
   constexpr size_t kReach = kTile * kMostBytesPerValue;
   thread_local std::vector<uint8_t> padded(2 * kReach + kOverreach);
   uint8_t* const padded_bottom = padded.data() + kReach;
@@ -139,12 +145,14 @@ void rans_decode(const Plan& plan, const uint8_t* data, size_t size, Shape shape
       top = data + left;
     }
     const Tiling::Part part = tiling.part(index);
-    const bool searches = part.kernels.searches_symbols && part.kernels.searches_symbols(plan.model, part.lanes.count);
+    const bool searches =
+        part.kernels.searches_symbols && part.kernels.searches_symbols(plan.model, part.lanes.count);
     if (!entries[searches]) entries[searches] = searches ? symbol_entries(plan) : slot_entries(plan);
     top = part.kernels.decode(plan.model, entries[searches], tiling.tile(part, values), part.lanes, top);
     require(top >= data, "the coded values end too soon");
   }
-  const bool at_rest = std::all_of(lanes.states, lanes.states + lanes.count, [](uint32_t x) { return x == kStateFloor; });
+  const bool at_rest =
+      std::all_of(lanes.states, lanes.states + lanes.count, [](uint32_t x) { return x == kStateFloor; });
   require(top == data && at_rest, "the coded values do not end where they should");
 }
 

@@ -36,7 +36,9 @@ struct Avx2 {
     return _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
   }
 
-  static V widen(uint8_t, const uint8_t* data) { return V(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(data)))); }
+  static V widen(uint8_t, const uint8_t* data) {
+    return V(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(data))));
+  }
   static V widen(uint16_t, const uint8_t* data) { return V(_mm256_cvtepu16_epi32(half(data))); }
   static V widen(uint32_t, const uint8_t* data) { return load<V>(data); }
 
@@ -72,6 +74,7 @@ struct Avx2 {
 
 }  // namespace
 
-const Kernels kAvx2 = {"avx2", 8, nullptr, encode<Avx2>, decode<Avx2>, expand_sides, sum_rows, sum_columns, snap_to_grid, read_off_grid, crc32c};
+const Kernels kAvx2 = {"avx2",   8,           nullptr,      encode<Avx2>,  decode<Avx2>, expand_sides,
+                       sum_rows, sum_columns, snap_to_grid, read_off_grid, crc32c};
 
 }  // namespace weightsmith

@@ -20,12 +20,18 @@ struct Avx512 {
   static V widen(uint16_t, const uint8_t* data) { return V(_mm512_cvtepu16_epi32(half(data))); }
   static V widen(uint32_t, const uint8_t* data) { return load<V>(data); }
 
-  static void narrow(uint8_t, uint8_t* data, V value) { store(data, 0, _mm512_cvtepi32_epi8(__m512i(value))); }
-  static void narrow(uint16_t, uint8_t* data, V value) { store(data, 0, _mm512_cvtepi32_epi16(__m512i(value))); }
+  static void narrow(uint8_t, uint8_t* data, V value) {
+    store(data, 0, _mm512_cvtepi32_epi8(__m512i(value)));
+  }
+  static void narrow(uint16_t, uint8_t* data, V value) {
+    store(data, 0, _mm512_cvtepi32_epi16(__m512i(value)));
+  }
   static void narrow(uint32_t, uint8_t* data, V value) { store(data, 0, value); }
 
   static V sides(const int16_t* sides) { return V(_mm512_cvtepi16_epi32(half(sides))); }
-  static V gather(const uint32_t* table, V index) { return V(_mm512_i32gather_epi32(__m512i(index), table, 4)); }
+  static V gather(const uint32_t* table, V index) {
+    return V(_mm512_i32gather_epi32(__m512i(index), table, 4));
+  }
   static V divide(V x, V divisor) { return divide_by_reciprocal(x, divisor); }
   static bool any(V value) { return _mm512_test_epi32_mask(__m512i(value), __m512i(value)) != 0; }
 
@@ -65,18 +71,22 @@ bool uses_registers(const Model& model, size_t lanes) {
 
 uint8_t* encode_any(const Model& model, Lookup lookup, Tile<const uint8_t> tile, Lanes lanes, uint8_t* top) {
   if (!uses_registers(model, lanes.count)) return encode<Avx512>(model, lookup, tile, lanes, top);
-  return with_registers(model, lanes, [&](auto rounds) { return rounds.encode(model, lookup, tile, lanes, top); });
+  return with_registers(model, lanes,
+                        [&](auto rounds) { return rounds.encode(model, lookup, tile, lanes, top); });
 }
 
-const uint8_t* decode_any(const Model& model, Lookup lookup, Tile<uint8_t> tile, Lanes lanes, const uint8_t* top) {
+const uint8_t* decode_any(const Model& model, Lookup lookup, Tile<uint8_t> tile, Lanes lanes,
+                          const uint8_t* top) {
   if (!uses_registers(model, lanes.count)) return decode<Avx512>(model, lookup, tile, lanes, top);
-  return with_registers(model, lanes, [&](auto rounds) { return rounds.decode(model, lookup, tile, lanes, top); });
+  return with_registers(model, lanes,
+                        [&](auto rounds) { return rounds.decode(model, lookup, tile, lanes, top); });
 }
 
 }  // namespace
 
 const Kernels kAvx512 = {
-    "avx512", 16, uses_registers, encode_any, decode_any, expand_sides, sum_rows, sum_columns, snap_to_grid, read_off_grid, crc32c,
+    "avx512", 16,          uses_registers, encode_any,    decode_any, expand_sides,
+    sum_rows, sum_columns, snap_to_grid,   read_off_grid, crc32c,
 };
 
 }  // namespace weightsmith

@@ -36,7 +36,8 @@ uint32_t crc32c(const uint8_t* data, size_t size) {
   for (; size >= kStretches * kStretch; data += kStretches * kStretch, size -= kStretches * kStretch) {
     uint64_t sums[kStretches] = {crc};
     for (size_t i = 0; i < kStretch / 8; ++i) {
-      for (size_t s = 0; s < kStretches; ++s) sums[s] = _mm_crc32_u64(sums[s], load<uint64_t>(data + s * kStretch, i));
+      for (size_t s = 0; s < kStretches; ++s)
+        sums[s] = _mm_crc32_u64(sums[s], load<uint64_t>(data + s * kStretch, i));
     }
     crc = uint32_t(sums[0]);
     for (size_t s = 1; s < kStretches; ++s) crc = multiply(crc, factor) ^ uint32_t(sums[s]);

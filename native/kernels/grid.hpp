@@ -9,7 +9,9 @@ namespace weightsmith {
 
 enum class FloatType { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
-constexpr size_t width_of(FloatType type) { return type == FloatType::kFloat64 ? 8 : type == FloatType::kFloat32 ? 4 : 2; }
+constexpr size_t width_of(FloatType type) {
+  return type == FloatType::kFloat64 ? 8 : type == FloatType::kFloat32 ? 4 : 2;
+}
 
 // A value is (integer * (rows[row] * columns[column])) / divisor. The last row may be short.
 struct Grid {

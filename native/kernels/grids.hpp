@@ -77,12 +77,14 @@ void for_each_step(size_t count, Grid grid, Visit visit) {
   }
 }
 
-size_t snap_to_grid(const uint8_t* values, FloatType type, size_t count, Grid grid, int32_t* __restrict integers) {
+size_t snap_to_grid(const uint8_t* values, FloatType type, size_t count, Grid grid,
+                    int32_t* __restrict integers) {
   constexpr double kRounder = 0x1.8p52;  // adding this leaves the nearest integer in the low bits
   return with_type(type, [=](auto format) {
     uint64_t misfits = 0;
     for_each_step(count, grid, [=, &misfits](size_t i, double step) {
-      const double place = format.widen(load<typename decltype(format)::Word>(values, i)) * grid.divisor / step;
+      const double place =
+          format.widen(load<typename decltype(format)::Word>(values, i)) * grid.divisor / step;
       const double rounded = place + kRounder;
       const bool fits = (rounded >= kRounder - 0x1p31) & (rounded < kRounder + 0x1p31);
       integers[i] = int32_t(bit_cast<uint64_t>(fits ? rounded : kRounder));
@@ -92,10 +94,13 @@ size_t snap_to_grid(const uint8_t* values, FloatType type, size_t count, Grid gr
   });
 }
 
-void read_off_grid(const int32_t* integers, size_t count, Grid grid, FloatType type, uint8_t* __restrict values) {
+void read_off_grid(const int32_t* integers, size_t count, Grid grid, FloatType type,
+                   uint8_t* __restrict values) {
   with_type(type, [=](auto format) {
     const auto read = [=](auto divide) {
-      for_each_step(count, grid, [=](size_t i, double step) { store(values, i, format.narrow(divide(integers[i] * step))); });
+      for_each_step(count, grid, [=](size_t i, double step) {
+        store(values, i, format.narrow(divide(integers[i] * step)));
+      });
     };
     if (grid.divisor == 1) return read([](double value) { return value; });  // division is the slowest step
     read([=](double value) { return value / grid.divisor; });

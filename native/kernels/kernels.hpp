@@ -27,9 +27,9 @@ enum class ModelKind { kMagnitude, kSkewed, kFloatDelta, kIntegerDelta };
 // How a value becomes a context, a symbol and some raw bits. docs/format.md gives the formulas.
 struct Model {
   ModelKind kind;
-  uint32_t bits;   // of a value: 8, 16 or 32
-  uint32_t bins;   // symbols from kFirstBin on; a model that codes the sign has as many again
-  int32_t origin;  // the first bin of a magnitude, or the level of a delta's first context
+  uint32_t bits;           // of a value: 8, 16 or 32
+  uint32_t bins;           // symbols from kFirstBin on; a model that codes the sign has as many again
+  int32_t origin;          // the first bin of a magnitude, or the level of a delta's first context
   uint32_t sign_bits;      // magnitude: 1 if the top bit is a sign, and is left raw
   uint32_t shift;          // magnitude: the bits below a bin. Float delta: the bits below the exponent
   uint32_t precision;      // deltas: each doubling is cut into 2^precision bins
@@ -49,7 +49,8 @@ struct Tile {
 };
 
 // Encoding looks up `context * kMaxSymbols + symbol`, and finds `start << 16 | frequency`.
-// Decoding looks up `context * kSlots + slot`, and finds `symbol << 24 | (frequency - 1) << 12 | slot - start`.
+// Decoding looks up `context * kSlots + slot`, and finds `symbol << 24 | (frequency - 1) << 12 | slot -
+// start`.
 using Lookup = const uint32_t*;
 
 struct Lanes {

@@ -95,8 +95,11 @@ struct Magnitude {
   static constexpr bool kHasZeros = true, kIsDelta = false;
 
   explicit Magnitude(const Model& m)
-      : bins(splat<V>(m.bins)), origin(splat<V>(m.origin)), shift(splat<V>(m.shift)),
-        sign_bits(splat<V>(m.sign_bits)), top(splat<V>(m.bits - 1)),
+      : bins(splat<V>(m.bins)),
+        origin(splat<V>(m.origin)),
+        shift(splat<V>(m.shift)),
+        sign_bits(splat<V>(m.sign_bits)),
+        top(splat<V>(m.bits - 1)),
         mask(splat<V>(~0u >> (32 - m.bits + m.sign_bits))) {}
 
   V context(Given<V>) const { return V{}; }
@@ -109,7 +112,8 @@ struct Magnitude {
   }
 
   V join(V bin, V raw, Given<V> given) const {
-    return (bin + given.level() + origin) << shift | raw >> sign_bits << given.dead() | (raw & sign_bits) << top;
+    return (bin + given.level() + origin) << shift | raw >> sign_bits << given.dead() |
+           (raw & sign_bits) << top;
   }
 
   V bins, origin, shift, sign_bits, top, mask;
@@ -143,8 +147,10 @@ struct Skewed {
 template <class V>
 struct Difference {
   explicit Difference(const Model& m)
-      : precision(splat<V>(m.precision)), origin(splat<V>(m.origin)),
-        context_shift(splat<V>(m.context_shift)), last_context(splat<V>(m.contexts - 1)) {}
+      : precision(splat<V>(m.precision)),
+        origin(splat<V>(m.origin)),
+        context_shift(splat<V>(m.context_shift)),
+        last_context(splat<V>(m.contexts - 1)) {}
 
   V context(V level) const { return smaller(at_least_zero(level - origin) >> context_shift, last_context); }
   V place_bits(V bin) const { return at_least_zero((bin >> precision) - 1) & 31; }
@@ -152,7 +158,8 @@ struct Difference {
 
   Split<V> split(V difference) const {
     const V negative = difference >> 31, size = (difference ^ (0 - negative)) + negative;
-    const V place = at_least_zero(floor_log2(size | 1) - precision), bin = (place << precision) + (size >> place);
+    const V place = at_least_zero(floor_log2(size | 1) - precision),
+            bin = (place << precision) + (size >> place);
     return {bin, low_bits(size, place) << 1 | negative, place + smaller(bin, splat<V>(1))};
   }
 
@@ -168,7 +175,8 @@ template <class V>
 struct IntegerDelta {
   static constexpr bool kHasZeros = false, kIsDelta = true;
 
-  explicit IntegerDelta(const Model& m) : bins(splat<V>(m.bins)), spare(splat<V>(32 - m.bits)), difference(m) {}
+  explicit IntegerDelta(const Model& m)
+      : bins(splat<V>(m.bins)), spare(splat<V>(32 - m.bits)), difference(m) {}
 
   V level(Given<V> given) const { return given.level(); }
   V context(Given<V> given) const { return difference.context(level(given)); }
@@ -176,7 +184,9 @@ struct IntegerDelta {
   V join(V bin, V raw, Given<V> given) const { return given.base + difference.join(bin, raw); }
 
   // The difference wraps at the values' width, so signed and unsigned types need no telling apart.
-  V subtract(V value, V base) const { return as_unsigned(as_signed((value - base) << spare) >> as_signed(spare)); }
+  V subtract(V value, V base) const {
+    return as_unsigned(as_signed((value - base) << spare) >> as_signed(spare));
+  }
   Split<V> split(V value, Given<V> given) const { return difference.split(subtract(value, given.base)); }
 
   V bins, spare;
@@ -190,8 +200,12 @@ struct FloatDelta {
   static constexpr bool kHasZeros = true, kIsDelta = true;
 
   explicit FloatDelta(const Model& m)
-      : bins(splat<V>(2 * m.bins)), half(splat<V>(m.bins)), shift(splat<V>(m.shift)), top(splat<V>(m.bits - 1)),
-        mask(splat<V>(~0u >> (33 - m.bits))), difference(m) {}
+      : bins(splat<V>(2 * m.bins)),
+        half(splat<V>(m.bins)),
+        shift(splat<V>(m.shift)),
+        top(splat<V>(m.bits - 1)),
+        mask(splat<V>(~0u >> (33 - m.bits))),
+        difference(m) {}
 
   V level(Given<V> given) const { return given.level() - ((given.base & mask) >> shift << 2); }
   V context(Given<V> given) const { return difference.context(level(given)); }

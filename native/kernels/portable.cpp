@@ -13,9 +13,13 @@ struct Portable {
   static constexpr size_t kWidth = 1;
 
   template <class Word>
-  static V widen(Word, const uint8_t* data) { return load<Word>(data); }
+  static V widen(Word, const uint8_t* data) {
+    return load<Word>(data);
+  }
   template <class Word>
-  static void narrow(Word, uint8_t* data, V value) { store(data, 0, Word(value)); }
+  static void narrow(Word, uint8_t* data, V value) {
+    store(data, 0, Word(value));
+  }
 
   static V sides(const int16_t* sides) { return V(*sides); }
   static V gather(const uint32_t* table, V index) { return table[index]; }
@@ -39,7 +43,8 @@ struct Portable {
 }  // namespace
 
 const Kernels kPortable = {
-    "portable", 1, nullptr, encode<Portable>, decode<Portable>, expand_sides, sum_rows, sum_columns, snap_to_grid, read_off_grid, crc32c,
+    "portable", 1,           nullptr,      encode<Portable>, decode<Portable>, expand_sides,
+    sum_rows,   sum_columns, snap_to_grid, read_off_grid,    crc32c,
 };
 
 }  // namespace weightsmith

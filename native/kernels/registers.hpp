@@ -1,7 +1,7 @@
 // The rounds of rounds.hpp for the commonest case: magnitudes with few symbols, under AVX-512.
 //
-// Each state is held as two 16-bit halves, so an instruction serves 32 lanes. The table fits in registers, and
-// a binary search of it is faster than a gather.
+// Each state is held as two 16-bit halves, so an instruction serves 32 lanes. The table fits in registers,
+// and a binary search of it is faster than a gather.
 #pragma once
 
 #include <immintrin.h>
@@ -17,7 +17,9 @@ constexpr size_t kWords = 32;
 
 // Unlike the operators, these give zero for a count of 16.
 inline Words shift_left(Words w, Words count) { return Words(_mm512_sllv_epi16(__m512i(w), __m512i(count))); }
-inline Words shift_right(Words w, Words count) { return Words(_mm512_srlv_epi16(__m512i(w), __m512i(count))); }
+inline Words shift_right(Words w, Words count) {
+  return Words(_mm512_srlv_epi16(__m512i(w), __m512i(count)));
+}
 
 // Entry `index` of the 64 words in `first` and `second`.
 template <class V>
@@ -78,7 +80,8 @@ class RegisterRounds {
   static constexpr uint16_t kBits = 8 * sizeof(Value);
 
  public:
-  static uint8_t* encode(const Model& model, Lookup lookup, Tile<const uint8_t> tile, Lanes lanes, uint8_t* top) {
+  static uint8_t* encode(const Model& model, Lookup lookup, Tile<const uint8_t> tile, Lanes lanes,
+                         uint8_t* top) {
     const Model m = with_known_bits(model);
     const RegisterTable table(lookup);
     Halves x[kVectors];
@@ -107,7 +110,8 @@ class RegisterRounds {
         for (size_t v = 0; v < kVectors; ++v) put_raw(x[v], raws[v].low, widths[v], top);
       }
       WEIGHTSMITH_UNROLL
-      for (size_t v = 0; v < kVectors; ++v) put_symbol(x[v], table.start(symbols[v]), table.frequency(symbols[v]), top);
+      for (size_t v = 0; v < kVectors; ++v)
+        put_symbol(x[v], table.start(symbols[v]), table.frequency(symbols[v]), top);
     }
     store_states(x, lanes);
     return top;
@@ -125,14 +129,16 @@ class RegisterRounds {
       Words symbols[kVectors], widths[kVectors], low_raws[kVectors];
       find_symbols(table, x, symbols);
       WEIGHTSMITH_UNROLL
-      for (size_t v = kVectors - 1; v < kVectors; --v) take_symbol(x[v], table.start(symbols[v]), table.frequency(symbols[v]), top);
+      for (size_t v = kVectors - 1; v < kVectors; --v)
+        take_symbol(x[v], table.start(symbols[v]), table.frequency(symbols[v]), top);
       WEIGHTSMITH_UNROLL
       for (size_t v = kVectors - 1; v < kVectors; --v) {
         const size_t index = start + v * kWords;
         const Given<Words> given = given_at(tile.sides + index);
         widths[v] = raw_width(rule, symbols[v], given, kBits);
         low_raws[v] = get_raw(x[v], kIsWide ? smaller(widths[v], splat<Words>(16)) : widths[v], top);
-        if constexpr (!kIsWide) store(tile.values + 2 * index, 0, rebuild(rule, symbols[v], low_raws[v], given, kBits));
+        if constexpr (!kIsWide)
+          store(tile.values + 2 * index, 0, rebuild(rule, symbols[v], low_raws[v], given, kBits));
       }
       if constexpr (kIsWide) {
         WEIGHTSMITH_UNROLL
@@ -153,7 +159,9 @@ class RegisterRounds {
     return m;
   }
 
-  static Given<Words> given_at(const int16_t* sides) { return {Words{}, load<Words>(reinterpret_cast<const uint8_t*>(sides))}; }
+  static Given<Words> given_at(const int16_t* sides) {
+    return {Words{}, load<Words>(reinterpret_cast<const uint8_t*>(sides))};
+  }
 
   static Given<Vector> wide_given_at(const int16_t* sides) {
     return {Vector{}, Vector(_mm512_cvtepi16_epi32(load<__m256i>(reinterpret_cast<const uint8_t*>(sides))))};
@@ -161,18 +169,22 @@ class RegisterRounds {
 
   static void load_states(Lanes lanes, Halves* x) {
     const auto* bytes = reinterpret_cast<const uint8_t*>(lanes.states);
-    for (size_t v = 0; v < kVectors; ++v) x[v] = Halves::of(load<Vector>(bytes, 2 * v), load<Vector>(bytes, 2 * v + 1));
+    for (size_t v = 0; v < kVectors; ++v)
+      x[v] = Halves::of(load<Vector>(bytes, 2 * v), load<Vector>(bytes, 2 * v + 1));
   }
 
   static void store_states(const Halves* x, Lanes lanes) {
-    for (size_t i = 0; i < 2 * kVectors; ++i) store(reinterpret_cast<uint8_t*>(lanes.states), i, x[i / 2].whole(i % 2));
+    for (size_t i = 0; i < 2 * kVectors; ++i)
+      store(reinterpret_cast<uint8_t*>(lanes.states), i, x[i / 2].whole(i % 2));
   }
 
   static void split_wide(const Model& m, const RegisterTable& table, Tile<const uint8_t> tile, size_t index,
                          Words& symbol, Words& width, Halves& raw) {
-    const Vector values[2] = {load<Vector>(tile.values + 4 * index, 0), load<Vector>(tile.values + 4 * index, 1)};
+    const Vector values[2] = {load<Vector>(tile.values + 4 * index, 0),
+                              load<Vector>(tile.values + 4 * index, 1)};
     const Token<Vector> first = tokenize(Magnitude<Vector>(m), values[0], wide_given_at(tile.sides + index));
-    const Token<Vector> second = tokenize(Magnitude<Vector>(m), values[1], wide_given_at(tile.sides + index + 16));
+    const Token<Vector> second =
+        tokenize(Magnitude<Vector>(m), values[1], wide_given_at(tile.sides + index + 16));
     symbol = Halves::of(first.symbol, second.symbol).low;
     const auto escaped = table.start(symbol) == 0;
     const Halves binned = Halves::of(first.raw, second.raw), whole = Halves::of(values[0], values[1]);
@@ -183,7 +195,8 @@ class RegisterRounds {
   static void join_wide(const Model& m, Halves symbols, Halves raw, Tile<uint8_t> tile, size_t index) {
     for (size_t part = 0; part < 2; ++part) {
       const Given<Vector> given = wide_given_at(tile.sides + index + 16 * part);
-      store(tile.values + 4 * index, part, rebuild(Magnitude<Vector>(m), symbols.whole(part), raw.whole(part), given, kBits));
+      store(tile.values + 4 * index, part,
+            rebuild(Magnitude<Vector>(m), symbols.whole(part), raw.whole(part), given, kBits));
     }
   }
 
@@ -242,7 +255,8 @@ class RegisterRounds {
 
   static void take_symbol(Halves& x, Words start, Words frequency, const uint8_t*& top) {
     const Words offset = (x.low & splat<Words>(kSlots - 1)) - start;
-    const Halves q{Words(_mm512_shrdi_epi16(__m512i(x.low), __m512i(x.high), kSlotBits)), x.high >> kSlotBits};
+    const Halves q{Words(_mm512_shrdi_epi16(__m512i(x.low), __m512i(x.high), kSlotBits)),
+                   x.high >> kSlotBits};
     const Words carried = Words(_mm512_mulhi_epu16(__m512i(q.low), __m512i(frequency)));
     x = add({q.low * frequency, q.high * frequency + carried}, offset);
     refill(x, top);
@@ -252,14 +266,17 @@ class RegisterRounds {
     spill(x, _mm512_cmpge_epu16_mask(__m512i(x.high >> (16 - kSlotBits)), __m512i(frequency)), top);
     // The division needs whole numbers. These come in a shuffled order, which packing them undoes.
     const __m512i low = __m512i(x.low), high = __m512i(x.high), divisor = __m512i(frequency);
-    const Vector first = estimate_quotient(Vector(_mm512_unpacklo_epi16(low, high)), Vector(_mm512_unpacklo_epi16(divisor, __m512i{})));
-    const Vector second = estimate_quotient(Vector(_mm512_unpackhi_epi16(low, high)), Vector(_mm512_unpackhi_epi16(divisor, __m512i{})));
+    const Vector first = estimate_quotient(Vector(_mm512_unpacklo_epi16(low, high)),
+                                           Vector(_mm512_unpacklo_epi16(divisor, __m512i{})));
+    const Vector second = estimate_quotient(Vector(_mm512_unpackhi_epi16(low, high)),
+                                            Vector(_mm512_unpackhi_epi16(divisor, __m512i{})));
     constexpr Words kOrder = (kCounting & 3) * 2 + (kCounting & 24) + (kCounting & 4) * 8;
     const Halves q{pick(first, second, kOrder), pick(first, second, kOrder + 1)};
 
     const Words rest = x.low - q.low * frequency;
     const Words slot = start + (rest < frequency ? rest : rest - frequency + splat<Words>(kSlots));
-    x = add({q.low << kSlotBits, Words(_mm512_shldi_epi16(__m512i(q.high), __m512i(q.low), kSlotBits))}, slot);
+    x = add({q.low << kSlotBits, Words(_mm512_shldi_epi16(__m512i(q.high), __m512i(q.low), kSlotBits))},
+            slot);
   }
 };
 

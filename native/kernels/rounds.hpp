@@ -16,7 +16,8 @@ class Rounds {
   static constexpr size_t kWidth = Isa::kWidth, kMost = kMaxLanes / kWidth;
 
  public:
-  static uint8_t* encode(const Model& model, Lookup lookup, Tile<const uint8_t> tile, Lanes lanes, uint8_t* top) {
+  static uint8_t* encode(const Model& model, Lookup lookup, Tile<const uint8_t> tile, Lanes lanes,
+                         uint8_t* top) {
     const Model m = model;  // a copy, which stores through byte pointers cannot alias
     const Rule rule(m);
     const size_t vectors = lanes.count / kWidth;
@@ -95,7 +96,8 @@ class Rounds {
   template <class Byte>
   static Given<V> given_at(const Model& m, Tile<Byte> tile, size_t index) {
     const bool uses_base = Rule::kIsDelta && m.uses_base;
-    return {uses_base ? load_values(tile.base, m.bits, index) : splat<V>(m.centre), Isa::sides(tile.sides + index)};
+    return {uses_base ? load_values(tile.base, m.bits, index) : splat<V>(m.centre),
+            Isa::sides(tile.sides + index)};
   }
 
   static void put_raw(V& x, V raw, V width, uint8_t*& top) {
@@ -148,7 +150,8 @@ uint8_t* encode(const Model& model, Lookup lookup, Tile<const uint8_t> tile, Lan
 }
 
 template <class Isa>
-const uint8_t* decode(const Model& model, Lookup lookup, Tile<uint8_t> tile, Lanes lanes, const uint8_t* top) {
+const uint8_t* decode(const Model& model, Lookup lookup, Tile<uint8_t> tile, Lanes lanes,
+                      const uint8_t* top) {
   return with_rounds<Isa>(model, [&](auto rounds) { return rounds.decode(model, lookup, tile, lanes, top); });
 }
 

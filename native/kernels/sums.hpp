@@ -36,7 +36,8 @@ void sum_rows(const Matrix& matrix, RowSums* rows) {
   });
 }
 
-void sum_columns(const Matrix& matrix, const int32_t* row_means, size_t row_step, int32_t* __restrict columns) {
+void sum_columns(const Matrix& matrix, const int32_t* row_means, size_t row_step,
+                 int32_t* __restrict columns) {
   const Matrix m = matrix;
   with_word(m.width, [&](auto word) {
     for (size_t row = 0; row < m.count / m.row_length; row += row_step) {

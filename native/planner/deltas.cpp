@@ -40,7 +40,9 @@ Tally tally(const Plan& plan, const Sample& sample) {
   const Model& m = plan.model;
   const Rule rule(m);
   const std::vector<int16_t> sides = sample.sides(plan.scales);
-  const auto given = [&](size_t i) { return Given<uint32_t>{m.uses_base ? sample.bases[i] : m.centre, uint32_t(sides[i])}; };
+  const auto given = [&](size_t i) {
+    return Given<uint32_t>{m.uses_base ? sample.bases[i] : m.centre, uint32_t(sides[i])};
+  };
   const auto level = [&](size_t i) { return int32_t(rule.level(given(i))); };
 
   Tally tally{median(thinned(sample.size(), level)) - kLevelSpan / 2, std::vector<Counts>(kLevelSpan), 0};
@@ -67,7 +69,8 @@ std::pair<int32_t, int32_t> common_levels(const Tally& tally, size_t total) {
   return {trim(0, 1), trim(kLevelSpan - 1, -1)};
 }
 
-Candidate group(Plan plan, const Tally& tally, const Sample& sample, int32_t first, uint32_t contexts, uint32_t shift) {
+Candidate group(Plan plan, const Tally& tally, const Sample& sample, int32_t first, uint32_t contexts,
+                uint32_t shift) {
   std::vector<Counts> counts(contexts, Counts(1));
   for (int32_t level = 0; level < kLevelSpan; ++level) {
     const Counts& own = tally.by_level[level];
@@ -108,14 +111,16 @@ Candidate fit(const Plan& plan, const Sample& sample) {
 // Calls `visit(i, value, base)` for each value of the block.
 template <class Visit>
 void for_each_pair(const Block& block, const Model& m, Visit visit) {
-  with_word(block.shape.width, [&, count = block.shape.count, values = block.values, base = block.base](auto word) {
-    using Word = decltype(word);
-    if (m.uses_base) {
-      for (size_t i = 0; i < count; ++i) visit(i, load<Word>(values, i), load<Word>(base, i));
-    } else {
-      for (size_t i = 0, centre = m.centre; i < count; ++i) visit(i, load<Word>(values, i), uint32_t(centre));
-    }
-  });
+  with_word(block.shape.width,
+            [&, count = block.shape.count, values = block.values, base = block.base](auto word) {
+              using Word = decltype(word);
+              if (m.uses_base) {
+                for (size_t i = 0; i < count; ++i) visit(i, load<Word>(values, i), load<Word>(base, i));
+              } else {
+                for (size_t i = 0, centre = m.centre; i < count; ++i)
+                  visit(i, load<Word>(values, i), uint32_t(centre));
+              }
+            });
 }
 
 uint32_t size_of(uint32_t difference) { return as_signed(difference) < 0 ? 0 - difference : difference; }
@@ -172,7 +177,8 @@ Candidate plan_float_deltas(const Block& block, const Sample& sample) {
     const uint32_t log = (bit_cast<uint32_t>(as_signed(steps) + 0.5f) >> 21) + ((base & mask) >> shift << 2);
     logs[i] = uint16_t(value & mask && base & mask ? log : 0);
   });
-  const Matrix matrix{reinterpret_cast<const uint8_t*>(logs), 2, block.shape.count, block.shape.row_length, 0xffff, 0};
+  const Matrix matrix{
+      reinterpret_cast<const uint8_t*>(logs), 2, block.shape.count, block.shape.row_length, 0xffff, 0};
   find_levels(matrix, sum_rows(matrix), 4, plan.scales);
   return fit<FloatDelta<uint32_t>>(plan, sample);
 }

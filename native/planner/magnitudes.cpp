@@ -36,7 +36,8 @@ Window best_window(const Counts& counts, uint32_t most) {
   return best;
 }
 
-// The sample counted by bin over a span, then its shared symbols, and then the span again for negative values.
+// The sample counted by bin over a span, then its shared symbols, and then the span again for negative
+// values.
 struct Tally {
   Counts counts;
   uint32_t dead_bits;  // in all the values that are in the span
@@ -58,7 +59,8 @@ Tally tally(const Plan& plan, const Sample& sample) {
     const uint32_t value = sample.values[i], sign = value >> top, side = sides[i];
     const uint32_t bin = ((value & mask) >> shift) - Given<uint32_t>{0, side}.level() - origin;
     const bool is_zero = value << (32 - top) == 0, is_binned = !is_zero & (bin < kSpan);
-    places[i] = uint16_t(is_binned ? bin + (negative & (0 - sign)) : kShared + (is_zero ? kZero + sign : kEscape));
+    places[i] =
+        uint16_t(is_binned ? bin + (negative & (0 - sign)) : kShared + (is_zero ? kZero + sign : kEscape));
     dead_bits += is_binned ? Given<uint32_t>{0, side}.dead() : 0;
   }
   for (const uint16_t place : places) ++tally.counts[place];
@@ -87,7 +89,8 @@ Candidate fit(Plan plan, const Sample& sample) {
   if (skewed) symbols.insert(symbols.end(), first + kNegative, first + kNegative + window.bins);
 
   Table table = fit_table(symbols, sample);
-  const double raw = double(window.inside) * (m.shift + m.sign_bits) - dead_bits + double(symbols[kEscape]) * m.bits;
+  const double raw =
+      double(window.inside) * (m.shift + m.sign_bits) - dead_bits + double(symbols[kEscape]) * m.bits;
   const double bits = table.bits + raw * sample.weight() + scales_bits(plan.scales);
   plan.roots = {std::move(table.roots)};
   return {std::move(plan), bits};
@@ -113,7 +116,8 @@ Candidate plan_magnitudes(const Block& block, const Sample& sample) {
   const uint32_t bits = uint32_t(8 * block.shape.width), mantissa_bits = block.number.mantissa_bits;
   const uint32_t all = ~0u >> (32 - bits), mask = all >> is_float;
   const uint32_t float_shift = is_float && bits > 8 ? mantissa_bits - kMantissaBitsInBin : 0;
-  const Matrix logs{block.values, block.shape.width, block.shape.count, block.shape.row_length, mask, float_shift};
+  const Matrix logs{block.values, block.shape.width, block.shape.count, block.shape.row_length,
+                    mask,         float_shift};
   const std::vector<RowSums> rows = sum_rows(logs);
   uint32_t any_bits = 0;
   for (const RowSums& row : rows) any_bits |= row.any_bits;

@@ -5,8 +5,8 @@
 namespace weightsmith {
 namespace {
 
-// More lanes hide more latency, but each wastes about three bytes: that is held to a five-hundredth of the block.
-// A block of some length gets a vector's worth whatever it costs.
+// More lanes hide more latency, but each wastes about three bytes: that is held to a five-hundredth of the
+// block. A block of some length gets a vector's worth whatever it costs.
 uint32_t lanes_log2(const Candidate& candidate, size_t count) {
   const uint32_t most = candidate.plan.model.kind == ModelKind::kMagnitude ? 8 : 7;
   const uint32_t least = count >= 8192 ? 5 : count >= 2048 ? 4 : count >= 256 ? 2 : 0;

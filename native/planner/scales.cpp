@@ -14,8 +14,8 @@ constexpr float kNoiseOfLogs = 1.23f, kNoiseOfSizes = 0.57f;
 constexpr size_t kFewestInLine = 8, kRowsForColumns = 256;
 
 // Rounds `logs`, one for each row or column, to `levels` if that pays, and returns the bits a value saved.
-double keep_if_it_pays(const std::vector<float>& logs, float noise, float per_doubling, int32_t most, size_t count,
-                       Sequence& levels) {
+double keep_if_it_pays(const std::vector<float>& logs, float noise, float per_doubling, int32_t most,
+                       size_t count, Sequence& levels) {
   const float nats = std::log(2.0f) / per_doubling;
   float sum = 0, squares = 0;
   for (const float log : logs) {
@@ -83,7 +83,8 @@ double find_levels(const Matrix& logs, const std::vector<RowSums>& rows, float p
     saved += keep_if_it_pays(row_logs, noise, per_doubling, kMaxRowLevel, present, scales.row_levels);
   }
 
-  const size_t whole_rows = logs.count / logs.row_length, step = std::max<size_t>(1, whole_rows / kRowsForColumns);
+  const size_t whole_rows = logs.count / logs.row_length,
+               step = std::max<size_t>(1, whole_rows / kRowsForColumns);
   if (whole_rows >= kFewestInLine) {
     Sequence sums(logs.row_length);
     kernels().sum_columns(logs, row_means.data(), step, sums.data());
@@ -118,7 +119,8 @@ double find_levels(const uint32_t* sizes, Shape shape, Scales& scales) {
   }
   if (rows.size() >= kFewestInLine) {
     const float noise = kNoiseOfSizes / rows.size();
-    saved += keep_if_it_pays(columns, noise, kPerDoubling, kMaxColumnLevel, shape.count, scales.column_levels);
+    saved +=
+        keep_if_it_pays(columns, noise, kPerDoubling, kMaxColumnLevel, shape.count, scales.column_levels);
   }
   return saved;
 }

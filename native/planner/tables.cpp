@@ -15,7 +15,9 @@ double binary_entropy(double some, double all) {
 Table fit_table(const Counts& counts, const Sample& sample) {
   const float total = float(std::accumulate(counts.begin(), counts.end(), uint32_t{0}));
   const float step = std::max(sample.complete() ? 1.4f : 0.7f, std::sqrt(total) / 200);
-  const auto root_of = [&](uint32_t count) { return std::max(1, int32_t(std::sqrt(float(count)) / step + 0.5f)); };
+  const auto root_of = [&](uint32_t count) {
+    return std::max(1, int32_t(std::sqrt(float(count)) / step + 0.5f));
+  };
 
   Table table{Sequence(counts.size()), 0};
   uint32_t seen = 0, seen_once = 0;

@@ -88,7 +88,7 @@ def test_fields_that_a_later_release_adds_are_ignored(archive):
     assert ws.verify(archive).passed
 
 
-@pytest.mark.parametrize("name", ["../evil", "/evil", "a/../../evil", "", ".", "a//b", "a\0b"])
+@pytest.mark.parametrize("name", ["../evil", "/evil", "a/../../evil", "", ".", "a//b", "a\0b", "\ud800"])
 @pytest.mark.parametrize("field", ["path", "name", "folder"])
 def test_names_cannot_lead_outside_the_destination(archive, tmp_path, name, field):
     edits = {

@@ -55,7 +55,7 @@ def test_either_side_may_be_an_archive_and_lend_its_config(home, expected, tmp_p
 def test_a_budget_on_text_sets_the_exit_status(cli, home, expected, factor, status):
     budget = f"kl={factor * expected['kl']}"
     outcome = cli("compare", home / "a", home / "b", "--text", home / "text", "--budget", budget)
-    assert (outcome.status, "Perplexity" in outcome.stdout) == (status, True)
+    assert (outcome.status, "perplexity" in outcome.stdout) == (status, True)
 
 
 @pytest.mark.parametrize(("flags", "status"), [([], 0), (["--atol", 0.1], 3)])

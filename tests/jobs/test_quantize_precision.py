@@ -28,7 +28,7 @@ def test_the_report_gives_size_speed_and_drift_on_held_out_samples(cli, files):
     expected = error(onnx.load(model), onnx.load(output), x=np.load(inputs)["x"][3::4])
     assert report["outputs"][0]["relative_error"] == pytest.approx(expected, rel=0.01)
     text = cli("quantize", model, "--precision", "int4", "--inputs", inputs).stdout
-    assert all(word in text for word in ("Size", "Speed", "KL"))
+    assert all(word in text for word in ("size", "speed", "KL"))
 
 
 def test_without_inputs_only_weights_change_and_the_report_says_what_data_gains(tmp_path):

@@ -13,5 +13,9 @@ def format_share(part: float, whole: float = 1) -> str:
     return f"{part / whole:.1%}" if whole else "-"
 
 
+def format_resize(before: int, after: int) -> str:
+    return f"{format_bytes(before)} to {format_bytes(after)} ({format_share(after, before)})"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -73,7 +73,7 @@ def calibrate(
     source = open_source(src)
     model = weights_of(source, member)
     default = source.beside(f"{Path(source.name).stem if source.entry else source.name}.stats")
-    protected = source.local_files() + (() if is_remote(data) else (local_path(data),))
+    protected = source.inputs() + (() if is_remote(data) else (local_path(data),))
     output = output_at(default if dst is None else dst, force, protected)
 
     if text is None:

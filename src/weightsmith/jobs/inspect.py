@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from weightsmith.archive.reader import Archive
 from weightsmith.core.dtypes import name_of
 from weightsmith.core.errors import InputError, MissingExtraError
 from weightsmith.core.extras import require_extra
@@ -10,7 +11,7 @@ from weightsmith.core.parallel import ordered_map
 from weightsmith.core.progress import progress
 from weightsmith.core.report import Report
 from weightsmith.core.tensor import Tensor
-from weightsmith.core.units import plural
+from weightsmith.core.units import format_bytes, plural
 from weightsmith.formats.model import Model
 from weightsmith.shrink.summary import Summary, summarise
 from weightsmith.sources.source import open_source
@@ -70,6 +71,9 @@ def inspect(
     checkpoint = model.checkpoint
     distinct = checkpoint.distinct()
     notes = list(model.notes)
+    if isinstance(source.tree, Archive):
+        kind, size = "lossy" if source.tree.index.lossy else "lossless", format_bytes(source.tree.file.size)
+        notes.append(f"This is a {kind} archive of {size}. The sizes above are as it unpacks.")
     summaries = _summaries(distinct, threads) if stats else {}
     if broken := [name for name, summary in summaries.items() if summary.nans or summary.infinities]:
         notes.append(f"NaN or infinity occurs in {plural(len(broken), 'tensor')}, first in {broken[0]!r}.")

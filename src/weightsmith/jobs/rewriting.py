@@ -25,7 +25,7 @@ def output_for(source: Source, dst: Location | None, tag: str, force: bool) -> O
         else:
             stem, suffix = posixpath.splitext(source.name)
             dst = source.beside(f"{stem}_{tag}{suffix}")
-    return output_at(dst, force, source.local_files())
+    return output_at(dst, force, source.inputs())
 
 
 def write_changed(source: Source, model: Model, changes: Mapping[str, Tensor], output: Output) -> int:

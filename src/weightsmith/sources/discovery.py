@@ -26,8 +26,13 @@ def find_models(tree: Tree) -> list[Model]:
     return sorted(models, key=lambda model: model.path)
 
 
+def is_hidden(path: str) -> bool:
+    """Such as Git's own copy of each large file, and the `._` twin that macOS gives a file."""
+    return any(part.startswith(".") for part in path.split("/"))
+
+
 def _try_reading(tree: Tree, path: str) -> Model | None:
-    name = path.lower()
+    name = "" if is_hidden(path) else path.lower()
     blob = tree.blob(path)
     if name.endswith(_WEIGHT_SUFFIXES) or (name.endswith(INDEX_SUFFIX) and is_index(blob)):
         return read_model(tree, path)

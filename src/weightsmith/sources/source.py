@@ -11,7 +11,7 @@ from weightsmith.core.patterns import suggest
 from weightsmith.formats.model import Model
 from weightsmith.formats.registry import read_model
 from weightsmith.sources.chains import LinkedArchive, open_location
-from weightsmith.sources.discovery import find_models
+from weightsmith.sources.discovery import find_models, is_hidden
 from weightsmith.storage.locations import Location, Place, is_remote, label_of, local_path, place_of
 from weightsmith.storage.tree import Tree
 
@@ -30,6 +30,11 @@ class Source:
     def models(self) -> list[Model]:
         return [read_model(self.tree, self.entry)] if self.entry else find_models(self.tree)
 
+    @property
+    def own_models(self) -> list[Model]:
+        """Without those in hidden files and folders, which are only ever packed as they are."""
+        return [model for model in self.models if self.entry or not is_hidden(model.path)]
+
     def paths(self) -> list[str]:
         """Every file that travels with the source."""
         if self.entry is None or isinstance(self.tree, LinkedArchive):
@@ -40,7 +45,7 @@ class Source:
     def size(self) -> int:
         return sum(self.tree.blob(path).size for path in self.paths())
 
-    def local_files(self) -> tuple[Place, ...]:
+    def inputs(self) -> tuple[Place, ...]:
         """What a job must not replace, here or in a store. An archive's bases count."""
         bases = self.tree.places_of_bases() if isinstance(self.tree, LinkedArchive) else ()
         own = filter(None, map(self.tree.place, self.paths()))
@@ -56,7 +61,7 @@ class Source:
         """The one checkpoint here, or the one whose file or folder `member` names."""
         if member is not None:
             return self._member(member)
-        models = [model for model in self.models if model.checkpoint] or self.models
+        models = [model for model in self.own_models if model.checkpoint] or self.own_models
         if not models:
             raise InputError(f"{self.label} holds no weight file.")
         if len(models) > 1:

@@ -1,5 +1,6 @@
 """A folder of files, wherever it lies."""
 
+import os
 import posixpath
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -56,5 +57,9 @@ class Tree(ABC):
 
 def is_safe_path(path: str) -> bool:
     """Whether `path` is relative and stays below the folder that it is joined to, on this system."""
+    try:
+        os.fsencode(path)
+    except UnicodeError:
+        return False
     parts = path.split("/")
     return "\0" not in path and all(part not in ("", ".", "..") and Path(part).name == part for part in parts)

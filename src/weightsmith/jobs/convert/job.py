@@ -68,7 +68,7 @@ def convert(
     target = None if dtype is None else _cast_target(dtype)
     rules = None if rename is None else load_rules(rename)
     source = open_source(src)
-    destination = Destination.of(dst, format, max_shard_size, force, source.local_files())
+    destination = Destination.of(dst, format, max_shard_size, force, source.inputs())
     model = source.model(member)
     original = model.checkpoint
     notes = list(model.notes)

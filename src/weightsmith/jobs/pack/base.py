@@ -22,7 +22,7 @@ class Lineage:
     @staticmethod
     def of(location: Location, packed: Source) -> "Lineage":
         source = open_source(location)
-        if not any(model.checkpoint for model in source.models):
+        if not any(model.checkpoint for model in source.own_models):
             raise InputError(f"{source.label} holds no weights, so it cannot be a base.")
         lineage = Lineage(source, list(future_chain(os.fspath(location))))
         if any(is_within(link, packed.label) for link in lineage.chain):
@@ -42,4 +42,6 @@ class Lineage:
     def base_for(self, archive: Location) -> Base:
         tree, entry = self.source.tree, self.source.entry
         location = tree.address(entry) if isinstance(tree, HubTree) else link_to(self.source.label, archive)
-        return Base(BaseTensors(self.source.models), location, lambda path: identify(path, tree.blob(path)))
+        return Base(
+            BaseTensors(self.source.own_models), location, lambda path: identify(path, tree.blob(path))
+        )

@@ -77,7 +77,7 @@ def pack(
     if not source.paths():
         raise InputError(f"{source.label} is an empty folder.")
     lineage = None if base is None else Lineage.of(base, source)
-    read = source.local_files() + (lineage.source.local_files() + lineage.places() if lineage else ())
+    read = source.inputs() + (lineage.source.inputs() + lineage.places() if lineage else ())
     read += tuple(place_of(each) for each in (calibration, inputs, text) if each)
     output = output_at(source.beside(source.name + SUFFIX) if dst is None else dst, force, read, durable=True)
     usable_base = lineage.base_for(output.location) if lineage and not lineage.is_too_deep else None

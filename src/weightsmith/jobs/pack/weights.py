@@ -84,7 +84,7 @@ def find_weights(
     also: Patterns | None,
 ) -> Weights:
     """Apply `choose` to each checkpoint, or to `member` alone. A pattern must match in at least one."""
-    models = source.models if member is None else [source.whole_model(member)]
+    models = source.own_models if member is None else [source.whole_model(member)]
     patterns = [as_patterns(given) for given in (include, exclude, also)]
     select([pattern for given in patterns for pattern in given], [n for m in models for n in m.checkpoint])
     weights = Weights({}, {}, {}, set())

@@ -26,7 +26,7 @@ def integer_destination(source: Source, model: Model, dst: Location | None, forc
     if dst is None:
         stem = PurePosixPath(source.name).stem if source.entry else source.name
         dst = source.beside(f"{stem}_integers{_SUFFIXES.get(model.format, '.safetensors')}")
-    destination = Destination.of(dst, None, None, force, source.local_files())
+    destination = Destination.of(dst, None, None, force, source.inputs())
     if destination.format.name not in _SUFFIXES:
         raise UsageError(f"{dst} cannot hold int32 values. End its name in {', '.join(_SUFFIXES.values())}.")
     return destination

@@ -21,7 +21,7 @@ from weightsmith.jobs.rewriting import output_for, write_changed
 from weightsmith.shrink.error import Error, tensor_error
 from weightsmith.shrink.fixed_point import check_extents, check_scale, extents_of, quantize_values
 from weightsmith.sources.source import open_source
-from weightsmith.storage.locations import Location
+from weightsmith.storage.locations import Location, Place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +126,7 @@ def quantize(
     )
 
 
-def _check_suffix(path: PurePath, model: Model) -> None:
+def _check_suffix(path: Place, model: Model) -> None:
     """Refuse a name that promises another format. The source's own suffix is always allowed."""
     others = {suffix for format in FORMATS if format.name != model.format for suffix in format.suffixes}
     if path.suffix.lower() in (others | {".wsz"}) - {PurePath(model.path).suffix.lower()}:

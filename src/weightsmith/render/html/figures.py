@@ -69,7 +69,7 @@ def _inspect(report: InspectReport, tables: Sequence[Table]) -> Figures:
         for t in report.tensors
     ]
     # The view starts with a folded tree, which sorting would scramble.
-    listing = Table(["Name", "Dtype", "Shape", "Parameters", "Bytes"], rows, "Tensors", text_columns=3)
+    listing = Table(["name", "dtype", "shape", "parameters", "bytes"], rows, "Tensors", text_columns=3)
     return Figures(charts, [listing, *tables[1:]])
 
 

@@ -3,7 +3,7 @@
 
 const FIRST_ROWS = 15;
 const MORE_ROWS = 200;
-const MOST_TILES = 700;
+const MOST_TILES = 250; // plotly takes a few milliseconds to fit each one's text
 const MOST_LEVELS = 5; // each takes a heading's height from its tiles
 const COLOURS = ["#2563a8", "#e07b1a", "#2e9469", "#c23b53", "#7d5bb5", "#1a9db3", "#a8861c", "#d068a8"];
 const TILE_COLOURS = ["#8db8e0", "#f2bb84", "#8fcbb0", "#e6a0ac", "#bba9dc", "#8bd0dc", "#d9c784", "#c3ccd5"];

@@ -8,13 +8,13 @@ def view(report: CalibrateReport) -> View:
     if report.tokens is not None:
         data = f"{plural(report.tokens, 'token')} in {plural(report.samples, 'window')}"
     facts = [
-        ("Data", data),
+        ("data", data),
         (
-            "Covered",
+            "covered",
             f"{len(report.layers):,} of {plural(len(report.layers) + len(report.unreached), 'weight')}",
         ),
-        ("Size", format_bytes(report.output_bytes)),
-        ("Time", f"{report.seconds:.1f} s"),
+        ("size", format_bytes(report.output_bytes)),
+        ("time", f"{report.seconds:.1f} s"),
     ]
     unreached = Table(["weight"], [[name] for name in report.unreached], "No statistics", most_rows=10)
     return View(f"Calibrated {report.source} to {report.output}", facts, [unreached])

@@ -21,20 +21,21 @@ def view(report: CompareReport) -> View:
     facts = [
         ("A", report.a),
         ("B", report.b),
-        ("Tensors", ", ".join(f"{count:,} {what}" for what, count in counts.items() if count) or "none"),
+        ("tensors", ", ".join(f"{count:,} {what}" for what, count in counts.items() if count) or "none"),
     ]
     if changed:
-        facts.append(("Error", f"{report.max_abs_error:.3g} at most, {report.relative_error:.3g} relative"))
+        facts.append(("error", f"{report.max_abs_error:.3g} at most, {report.relative_error:.3g} relative"))
     if report.run:
         facts += run_facts(report.run)
     errors = [_tensor_row(each) for each in changed]
     shapes = [[each.name, str(each.shape_a), str(each.shape_b)] for each in report.reshaped]
+    most_names = 5 if report.run else _MOST_ROWS  # a quantised graph renames nearly everything
     tables = [
         outputs_table(report.run.outputs if report.run else []),
-        Table(["Tensor", "Dtype", "Max error", "RMS error", "Relative", "Differ"], errors, "", 2, _MOST_ROWS),
-        Table(["Another shape", "In A", "In B"], shapes, "", 3, _MOST_ROWS),
-        Table(["Missing from B"], [[name] for name in report.missing], most_rows=_MOST_ROWS),
-        Table(["Added in B"], [[name] for name in report.added], most_rows=_MOST_ROWS),
+        Table(["tensor", "dtype", "max error", "RMS error", "relative", "differ"], errors, "", 2, _MOST_ROWS),
+        Table(["another shape", "in A", "in B"], shapes, "", 3, _MOST_ROWS),
+        Table(["missing from B"], [[name] for name in report.missing], most_rows=most_names),
+        Table(["added in B"], [[name] for name in report.added], most_rows=most_names),
     ]
     return View(_headline(report), facts, tables)
 

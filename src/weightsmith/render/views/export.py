@@ -11,11 +11,11 @@ if TYPE_CHECKING:
 
 def view(report: "ExportReport") -> View:
     facts = [
-        ("Size", format_bytes(report.output_bytes)),
-        ("Graph", f"{plural(report.nodes, 'node')}, opset {report.opset}, {report.target}"),
-        *(("Custom", f"{count} of {name}") for name, count in report.custom_nodes.items()),
+        ("size", format_bytes(report.output_bytes)),
+        ("graph", f"{plural(report.nodes, 'node')}, opset {report.opset}, {report.target}"),
+        *(("custom", f"{count} of {name}") for name, count in report.custom_nodes.items()),
         (
-            "Checked",
+            "checked",
             f"{plural(len(report.checks), 'run')} in onnxruntime, within {report.max_error:.1e} of torch",
         ),
     ]

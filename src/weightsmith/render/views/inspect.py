@@ -15,8 +15,8 @@ def view(report: InspectReport) -> View:
     files = f" in {len(report.files)} files" if len(report.files) > 1 else ""
     share = format_share(report.tensor_bytes, report.file_bytes)
     facts = [
-        ("Format", f"{report.format}, {format_bytes(report.file_bytes)}{files}"),
-        ("Tensors", f"{format_bytes(report.tensor_bytes)}, {share} of that"),
+        ("format", f"{report.format}, {format_bytes(report.file_bytes)}{files}"),
+        ("tensors", f"{format_bytes(report.tensor_bytes)}, {share} of that"),
         *(
             (
                 each.dtype,
@@ -27,9 +27,9 @@ def view(report: InspectReport) -> View:
         ),
     ]
     if tied:
-        facts.append(("Ties", f"{plural(tied, 'further name')}, not counted again"))
+        facts.append(("ties", f"{plural(tied, 'further name')}, not counted again"))
     if report.macs is not None:
-        facts.append(("Cost", plural(report.macs, "multiply-accumulate")))
+        facts.append(("cost", plural(report.macs, "multiply-accumulate")))
     tree = [_tree_row(line) for line in tree_lines(report.tensors)]
     stats = [_stats_row(each, each.stats) for each in report.tensors if each.stats and each.tied_to is None]
     layers = [_layer_row(layer, report.macs) for layer in report.layers]
@@ -39,12 +39,12 @@ def view(report: InspectReport) -> View:
         f"{plural(len(report.tensors) - tied, 'tensor')}",
         facts,
         [
-            Table(["Name", "Dtype", "Shape", "Parameters", "Bytes"], tree, "", 3, _MOST_ROWS),
-            Table(["Tensor", "Min", "Max", "Mean", "Std", "Zeros", "NaN", "Inf"], stats, "", 1, _MOST_ROWS),
+            Table(["name", "dtype", "shape", "parameters", "bytes"], tree, "", 3, _MOST_ROWS),
+            Table(["tensor", "min", "max", "mean", "std", "zeros", "NaN", "Inf"], stats, "", 1, _MOST_ROWS),
             Table(
-                ["Layer", "Operator", "Output", "Multiply-accumulates", "Share"], layers, "", 3, _MOST_ROWS
+                ["layer", "operator", "output", "multiply-accumulates", "share"], layers, "", 3, _MOST_ROWS
             ),
-            Table(["Metadata", "Value"], metadata, "", 2, _MOST_METADATA),
+            Table(["metadata", "value"], metadata, "", 2, _MOST_METADATA),
         ],
     )
 

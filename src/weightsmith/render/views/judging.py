@@ -10,15 +10,15 @@ from weightsmith.render.view import Table
 def run_facts(run: Run) -> list[tuple[str, str]]:
     data = plural(run.samples, "sample") if run.tokens is None else plural(run.tokens, "token")
     facts = [
-        ("Time", f"{1e3 * run.seconds_a:,.2f} ms for A, {1e3 * run.seconds_b:,.2f} ms for B, over {data}")
+        ("time", f"{1e3 * run.seconds_a:,.2f} ms for A, {1e3 * run.seconds_b:,.2f} ms for B, over {data}")
     ]
     if run.perplexity_a and run.perplexity_b:
-        facts.append(("Perplexity", f"{run.perplexity_a:,.3f} for A, {run.perplexity_b:,.3f} for B"))
+        facts.append(("perplexity", f"{run.perplexity_a:,.3f} for A, {run.perplexity_b:,.3f} for B"))
     return facts
 
 
 def outputs_table(outputs: Sequence[OutputDifference]) -> Table:
-    return Table(["Output", "Max error", "Relative", "KL", "Same top 1"], [_row(each) for each in outputs])
+    return Table(["output", "max error", "relative", "KL", "same top 1"], [_row(each) for each in outputs])
 
 
 def _row(output: OutputDifference) -> list[str]:

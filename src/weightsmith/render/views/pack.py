@@ -1,4 +1,4 @@
-from weightsmith.core.units import format_bytes, format_share, plural
+from weightsmith.core.units import format_bytes, format_resize, format_share, plural
 from weightsmith.jobs.pack.report import LossyPacking, PackReport
 from weightsmith.render.view import Table, View
 from weightsmith.render.views.judging import outputs_table
@@ -10,7 +10,7 @@ def view(report: PackReport) -> View:
     saving = f", saving {format_bytes(before - after)}" if after < before else ""
     repeats = f", of which {report.repeats:,} repeat others" if report.repeats else ""
     facts = [
-        ("size", f"{format_bytes(before)} to {format_bytes(after)} ({format_share(after, before)}){saving}"),
+        ("size", format_resize(before, after) + saving),
         (
             "holds",
             f"{plural(len(report.files), 'file')}, {plural(len(report.tensors), 'coded tensor')}{repeats}",

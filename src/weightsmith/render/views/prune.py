@@ -1,6 +1,6 @@
 """What pruning did, and what it left."""
 
-from weightsmith.core.units import format_bytes, format_share, plural
+from weightsmith.core.units import format_bytes, format_resize, format_share, plural
 from weightsmith.jobs.prune import PruneFolderReport, PruneReport
 from weightsmith.render.view import Table, View
 
@@ -69,12 +69,11 @@ def _channels(report: PruneReport) -> View:
         for group in report.groups
         if group.width_after == group.width_before
     ]
-    sizes = f"{format_bytes(report.source_bytes)} to {format_bytes(report.output_bytes)}"
     return View(
         f"Removed {_removed(report)} with their channels",
         [
             ("output", report.output),
-            ("size", f"{sizes} ({format_share(report.output_bytes, report.source_bytes)})"),
+            ("size", format_resize(report.source_bytes, report.output_bytes)),
             ("groups", f"{len(narrowed):,} narrowed, {len(whole):,} left whole"),
             ("channels", f"{gone:,} of {before:,} ({format_share(gone, before)}) in the narrowed groups"),
             *_calibration(report),

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from weightsmith.core.units import format_bytes, format_share, plural
+from weightsmith.core.units import format_resize, format_share, plural
 from weightsmith.jobs.judging import OutputDifference
 from weightsmith.jobs.quantize import PrecisionReport, QuantizeReport
 from weightsmith.render.view import Table, View
@@ -14,11 +14,11 @@ def view(report: QuantizeReport | PrecisionReport) -> View:
 def _scale_view(report: QuantizeReport) -> View:
     form = ", written as int32" if report.integers else ""
     facts = [
-        ("Scale", f"{report.scale:.10g}, so steps of {1 / report.scale:g}{form}"),
-        ("Rounded", f"{plural(report.error.values, 'value')} in {plural(len(report.tensors), 'tensor')}"),
-        ("Error", describe_loss(report.error)),
-        ("Size", f"{format_bytes(report.output_bytes)}, from {format_bytes(report.source_bytes)}"),
-        ("Time", f"{report.seconds:.2f} s"),
+        ("scale", f"{report.scale:.10g}, so steps of {1 / report.scale:g}{form}"),
+        ("rounded", f"{plural(report.error.values, 'value')} in {plural(len(report.tensors), 'tensor')}"),
+        ("error", describe_loss(report.error)),
+        ("size", format_resize(report.source_bytes, report.output_bytes)),
+        ("time", f"{report.seconds:.1f} s"),
     ]
     tables = [loss_table(report.tensors), left_table(report.left)]
     return View(f"Quantised {report.source} to {report.output}", facts, tables)
@@ -26,20 +26,19 @@ def _scale_view(report: QuantizeReport) -> View:
 
 def _precision_view(report: PrecisionReport) -> View:
     forms = Counter(layer.form for layer in report.layers)
-    sizes = f"{format_bytes(report.output_bytes)}, from {format_bytes(report.source_bytes)}"
     facts = [
-        ("Layers", ", ".join(f"{count:,} in {form}" for form, count in forms.most_common())),
-        ("Size", f"{sizes} ({format_share(report.output_bytes, report.source_bytes)})"),
+        ("layers", ", ".join(f"{count:,} in {form}" for form, count in forms.most_common())),
+        ("size", format_resize(report.source_bytes, report.output_bytes)),
     ]
     if (before := report.source_run_seconds) and (after := report.output_run_seconds):
         speed = (
             f"{1e3 * after:,.2f} ms a run, from {1e3 * before:,.2f} ms ({before / after:.2f} times the speed)"
         )
-        facts.append(("Speed", speed))
-    facts += [("Drift", _describe_drift(each, report.held_out)) for each in report.outputs]
+        facts.append(("speed", speed))
+    facts += [("drift", _describe_drift(each, report.held_out)) for each in report.outputs]
     if report.budget:
-        facts.append(("Budget", f"{report.budget}, met"))
-    facts.append(("Time", f"{report.seconds:.2f} s"))
+        facts.append(("budget", f"{report.budget}, met"))
+    facts.append(("time", f"{report.seconds:.1f} s"))
     wide = [[each.name, each.form, each.reason, f"{each.weights:,}"] for each in report.layers if each.reason]
     table = Table(["layer", "form", "reason", "weights"], wide, "Left wide", text_columns=3, most_rows=40)
     return View(f"Quantised {report.source} to {report.precision} in {report.output}", facts, [table])

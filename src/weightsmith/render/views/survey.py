@@ -14,12 +14,12 @@ def view(report: SurveyReport) -> View:
     facts = [("Exp-Golomb", f"order {report.order}, {_FORMS[report.signed]}")]
     if report.output:
         facts.append(("CSV", report.output))
-    facts.append(("Time", f"{report.seconds:.2f} s"))
+    facts.append(("time", f"{report.seconds:.1f} s"))
     # Two tables, as one would not fit a terminal.
     tables = [
         Table(_COLUMNS, [_counts(row) for row in report.rows], "Values"),
         Table(_CODED_COLUMNS, [_costs(row) for row in report.rows], "Bits for each value, and error"),
-        Table(["Failed"], [[failure.error] for failure in report.failures]),
+        Table(["failed"], [[failure.error] for failure in report.failures]),
     ]
     return View(f"Surveyed {files} at {plural(len(report.scales), 'scale')}{failed}", facts, tables)
 

@@ -86,6 +86,8 @@ def _restore_names(graph: ir.Graph) -> None:
     for name, weight in list(graph.initializers.items()):
         if (own := name.removeprefix("root.")) not in taken and own not in graph.initializers:
             weight.name = own
+    for node in graph:
+        node.name = node.name and node.name.removeprefix("/root")
 
 
 def _fold_transposes(graph: ir.Graph) -> None:
