@@ -29,8 +29,8 @@ def test_a_float16_product_does_not_overflow():
     assert quantize_values(np.array([30, -0.5], np.float16), 1e6).tolist() == [30, -0.5]
 
 
-def test_a_value_that_rounds_to_zero_keeps_its_sign():
-    assert np.signbit(quantize_values(np.array([-0.1, 0.1, -0.0]), 1)).tolist() == [True, False, True]
+def test_a_value_that_rounds_to_zero_is_the_one_zero_that_integers_have():
+    assert np.signbit(quantize_values(np.array([-0.1, 0.1, -0.0]), 1)).tolist() == [False, False, False]
 
 
 @given(st.lists(st.floats(-100, 100, width=32), min_size=1), st.floats(1e-3, 1e7))
