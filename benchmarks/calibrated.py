@@ -103,13 +103,14 @@ def plot(points: list[Point], title: str, path: Path) -> None:
     for point in points:
         if point.method in GGUF_TYPES:
             place = (point.bits, point.kl)
-            axes.annotate(point.setting, place, xytext=(6, 2), textcoords="offset points", fontsize=8)
+            offset = (6, 3) if point.method == PLAIN else (6, -10)  # their sizes can coincide
+            axes.annotate(point.setting, place, xytext=offset, textcoords="offset points", fontsize=8)
     axes.set(title=title, yscale="log", ylabel="KL divergence from the original, in nats")
     axes.set_xlabel("Bits a weight. Archives unpack to floats; GGUF files run as they are.")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.margins(x=0.12)
     axes.grid(alpha=0.25)
-    axes.legend(loc="lower left")
+    axes.legend(loc="upper right")
     figure.savefig(path)
 
 

@@ -30,7 +30,7 @@ def check_scale(scale: float | str) -> float:
 
 
 def to_integers(values: Array, scale: float) -> Array:
-    """round(values * scale), as float64 so that NaN, infinity and the sign of zero survive."""
+    """round(values * scale), as float64 so that NaN and infinity survive."""
     with np.errstate(over="ignore", invalid="ignore"):
         products = values.astype(np.float64)
         products *= scale
