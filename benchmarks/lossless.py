@@ -143,8 +143,10 @@ def report_speeds(source, repeats):
                 if run and name.endswith(SLOW):
                     continue
                 _native.choose_kernels(path)
-                inputs = [codec.prepare(array) for array in way]
-                times[name].append((timed(codec.encode, inputs), timed(codec.decode, coded[name])))
+                # Twice running: in a virtual machine, memory that has lain idle must come back from the host.
+                for _ in range(1 if name.endswith(SLOW) else 2):
+                    inputs = [codec.prepare(array) for array in way]
+                    times[name].append((timed(codec.encode, inputs), timed(codec.decode, coded[name])))
         for name, runs in times.items():
             rows[name] += [f"{total / seconds / 1e9:.2f}" for seconds in np.min(runs, axis=0)]
     print(f"{short(source)}, {dtype}, GB/s:\n")
@@ -156,7 +158,7 @@ def main():
     parser.add_argument("measure", choices=["size", "speed"])
     parser.add_argument("sources", nargs="+", help="weight files")
     parser.add_argument("--base", help="for sizes: an earlier model that ours is packed against")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     if args.measure == "size":
         report_sizes(args.sources, args.base)
