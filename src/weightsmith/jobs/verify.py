@@ -51,9 +51,7 @@ def verify(
     differences: dict[str, str] = {}
     if against is not None:
         originals, differences = _pair(archive, original := open_source(against))
-        differences |= {
-            needed: "is a base of the archive" for needed in bases if is_within(needed, original.label)
-        }
+        differences |= _needed(archive, bases, original)
     size = sum(file.size for file in archive.index.files)
     with progress("Verifying", size) as advance:
         for path in archive.paths():
@@ -80,12 +78,23 @@ def _pair(archive: LinkedArchive, original: Source) -> tuple[dict[str, Blob], di
     blobs = {
         path: original.tree.blob(path) for path in original.paths() if not _is_itself(archive, original, path)
     }
-    if original.entry and archive.index.entry:
+    if original.entry and archive.index.entry and not archive.has(original.entry):
         blobs[archive.index.entry] = blobs.pop(original.entry)  # either may have been renamed
     differences = {path: "is not in the archive" for path in blobs if not archive.has(path)}
     if original.entry is None:
         differences |= {path: "is only in the archive" for path in archive.paths() if path not in blobs}
     return blobs, differences
+
+
+def _needed(archive: LinkedArchive, bases: list[str], original: Source) -> dict[str, str]:
+    """What deleting the original would take away that unpacking needs."""
+    if isinstance(original.tree, LinkedArchive) and is_within(archive.location, original.label):
+        return {original.label: "is the archive itself"}
+    needed = {base: "is a base of the archive" for base in bases if is_within(base, original.label)}
+    files = (place for place in archive.places_of_bases() if isinstance(place, Path))
+    if not needed and any(is_within(file, original.label) for file in files):
+        needed[original.label] = "is part of a base of the archive"
+    return needed
 
 
 def _is_itself(archive: LinkedArchive, original: Source, path: str) -> bool:
