@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 import weightsmith as ws
 from tests.formats.onnx import building as b
 from tests.formats.onnx.building import node
+from weightsmith.core.errors import UsageError
 
 ARRAYS = {
     "a.weight": b.weights(8, 8, seed=1),
@@ -210,3 +211,12 @@ def test_removing_channels_reports_the_weights_removed_and_warns_of_accuracy(tmp
 def test_removing_channels_needs_a_graph(path):
     with pytest.raises(ws.WeightsmithError, match="weightsmith export"):
         ws.prune(path, sparsity=0.3, channels=True)
+
+
+@pytest.mark.parametrize("channels", [False, True])
+@pytest.mark.parametrize("name", ["out.safetensors", "out.wsz"])
+def test_a_name_that_promises_another_format_is_refused(tmp_path, name, channels):
+    conv_then_matmul(tmp_path / "m.onnx")
+    with pytest.raises(UsageError, match="prune keeps the source's format, onnx"):
+        ws.prune(tmp_path / "m.onnx", tmp_path / name, sparsity=0.5, channels=channels)
+    assert not (tmp_path / name).exists()

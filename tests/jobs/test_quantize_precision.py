@@ -133,3 +133,10 @@ def test_a_result_that_does_not_load_is_not_written(tmp_path):
     with pytest.raises(OutputError, match="cannot load"):
         lower(tmp_path, model, "int8")
     assert not (tmp_path / "model_int8.onnx").exists()
+
+
+@pytest.mark.parametrize("name", ["out.safetensors", "out.wsz"])
+def test_a_name_that_promises_another_format_is_refused(files, tmp_path, name):
+    with pytest.raises(UsageError, match="quantize keeps the source's format, onnx"):
+        weightsmith.quantize(files[0], tmp_path / name, precision="int8")
+    assert not (tmp_path / name).exists()

@@ -30,7 +30,7 @@ def prune_channels(source: Source, model: Model, dst: Location | None, options: 
 
     if dst is None and source.entry is None:
         dst = source.beside(f"{source.name}_pruned.onnx")
-    output = options.output(source, dst)
+    output = options.output(source, model, dst)
     statistics = open_statistics(options.calibration, model) if options.calibration else None
     graph = load_graph(model)
     try:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Patterns, as_patterns
+from weightsmith.formats.model import Model
 from weightsmith.formats.onnx.operators import WEIGHT_OPERATORS
+from weightsmith.jobs.quantize.suffix import check_suffix
 from weightsmith.jobs.rewriting import output_for
 from weightsmith.sources.source import Source
 from weightsmith.storage.locations import Location, place_of
@@ -30,8 +32,10 @@ class Options:
     force: bool
     threads: int
 
-    def output(self, source: Source, dst: Location | None) -> Output:
+    def output(self, source: Source, model: Model, dst: Location | None) -> Output:
         output = output_for(source, dst, "pruned", self.force)
+        if source.entry or self.method == "channels":  # otherwise the output is a folder
+            check_suffix("prune", output.path, model)
         if self.calibration is None:
             return output
         return Output(output.path, self.force, (*output.inputs, place_of(self.calibration)))

@@ -25,7 +25,7 @@ from weightsmith.storage.locations import Location, label_of
 
 def zero_weights(source: Source, model: Model, dst: Location | None, options: Options) -> PruneReport:
     started = time.perf_counter()
-    output = options.output(source, dst)
+    output = options.output(source, model, dst)
     selection = choose(model, options)
     fitted = refit(model, selection.chosen, options)
     plain = [name for name in selection.chosen if name not in fitted.weights]

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import thread_count
@@ -11,17 +10,16 @@ from weightsmith.core.patterns import Patterns
 from weightsmith.core.progress import progress
 from weightsmith.core.report import Report
 from weightsmith.core.tensor import Tensor, map_values
-from weightsmith.formats.model import Model
-from weightsmith.formats.registry import FORMATS
 from weightsmith.jobs.losses import Loss, TensorLoss, tensor_losses, total_loss
 from weightsmith.jobs.quantize.choosing import choose_tensors
 from weightsmith.jobs.quantize.integers import as_integers, integer_destination
 from weightsmith.jobs.quantize.precision import PrecisionReport, quantize_graph
+from weightsmith.jobs.quantize.suffix import check_suffix
 from weightsmith.jobs.rewriting import output_for, write_changed
 from weightsmith.shrink.error import Error, tensor_error
 from weightsmith.shrink.fixed_point import check_extents, check_scale, extents_of, quantize_values
 from weightsmith.sources.source import open_source
-from weightsmith.storage.locations import Location, Place
+from weightsmith.storage.locations import Location
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +89,7 @@ def quantize(
     destination = integer_destination(source, model, dst, force) if integers else None
     output = destination.output if destination else output_for(source, dst, "quantized", force)
     if not integers and source.entry:
-        _check_suffix(output.path, model)
+        check_suffix("quantize", output.path, model)
 
     selection = choose_tensors(model, include, exclude, also)
     originals = {name: model.checkpoint[name] for name in selection.chosen}
@@ -124,16 +122,6 @@ def quantize(
         seconds=time.perf_counter() - start,
         notes=notes,
     )
-
-
-def _check_suffix(path: Place, model: Model) -> None:
-    """Refuse a name that promises another format. The source's own suffix is always allowed."""
-    others = {suffix for format in FORMATS if format.name != model.format for suffix in format.suffixes}
-    if path.suffix.lower() in (others | {".wsz"}) - {PurePath(model.path).suffix.lower()}:
-        raise UsageError(
-            f"quantize keeps the source's format, {model.format}, so it cannot write {path}. "
-            "Use convert for another format, or pack --scale for an archive."
-        )
 
 
 def _measure(

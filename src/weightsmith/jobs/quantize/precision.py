@@ -8,6 +8,7 @@ from weightsmith.core.extras import require_extra
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.report import Report
 from weightsmith.jobs.judging import OutputDifference
+from weightsmith.jobs.quantize.suffix import check_suffix
 from weightsmith.jobs.rewriting import output_for
 from weightsmith.shrink.budget import Budget
 from weightsmith.sources.source import open_source
@@ -77,6 +78,7 @@ def quantize_graph(
     if dst is None and source.entry is None:
         dst = source.beside(f"{source.name}_{precision}.onnx")
     output = output_for(source, dst, precision, force)
+    check_suffix("quantize", output.path, model)
     lowering = lower_precision(model, precision, inputs, limit, threads)
     output_bytes = save_graph(lowering.model, output)
 
