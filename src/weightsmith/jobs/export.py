@@ -50,8 +50,8 @@ def export(
     stem = Path(source.name).stem if source.entry else source.name
     path = source.beside(f"{stem}.onnx") if dst is None else place_of(dst)
     # An earlier export may lie in the model's folder, and is no input.
-    inputs = tuple(file for file in source.inputs() if not file.name.startswith(path.name))
-    output = Output(path, force, inputs)
+    earlier = (path.name, f"{path.name}.data") if path.suffix.lower() == ".onnx" else ()
+    output = Output(path, force, tuple(file for file in source.inputs() if file.name not in earlier))
     return export_pretrained(source, output, settings, shapes=shapes, trust_remote_code=trust_remote_code)
 
 
