@@ -218,3 +218,8 @@ def test_gits_copies_and_macos_twins_are_kept_but_are_not_the_model(tmp_path):
     assert ws.load(tmp_path / "clone").keys() == weights().keys()
     ws.unpack(ws.pack(tmp_path / "clone", bits=6).output, tmp_path / "out")
     assert contents(tmp_path / "out")[".git/lfs/objects/0123"] == contents(copy)
+
+
+def test_an_output_that_ends_in_a_slash_is_a_folder(tmp_path):
+    ws.pack(saved(weights(), tmp_path / "m.safetensors"), f"{tmp_path}/new/")
+    assert list(contents(tmp_path / "new")) == ["m.safetensors.wsz"]

@@ -1,6 +1,7 @@
 """The pack job."""
 
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -28,7 +29,7 @@ from weightsmith.shrink.fixed_point import check_scale
 from weightsmith.sources.chains import MAX_DEPTH
 from weightsmith.sources.source import Source, open_source
 from weightsmith.storage.hub import HubTree
-from weightsmith.storage.locations import Location, place_of
+from weightsmith.storage.locations import Location, Place, place_of
 from weightsmith.storage.outputs import Output, output_at
 
 _CODERS = ("rans", "exp-golomb")
@@ -79,7 +80,7 @@ def pack(
     lineage = None if base is None else Lineage.of(base, source)
     read = source.inputs() + (lineage.source.inputs() + lineage.places() if lineage else ())
     read += tuple(place_of(each) for each in (calibration, inputs, text) if each)
-    output = output_at(source.beside(source.name + SUFFIX) if dst is None else dst, force, read, durable=True)
+    output = output_at(_destination(source, dst), force, read, durable=True)
     usable_base = lineage.base_for(output.location) if lineage and not lineage.is_too_deep else None
     packer = Packer(source, output, usable_base, coder == "exp-golomb", threads)
 
@@ -137,6 +138,13 @@ def pack_pieces(name: str, pieces: Iterable[Piece], output: Output, threads: int
     cargo = Cargo(name=name, entry=name, files=[(name, (("", piece) for piece in pieces))])
     with output.file() as stream:
         return write_archive(cargo, stream.write, threads, lambda done: None).size
+
+
+def _destination(source: Source, dst: Location | None) -> Place:
+    name = source.name + SUFFIX
+    if dst is None:
+        return source.beside(name)
+    return place_of(dst) / name if os.fspath(dst).endswith(("/", os.sep)) else place_of(dst)
 
 
 def _check_options(
