@@ -25,3 +25,8 @@ def test_patterns_are_globs_over_whole_parts(pattern, name, expected):
 def test_a_pattern_that_matches_nothing_offers_near_names():
     with pytest.raises(WeightsmithError, match="Did you mean 'classifier'"):
         select("clasifier", ["encoder.weight", "classifier.weight"])
+
+
+def test_a_pattern_that_is_not_text_is_refused():
+    with pytest.raises(WeightsmithError, match="is text"):
+        select([0], ["0.weight"])

@@ -140,3 +140,18 @@ def test_a_name_that_promises_another_format_is_refused(files, tmp_path, name):
     with pytest.raises(UsageError, match="quantize keeps the source's format, onnx"):
         weightsmith.quantize(files[0], tmp_path / name, precision="int8")
     assert not (tmp_path / name).exists()
+
+
+def test_a_model_with_an_operator_that_onnxruntime_lacks_is_not_written(tmp_path, cli):
+    ports = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 128]) for name in "xy"]
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["h"]),
+        helper.make_node("Mine", ["h"], ["y"], domain="acme"),
+    ]
+    weight = numpy_helper.from_array(np.eye(128, dtype=np.float32), "w")
+    graph = helper.make_graph(nodes, "g", ports[:1], ports[1:], [weight])
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("acme", 1)]
+    onnx.save(helper.make_model(graph, ir_version=8, opset_imports=opsets), tmp_path / "custom.onnx")
+    outcome = cli("quantize", tmp_path / "custom.onnx", "--precision", "int8")
+    assert (outcome.status, "onnxruntime cannot load" in outcome.stderr) == (1, True)
+    assert not (tmp_path / "custom_int8.onnx").exists()

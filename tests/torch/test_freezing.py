@@ -228,3 +228,8 @@ def test_without_torch_the_package_says_how_to_get_it():
     code = "import sys; sys.modules['torch'] = None; import weightsmith.torch"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install '.[torch]'" in result.stderr.splitlines()[-1]
+
+
+def test_an_empty_list_of_patterns_is_refused():
+    with pytest.raises(UsageError, match="Say what to freeze"):
+        freeze(nn.Linear(2, 2), [])

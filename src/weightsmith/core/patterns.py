@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import TypeAlias
 
-from weightsmith.core.errors import InputError
+from weightsmith.core.errors import InputError, UsageError
 
 Patterns: TypeAlias = str | Iterable[str]
 
@@ -20,7 +20,11 @@ _MOST_CANDIDATES = 20_000  # difflib is slow
 
 def as_patterns(patterns: Patterns | None) -> list[str]:
     """One pattern, several, or none, as a list."""
-    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+    listed = [patterns] if isinstance(patterns, str) else list(patterns or ())
+    for pattern in listed:
+        if not isinstance(pattern, str):
+            raise UsageError(f"A pattern is text, such as 'layers.0', not {pattern!r}.")
+    return listed
 
 
 @lru_cache(maxsize=256)

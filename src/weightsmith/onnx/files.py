@@ -48,17 +48,17 @@ def load_graph(model: Model, *, weights: bool = True) -> onnx.ModelProto:
     return proto
 
 
-def save_graph(proto: onnx.ModelProto, output: Output) -> int:
+def save_graph(proto: onnx.ModelProto, output: Output, *, allow_custom: bool = True) -> int:
     """Write the model as it is, and return the bytes written. Past 2 GB, weights go to `NAME.data`.
 
-    Nothing is written unless onnxruntime loads it, or is stopped only by a custom operator.
+    Nothing is written unless onnxruntime loads it, or with `allow_custom`, lacks only a custom operator.
     """
     with output.staging() as folder:
         paths = write_graph(proto, folder / output.path.name)
         try:
             start_runtime(paths[-1], threads=1)
         except RUNTIME_ERRORS as error:
-            if not _names_custom_operator(str(error)):
+            if not (allow_custom and _names_custom_operator(str(error))):
                 raise OutputError(
                     f"{output.path} was not written, because onnxruntime cannot load it: {cause_of(error)} "
                     "Check that the original loads."

@@ -32,7 +32,8 @@ def freeze(model: nn.Module, patterns: Patterns | None = None, *, train: Pattern
     model is unchanged.
     """
     tensors = named_tensors(model)
-    if patterns is None and train is None:
+    patterns = None if patterns is None else as_patterns(patterns)
+    if not patterns and train is None:
         raise UsageError("Say what to freeze: freeze(model, patterns) or freeze(model, train=patterns).")
     if isinstance(model, nn.parallel.DistributedDataParallel) and not model.find_unused_parameters:
         raise UsageError("DistributedDataParallel would wait for the frozen gradients. Freeze, then wrap.")

@@ -80,7 +80,7 @@ def quantize_graph(
     output = output_for(source, dst, precision, force)
     check_suffix("quantize", output.path, model)
     lowering = lower_precision(model, precision, inputs, limit, threads)
-    output_bytes = save_graph(lowering.model, output)
+    output_bytes = save_graph(lowering.model, output, allow_custom=False)
 
     verdict, notes = lowering.verdict, list(lowering.notes)
     measured = verdict if inputs is not None else None
