@@ -1,12 +1,14 @@
 """Progress of long work. Jobs announce it, and whoever runs them may show it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 Advance: TypeAlias = Callable[[int], None]
 Display: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
+
+Chunk = TypeVar("Chunk", bound=Sized)
 
 _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
@@ -15,6 +17,13 @@ def progress(activity: str, total: int) -> AbstractContextManager[Advance]:
     """Announce work of `total` units. The function that this yields takes the units just done."""
     display = _display.get()
     return display(activity, total) if display else nullcontext(lambda done: None)
+
+
+def counted(chunks: Iterable[Chunk], advance: Advance) -> Iterator[Chunk]:
+    """The chunks, with their lengths reported as progress while they pass."""
+    for chunk in chunks:
+        yield chunk
+        advance(len(chunk))
 
 
 @contextmanager

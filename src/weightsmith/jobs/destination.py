@@ -9,7 +9,7 @@ from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import UsageError
 from weightsmith.core.prefetching import prefetched
-from weightsmith.core.progress import Advance, progress
+from weightsmith.core.progress import Advance, counted, progress
 from weightsmith.formats import sharding
 from weightsmith.formats.model import Files
 from weightsmith.formats.pieces import Piece, chunks_of
@@ -135,6 +135,4 @@ def _format_implied(name: str) -> Format | None:
 
 
 def _stream(pieces: Iterable[Piece], threads: int | None, advance: Advance) -> Iterator[bytes | Array]:
-    for chunk in prefetched(chunks_of(pieces), threads):
-        yield chunk
-        advance(len(chunk))
+    return counted(prefetched(chunks_of(pieces), threads), advance)

@@ -1,14 +1,13 @@
 """Writing a source again with some tensors' values changed: the last step of quantising and pruning."""
 
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 
-from weightsmith.core.dtypes import Array
-from weightsmith.core.progress import Advance, progress
+from weightsmith.core.progress import counted, progress
 from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.model import Files, Model
-from weightsmith.formats.pieces import Piece, chunks_of, whole
+from weightsmith.formats.pieces import chunks_of, whole
 from weightsmith.formats.shards import ShardedModel
 from weightsmith.sources.source import Source
 from weightsmith.storage.locations import Location
@@ -46,16 +45,9 @@ def write_changed(source: Source, model: Model, changes: Mapping[str, Tensor], o
         files = others | {posixpath.join(folder, name): pieces for name, pieces in files.items()}
 
     with progress("Writing", sum(source.tree.blob(path).size for path in source.paths())) as advance:
-        contents = {name: counted(pieces, advance) for name, pieces in files.items()}
+        contents = {name: counted(chunks_of(pieces), advance) for name, pieces in files.items()}
         if is_folder:
             return output.write_folder(contents, source.tree.empty_folders() if source.entry is None else ())
         if len(contents) == 1:
             return output.write_file(*contents.values())
         return output.write_beside(contents)
-
-
-def counted(pieces: Iterable[Piece], advance: Advance) -> Iterator[bytes | Array]:
-    """The bytes of the pieces, reported as progress while they pass."""
-    for chunk in chunks_of(pieces):
-        yield chunk
-        advance(len(chunk))

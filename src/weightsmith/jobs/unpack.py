@@ -9,7 +9,7 @@ from pathlib import Path
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import OutputError
 from weightsmith.core.parallel import thread_count
-from weightsmith.core.progress import progress
+from weightsmith.core.progress import counted, progress
 from weightsmith.core.report import Report
 from weightsmith.sources.chains import LinkedArchive, open_archive
 from weightsmith.storage.locations import Location, Place, is_folder, label_of, place_of
@@ -51,9 +51,7 @@ def unpack(
     with progress("Unpacking", sum(file.size for file in index.files)) as advance:
 
         def chunks(path: str) -> Iterator[Array]:
-            for chunk in archive.blob(path).checked_chunks(threads):
-                yield chunk
-                advance(len(chunk))
+            return counted(archive.blob(path).checked_chunks(threads), advance)
 
         others = {file.path: chunks(file.path) for file in index.files if file.path != index.entry}
         if index.entry is None:

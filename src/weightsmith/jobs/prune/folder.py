@@ -7,7 +7,8 @@ from pathlib import Path
 from weightsmith.core.errors import InputError, OutputError, WeightsmithError
 from weightsmith.jobs.prune.job import prune_with
 from weightsmith.jobs.prune.options import Options
-from weightsmith.jobs.prune.report import Failure, NothingToPruneError, PruneFolderReport, Skipped
+from weightsmith.jobs.prune.report import NothingToPruneError, PruneFolderReport, Skipped
+from weightsmith.sources.expansion import Failure
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import Location
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from weightsmith.core.errors import InputError
 from weightsmith.core.report import Report
+from weightsmith.sources.expansion import Failure
 
 
 class NothingToPruneError(InputError):
@@ -64,12 +65,6 @@ class PruneReport(Report):
 class Skipped:
     source: str
     reason: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Failure:
-    source: str
-    error: str
 
 
 @dataclass(frozen=True, kw_only=True)
