@@ -153,4 +153,4 @@ def test_a_verb_that_only_reads_writes_each_report(tmp_path):
     assert (report.skipped, report.passed) == (2, False)
     written = json.loads((tmp_path / "out/m01.safetensors.compare.json").read_text())
     a, b = (load_file(path)["layer.weight"] for path in sorted(store.iterdir()))
-    assert written["max_abs_error"] == pytest.approx(np.abs(a - b).max())
+    assert written["max_error"] == pytest.approx(np.abs(a - b).max())

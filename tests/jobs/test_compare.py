@@ -24,7 +24,7 @@ def test_it_reports_names_shapes_and_errors_across_formats(cli, pair):
     assert (report.missing, report.added, report.identical) == (["gone"], ["new"], False)
     assert [(each.name, each.shape_a, each.shape_b) for each in report.reshaped] == [("s", [2], [1, 2])]
     (w,) = report.tensors
-    assert (w.max_abs_error, w.rms_error, w.relative_error) == pytest.approx((0.5, 0.125**0.5, 0.1))
+    assert (w.max_error, w.rms_error, w.relative_error) == pytest.approx((0.5, 0.125**0.5, 0.1))
     outcome = cli("compare", *files)
     assert outcome.status == 0
     assert all(text in outcome.stdout for text in ("gone", "new", "float32 to float16", "[1, 2]"))
@@ -54,8 +54,8 @@ def test_patterns_narrow_both_sides(pair):
 
 def test_members_of_one_folder_can_be_compared(pair, tmp_path):
     a, _ = pair({"w": W}, {"w": W + 1})
-    assert ws.compare(tmp_path, tmp_path, member="a.safetensors", member_b="b.npz").max_abs_error == 1
-    assert ws.compare(a, tmp_path, member="b.npz").max_abs_error == 1
+    assert ws.compare(tmp_path, tmp_path, member="a.safetensors", member_b="b.npz").max_error == 1
+    assert ws.compare(a, tmp_path, member="b.npz").max_error == 1
 
 
 def test_with_inputs_atol_checks_the_outputs_of_a_model_or_its_archive(cli, tmp_path):
@@ -64,7 +64,7 @@ def test_with_inputs_atol_checks_the_outputs_of_a_model_or_its_archive(cli, tmp_
     np.savez(tmp_path / "x.npz", x=np.ones((4, 3), np.float32))
     command = "compare", a, tmp_path / "b.wsz", "--inputs", tmp_path / "x.npz"
     run = cli(*command, "--json").json["run"]
-    assert (run["samples"], run["outputs"][0]["max_abs_error"]) == (4, 0.75)
+    assert (run["samples"], run["outputs"][0]["max_error"]) == (4, 0.75)
     assert [cli(*command, "--atol", atol).status for atol in (0.8, 0.7)] == [0, 3]
 
 

@@ -47,7 +47,7 @@ def test_the_global_rule_zeroes_weights_and_leaves_biases(path, cli):
     np.testing.assert_equal(load_file(path.with_name("m_pruned.safetensors")), ARRAYS | expected)
     assert (report["threshold"], report["weights"], report["weights_removed"]) == (threshold, 184, 55)
     assert report["left"] == [{"name": "a.bias", "reason": "bias"}]
-    errors = [row["relative_rms"] for row in report["tensors"]]
+    errors = [row["relative_error"] for row in report["tensors"]]
     assert errors == sorted(errors, reverse=True)
 
 

@@ -30,7 +30,7 @@ def test_the_figures_are_those_of_all_samples_taken_together(drift, batch):
     result = drift(linear(FIRST), linear(SECOND, batch=batch))
     [output], a, b = result.outputs, X @ FIRST, X @ SECOND
     assert result.samples == 75
-    assert output.max_abs_error == pytest.approx(np.abs(a - b).max(), rel=1e-4)
+    assert output.max_error == pytest.approx(np.abs(a - b).max(), rel=1e-4)
     assert output.relative_error == pytest.approx(np.linalg.norm(a - b) / np.linalg.norm(a), rel=1e-4)
     assert output.kl == pytest.approx(mean_kl(), rel=1e-4)
     assert output.top1_agreement == (a.argmax(1) == b.argmax(1)).mean()
@@ -53,17 +53,17 @@ def test_embeddings_get_no_divergence(drift):
 @pytest.mark.parametrize("weight", [FIRST, FIRST * 0, FIRST * np.nan])
 def test_a_model_does_not_drift_from_itself(drift, weight):
     [output] = drift(linear(weight), linear(weight)).outputs
-    assert (output.max_abs_error, output.relative_error, output.kl or 0) == (0, 0, 0)
+    assert (output.max_error, output.relative_error, output.kl or 0) == (0, 0, 0)
 
 
 @pytest.mark.parametrize(("weight", "problem"), [(SECOND[:, :3], "shapes differ"), (SECOND * np.nan, "NaN")])
 def test_an_output_that_cannot_be_compared_gives_the_reason_and_no_figure(drift, weight, problem):
     [output] = drift(linear(FIRST), linear(weight)).outputs
     assert problem in output.problem
-    assert output.max_abs_error is None
+    assert output.max_error is None
 
 
 def test_renamed_outputs_pair_by_position(drift):
     result = drift(linear(FIRST), linear(FIRST, output="y"))
-    assert result.outputs[0].max_abs_error == 0
+    assert result.outputs[0].max_error == 0
     assert result.notes == ["'logits' is compared with 'y', by position."]

@@ -16,7 +16,7 @@ def test_figures_over_many_blocks_agree_with_numpy():
     assert (error.count, error.differing) == (a.size, np.count_nonzero(difference))
     assert error.max_abs == np.abs(difference).max()
     assert error.rms == pytest.approx(np.sqrt(np.mean(difference**2)))
-    assert error.relative_rms == pytest.approx(np.linalg.norm(difference) / np.linalg.norm(a.astype(float)))
+    assert error.relative_error == pytest.approx(np.linalg.norm(difference) / np.linalg.norm(a.astype(float)))
 
 
 @pytest.mark.parametrize(
@@ -45,4 +45,4 @@ def test_awkward_values_have_their_true_distance(a, b, expected):
 
 
 def test_a_shared_infinity_does_not_hide_the_relative_error():
-    assert array_error(np.array([-np.inf, 4]), np.array([-np.inf, 3])).relative_rms == 0.25
+    assert array_error(np.array([-np.inf, 4]), np.array([-np.inf, 3])).relative_error == 0.25

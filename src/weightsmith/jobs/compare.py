@@ -24,7 +24,7 @@ class TensorDifference:
     dtype_b: str
     values: int
     differing: int
-    max_abs_error: float
+    max_error: float
     rms_error: float
     relative_error: float  # the RMS error over the RMS of A
 
@@ -45,7 +45,7 @@ class CompareReport(Report):
     added: list[str]
     reshaped: list[ShapeDifference]
     tensors: list[TensorDifference]
-    max_abs_error: float
+    max_error: float
     relative_error: float  # over the floating-point tensors, if there are any
     run: Run | None
     atol: float | None
@@ -124,14 +124,14 @@ def compare(
                 dtype_b=name_of(second[name].dtype),
                 values=error.count,
                 differing=error.differing,
-                max_abs_error=error.max_abs,
+                max_error=error.max_abs,
                 rms_error=error.rms,
-                relative_error=error.relative_rms,
+                relative_error=error.relative_error,
             )
             for name, error in errors.items()
         ],
-        max_abs_error=total.max_abs,
-        relative_error=(floats if floats.count else total).relative_rms,
+        max_error=total.max_abs,
+        relative_error=(floats if floats.count else total).relative_error,
         run=run,
         atol=atol,
         budget=str(limits) if limits else None,

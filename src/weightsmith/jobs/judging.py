@@ -25,7 +25,7 @@ class OutputDifference:
     """If an output cannot be compared, `problem` says why and it has no figures."""
 
     name: str
-    max_abs_error: float | None = None
+    max_error: float | None = None
     relative_error: float | None = None
     kl: float | None = None
     top1_agreement: float | None = None
@@ -49,7 +49,7 @@ class Run:
         return math.inf if self.missing else budget.spent(self.outputs)
 
     def is_within(self, atol: float) -> bool:
-        errors = [output.max_abs_error for output in self.outputs]
+        errors = [output.max_error for output in self.outputs]
         return not self.missing and all(error is not None and error <= atol for error in errors)
 
 
@@ -170,7 +170,7 @@ def _difference(name: str, tally: "Tally") -> OutputDifference:
         return OutputDifference(name=name, problem=tally.problem)
     return OutputDifference(
         name=name,
-        max_abs_error=tally.max_abs_error,
+        max_error=tally.max_error,
         relative_error=math.sqrt(tally.squared_error / (tally.squared_norm or tally.squared_error or 1)),
         kl=max(0.0, tally.kl / tally.rows) if tally.rows else None,
         top1_agreement=tally.agreements / tally.rows if tally.rows else None,

@@ -23,7 +23,7 @@ class Loss:
             values=error.count,
             max_error=error.max_abs,
             rms_error=error.rms,
-            relative_error=error.relative_rms,
+            relative_error=error.relative_error,
         )
 
 

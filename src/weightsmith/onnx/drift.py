@@ -28,7 +28,7 @@ class OutputDrift:
     """One output over all samples. If it cannot be compared, `problem` says why and it has no figures."""
 
     name: str
-    max_abs_error: float | None = None
+    max_error: float | None = None
     relative_error: float | None = None  # the norm of the difference over that of the first model's output
     kl: float | None = None  # mean KL(first || second) in nats, for logits and probabilities
     top1_agreement: float | None = None
@@ -99,7 +99,7 @@ def _warm_up(first: Session, second: Session, batch: Batch) -> int:
 class Tally:
     name: str
     problem: str | None = None
-    max_abs_error: float = 0.0
+    max_error: float = 0.0
     squared_error: float = 0.0
     squared_norm: float = 0.0
     is_distribution: bool = True  # until a batch shows otherwise
@@ -115,7 +115,7 @@ class Tally:
         expected, actual = (batch.trim(values).astype(np.float64) for values in (expected, actual))
         finite = np.isfinite(expected)
         difference = expected[finite] - actual[finite]
-        self.max_abs_error = max(self.max_abs_error, float(np.abs(difference).max(initial=0)))
+        self.max_error = max(self.max_error, float(np.abs(difference).max(initial=0)))
         self.squared_error += float(np.square(difference).sum())
         self.squared_norm += float(np.square(expected[finite]).sum())
         if self.is_distribution:
@@ -147,7 +147,7 @@ class Tally:
         norm = self.squared_norm or self.squared_error or 1
         return OutputDrift(
             name=self.name,
-            max_abs_error=self.max_abs_error,
+            max_error=self.max_error,
             relative_error=math.sqrt(self.squared_error / norm),
             kl=max(0.0, self.kl / self.rows) if scored else None,
             top1_agreement=self.agreements / self.rows if scored else None,

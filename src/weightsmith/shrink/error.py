@@ -30,7 +30,7 @@ class Error:
         return self.norm / math.sqrt(self.count) if self.count else 0.0
 
     @property
-    def relative_rms(self) -> float:
+    def relative_error(self) -> float:
         """The RMS of the differences over that of the reference."""
         if self.norm == 0:
             return 0.0

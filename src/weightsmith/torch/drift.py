@@ -39,7 +39,7 @@ class Tally:
     """Sums over the rows of an output. If it cannot be compared, `problem` says why."""
 
     problem: str | None = None
-    max_abs_error: float = 0.0
+    max_error: float = 0.0
     squared_error: float = 0.0
     squared_norm: float = 0.0
     rows: int = 0  # of logits
@@ -55,7 +55,7 @@ class Tally:
             return
         for first, second in zip(expected.split(_ROWS_AT_ONCE), actual.split(_ROWS_AT_ONCE), strict=True):
             first, second = first.double(), second.double()
-            self.max_abs_error = max(self.max_abs_error, float((first - second).abs().max()))
+            self.max_error = max(self.max_error, float((first - second).abs().max()))
             self.squared_error += float(torch.dist(first, second)) ** 2
             self.squared_norm += float(first.norm()) ** 2
             if are_logits and first.shape[1] > 1:

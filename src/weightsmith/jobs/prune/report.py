@@ -23,7 +23,7 @@ class PrunedTensor:
     zeroed: int  # by this job
     zeros: int  # in the result
     threshold: float | None  # if the magnitudes below one were zeroed
-    relative_rms: float  # of the change, over the RMS of the original
+    relative_error: float  # of the change, over the RMS of the original
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,7 +46,7 @@ def zero_weights(source: Source, model: Model, dst: Location | None, options: Op
         threshold=thresholds[plain[0]] if options.method == "global" and not fitted.weights else None,
         weights=sum(row.weights for row in rows),
         weights_removed=sum(row.zeroed for row in rows),
-        tensors=sorted(rows, key=lambda row: -row.relative_rms),
+        tensors=sorted(rows, key=lambda row: -row.relative_error),
         left=[LeftTensor(name=name, reason=reason) for name, reason in selection.left.items()],
         calibration=label_of(options.calibration) if options.calibration else None,
         uncalibrated=plain if options.calibration else [],
@@ -121,7 +121,7 @@ def _measure(
             zeroed=zeroed[name],
             zeros=zeros[name],
             threshold=thresholds.get(name),
-            relative_rms=errors[name].relative_rms,
+            relative_error=errors[name].relative_error,
         )
         for name, tensor in changes.items()
     ]

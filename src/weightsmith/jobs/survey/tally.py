@@ -100,7 +100,7 @@ def tally(
                 coder_bits=total.coder_bits,
                 max_error=total.error.max_abs,
                 rms_error=total.error.rms,
-                relative_error=total.error.relative_rms,
+                relative_error=total.error.relative_error,
             )
             for scale, total in sums.items()
         ]

@@ -80,7 +80,7 @@ def _compare(report: CompareReport, tables: Sequence[Table]) -> Figures:
     charts = [
         treemap("Where they differ" if changed else "Tensors", leaves, _VALUES, _ERROR if changed else None),
         *_errors([(tensor.name, tensor.relative_error) for tensor in changed]),
-        histogram("Largest errors", [tensor.max_abs_error for tensor in changed], _LARGEST),
+        histogram("Largest errors", [tensor.max_error for tensor in changed], _LARGEST),
     ]
     return Figures(charts, tables)
 
@@ -125,7 +125,7 @@ def _prune(report: PruneReport, tables: Sequence[Table]) -> Figures:
     leaves = [Leaf(t.name, t.weights, t.zeros / t.weights) for t in report.tensors if t.weights]
     charts = [
         treemap("Where the zeros are", leaves, _VALUES, _ZEROS),
-        *_errors([(tensor.name, tensor.relative_rms) for tensor in report.tensors]),
+        *_errors([(tensor.name, tensor.relative_error) for tensor in report.tensors]),
         histogram("Sparsity of tensors", [leaf.shade for leaf in leaves], _ZEROS),
     ]
     return Figures(charts, tables)

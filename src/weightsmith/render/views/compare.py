@@ -7,9 +7,7 @@ _MOST_ROWS = 40
 
 
 def view(report: CompareReport) -> View:
-    changed = sorted(
-        (each for each in report.tensors if each.differing), key=lambda each: -each.max_abs_error
-    )
+    changed = sorted((each for each in report.tensors if each.differing), key=lambda each: -each.max_error)
     counts = {
         "equal": len(report.tensors) - len(changed),
         "different": len(changed),
@@ -24,7 +22,7 @@ def view(report: CompareReport) -> View:
         ("tensors", ", ".join(f"{count:,} {what}" for what, count in counts.items() if count) or "none"),
     ]
     if changed:
-        facts.append(("error", f"{report.max_abs_error:.3g} at most, {report.relative_error:.3g} relative"))
+        facts.append(("error", f"{report.max_error:.3g} at most, {report.relative_error:.3g} relative"))
     if report.run:
         facts += run_facts(report.run)
     errors = [_tensor_row(each) for each in changed]
@@ -52,5 +50,5 @@ def _headline(report: CompareReport) -> str:
 
 def _tensor_row(tensor: TensorDifference) -> list[str]:
     dtype = tensor.dtype_a if tensor.dtype_a == tensor.dtype_b else f"{tensor.dtype_a} to {tensor.dtype_b}"
-    errors = (f"{error:.3g}" for error in (tensor.max_abs_error, tensor.rms_error, tensor.relative_error))
+    errors = (f"{error:.3g}" for error in (tensor.max_error, tensor.rms_error, tensor.relative_error))
     return [tensor.name, dtype, *errors, format_share(tensor.differing, tensor.values)]

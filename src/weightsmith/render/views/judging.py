@@ -22,8 +22,6 @@ def outputs_table(outputs: Sequence[OutputDifference]) -> Table:
 
 
 def _row(output: OutputDifference) -> list[str]:
-    figures = (
-        "-" if x is None else f"{x:.3g}" for x in (output.max_abs_error, output.relative_error, output.kl)
-    )
+    figures = ("-" if x is None else f"{x:.3g}" for x in (output.max_error, output.relative_error, output.kl))
     agreement = "-" if output.top1_agreement is None else format_share(output.top1_agreement)
     return [f"{output.name}: {output.problem}" if output.problem else output.name, *figures, agreement]

@@ -32,7 +32,7 @@ def _zeros(report: PruneReport) -> View:
             row.name,
             "x".join(map(str, row.shape)),
             format_share(row.zeros, row.weights),
-            format_share(row.relative_rms),
+            format_share(row.relative_error),
         )
         for row in report.tensors
     ]
