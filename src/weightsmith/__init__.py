@@ -8,10 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from weightsmith import golomb as golomb
     from weightsmith.batch.running import run_batch as run_batch
     from weightsmith.codecs.arrays import decode as decode
     from weightsmith.core.checkpoint import Checkpoint as Checkpoint
     from weightsmith.core.errors import CheckError as CheckError
+    from weightsmith.core.errors import UsageError as UsageError
     from weightsmith.core.errors import WeightsmithError as WeightsmithError
     from weightsmith.core.tensor import Tensor as Tensor
     from weightsmith.jobs.calibrate import calibrate as calibrate
@@ -34,6 +36,7 @@ _MODULES = {
     "Checkpoint": "core.checkpoint",
     "Tensor": "core.tensor",
     "WeightsmithError": "core.errors",
+    "UsageError": "core.errors",
     "CheckError": "core.errors",
     "open": "jobs.loading",
     "load": "jobs.loading",
@@ -53,10 +56,12 @@ _MODULES = {
     "export": "jobs.export",
     "run_batch": "batch.running",
 }
-__all__ = sorted(_MODULES)
+__all__ = sorted([*_MODULES, "golomb"])
 
 
 def __getattr__(name: str) -> object:
+    if name == "golomb":
+        return import_module("weightsmith.golomb")
     if name not in _MODULES:
         raise AttributeError(f"module 'weightsmith' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(f"weightsmith.{_MODULES[name]}"), name)

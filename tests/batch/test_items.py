@@ -154,3 +154,9 @@ def test_a_verb_that_only_reads_writes_each_report(tmp_path):
     written = json.loads((tmp_path / "out/m01.safetensors.compare.json").read_text())
     a, b = (load_file(path)["layer.weight"] for path in sorted(store.iterdir()))
     assert written["max_error"] == pytest.approx(np.abs(a - b).max())
+
+
+def test_stored_reports_hold_no_time_that_would_differ_between_runs(store, tmp_path):
+    for out in ("first", "second"):
+        run_batch("survey", store, tmp_path / out, scale=256)
+    assert contents(tmp_path / "first") == contents(tmp_path / "second") != {}

@@ -58,9 +58,9 @@ def test_a_layer_without_statistics_is_rounded_without_data_and_listed(cli, grap
         "-o",
         tmp_path / "m.wsz",
     )
-    assert "Rounded without data" in cli(*packing).stdout
+    assert "Done without statistics" in cli(*packing).stdout
     report = cli(*packing, "--json", "--force").json
-    assert report["calibration"]["data_free"] == {"rows": "no statistics"}
+    assert report["uncalibrated"] == {"rows": "no statistics"}
     assert {row["name"] for row in report["rounding"]["tensors"]} == {"first", "second", "rows"}
 
 
@@ -139,8 +139,8 @@ def test_a_text_reaches_every_weight_under_its_name_in_the_file(tmp_path, save):
         n for n, t in load_file(weights).items() if t.ndim == 2
     }
     packed = ws.pack(weights, tmp_path / "m.wsz", bits=8, calibration=tmp_path / "model.stats")
-    assert packed.calibration.calibrated > 5
-    assert not packed.calibration.data_free
+    assert len(packed.rounding.tensors) > 5
+    assert not packed.uncalibrated
 
 
 def test_weights_that_a_torch_file_stores_in_another_order_keep_their_statistics(tmp_path):
@@ -159,7 +159,7 @@ def test_weights_that_a_torch_file_stores_in_another_order_keep_their_statistics
     ):
         torch.save(state, tmp_path / f"{index}.pt")
         report = ws.pack(tmp_path / f"{index}.pt", bits=5, calibration=tmp_path / "s")
-        assert report.calibration.calibrated == 2
+        assert len(report.rounding.tensors) - len(report.uncalibrated) == 2
         model.load_state_dict(ws.load(report.output, framework="torch"))
         losses.append(float((model(x).detach() - expected).square().mean()))
     assert losses[1] == pytest.approx(losses[0], rel=0.3)
@@ -179,6 +179,6 @@ def test_zeros_stay_zero_and_a_weight_with_nan_is_rounded_without_data(tmp_path)
     save_file(model.state_dict(), tmp_path / "m.safetensors")
     report = ws.pack(tmp_path / "m.safetensors", bits=5, calibration=tmp_path / "s")
     arrays = ws.load(report.output)
-    assert list(report.calibration.data_free) == ["1.weight"]
+    assert list(report.uncalibrated) == ["1.weight"]
     assert not arrays["0.weight"][model[0].weight.detach().numpy() == 0].any()
     assert [int(np.isnan(arrays[f"{index}.weight"]).sum()) for index in (0, 1)] == [0, 1]

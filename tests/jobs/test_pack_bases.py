@@ -94,6 +94,9 @@ def test_a_missing_base_is_named_and_can_be_given(pair, tmp_path):
         ws.verify(archive)
     assert ws.verify(archive, base=moved, against=later).passed
     assert ws.load(archive, base=moved).keys() == weights().keys()
+    assert ws.compare(later, archive, base=moved).identical
+    assert ws.inspect(archive, base=moved, stats=True).tensors == ws.inspect(later, stats=True).tensors
+    assert ws.compare(later, ws.convert(archive, tmp_path / "copy.pt", base=moved).output).identical
 
 
 def test_the_link_is_relative_and_survives_packing_the_base(pair, tmp_path):

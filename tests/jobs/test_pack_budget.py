@@ -45,7 +45,7 @@ def test_the_archive_only_just_meets_the_budget_and_statistics_shrink_it(cli, ho
     plain = cli(*command, "plain.wsz", "--json").json
     outcome = cli(*command, "calibrated.wsz", "--calibration", "stats")
     assert (plain["passed"], outcome.status, "kl=0.002" in outcome.stdout) == (True, 0, True)
-    assert plain["budget"]["run"]["outputs"][0]["kl"] == pytest.approx(kl_of("plain.wsz"), 1e-3)
+    assert plain["search"]["run"]["outputs"][0]["kl"] == pytest.approx(kl_of("plain.wsz"), 1e-3)
     assert all(0.0016 < kl_of(name) <= 0.002 for name in ("plain.wsz", "calibrated.wsz"))
     assert (
         (home / "calibrated.wsz").stat().st_size
@@ -67,9 +67,9 @@ def test_a_budget_that_nothing_meets_exits_with_3_and_gives_the_nearest(cli, hom
     outcome = cli(
         "pack", "m.onnx", "-o", "m.wsz", "--budget", "error=1e-20", "--inputs", "unseen.npz", "--json"
     )
-    budget = outcome.json["budget"]
+    search = outcome.json["search"]
     assert (outcome.status, outcome.json["passed"]) == (3, False)
-    assert 1 < budget["spent"] == min(each["spent"] for each in budget["tried"])
+    assert 1 < search["spent"] == min(each["spent"] for each in search["tried"])
     assert kl_of("m.wsz") < 1e-8
 
 
@@ -85,7 +85,7 @@ def test_a_language_model_meets_a_budget_on_text(tmp_path, part):
     save_text(text := tmp_path / "text", 256)
     report = ws.pack(model / part, tmp_path / "m.wsz", budget="kl=0.01", text=text)
     check = ws.compare(model, tmp_path / "m.wsz", budget="kl=0.01", text=text)
-    assert (report.passed, check.passed, check.run.outputs) == (True, True, report.budget.run.outputs)
+    assert (report.passed, check.passed, check.run.outputs) == (True, True, report.search.run.outputs)
 
 
 @pytest.mark.parametrize(

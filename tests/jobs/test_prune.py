@@ -46,7 +46,7 @@ def test_the_global_rule_zeroes_weights_and_leaves_biases(path, cli):
     expected, threshold = by_the_rule(WEIGHTS, 0.3)
     np.testing.assert_equal(load_file(path.with_name("m_pruned.safetensors")), ARRAYS | expected)
     assert (report["threshold"], report["weights"], report["weights_removed"]) == (threshold, 184, 55)
-    assert report["left"] == [{"name": "a.bias", "reason": "bias"}]
+    assert report["left"] == {"a.bias": "bias"}
     errors = [row["relative_error"] for row in report["tensors"]]
     assert errors == sorted(errors, reverse=True)
 
@@ -98,7 +98,7 @@ def test_a_pattern_goes_along_the_axis_that_the_operator_sums_over(tmp_path):
 def test_ops_narrows_the_weights(tmp_path):
     report = ws.prune(conv_then_matmul(tmp_path / "m.onnx"), sparsity=0.5, ops="matmul,Gemm")
     assert [row.name for row in report.tensors] == ["m"]
-    assert [(item.name, item.reason) for item in report.left] == [("k", "weight of Conv")]
+    assert report.left == {"k": "weight of Conv"}
 
 
 def test_quantised_weights_are_left_and_the_report_says_so(tmp_path, cli):
@@ -203,7 +203,7 @@ def test_removing_channels_reports_the_weights_removed_and_warns_of_accuracy(tmp
     proto = b.model(nodes, [b.raw("a", b.weights(64, 3, 1, 1)), b.raw("b", b.weights(5, 64, 1, 1))])
     proto.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("x", 1, [1, 3, 2, 2]))
     outcome = cli("prune", b.save(proto, tmp_path / "m.onnx"), "--channels", "--sparsity", 0.5)
-    assert "Removed 256 of 512 weights (50.0%)" in outcome.stdout
+    assert "256 of 512 weights (50.0%)" in outcome.stdout
     assert "Accuracy falls without further training" in outcome.stdout
     assert run(tmp_path / "m_pruned.onnx", b.weights(1, 3, 2, 2)).shape == (1, 5, 2, 2)
 

@@ -112,7 +112,7 @@ def test_a_layer_without_statistics_goes_by_magnitude_and_is_listed(cli, tmp_pat
     np.savez(tmp_path / "x.npz", x=images(1, 1))
     stats = ws.calibrate(tmp_path / "m.onnx", inputs=tmp_path / "x.npz").output
     report = ws.prune(tmp_path / "m.onnx", sparsity=0.5, channels=channels, calibration=stats)
-    assert (report.uncalibrated, np.count_nonzero(tensors(report.output)["up"])) == (["up"], 256)
+    assert (list(report.uncalibrated), np.count_nonzero(tensors(report.output)["up"])) == (["up"], 256)
 
 
 def test_a_language_model_keeps_its_dtype_and_drifts_less(tmp_path):

@@ -7,7 +7,15 @@ from onnx import helper, numpy_helper
 
 import weightsmith
 from tests.onnx.building import Builder, linear
-from tests.onnx.precision.models import correlated, error, finished, lower, normal, perceptron
+from tests.onnx.precision.models import (
+    correlated,
+    error,
+    finished,
+    lower,
+    normal,
+    perceptron,
+    residual_network,
+)
 from weightsmith.core.errors import InputError, OutputError, UsageError
 from weightsmith.onnx.precision import lowering
 
@@ -49,6 +57,27 @@ def test_a_slower_result_is_warned_of(tmp_path, monkeypatch, seconds, warns):
     monkeypatch.setattr(lowering, "judge", lambda *arguments: replace(judge(*arguments), **times))
     report, _ = lower(tmp_path, perceptron(), "int8")
     assert any("slower" in note for note in report.notes) == warns
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("has_inputs", [True, False])
+def test_each_excluded_weight_stays_exact(tmp_path, precision, has_inputs):
+    onnx.save(model := residual_network(), path := tmp_path / "m.onnx")
+    np.savez(tmp_path / "x.npz", x=correlated(8, 4, 8, 8))
+    options = {"precision": precision, "inputs": tmp_path / "x.npz" if has_inputs else None, "force": True}
+    for weight in (each for each in model.graph.initializer if len(each.dims) > 1):
+        report = weightsmith.quantize(path, exclude=weight.name, **options)
+        assert [layer.form for layer in report.layers if layer.reason == "excluded"] == ["float"]
+        assert np.array_equal(weightsmith.load(report.output)[weight.name], numpy_helper.to_array(weight))
+        assert error(model, onnx.load(report.output), x=correlated(8, 4, 8, 8, seed=1)) < 0.2
+
+
+def test_include_narrows_the_layers_and_must_leave_one(files):
+    first, bias = (each.name for each in onnx.load(files[0]).graph.initializer[:2])
+    report = weightsmith.quantize(files[0], precision="int4", include=first)
+    assert [layer.reason for layer in report.layers] == [None, "not included", "not included"]
+    with pytest.raises(InputError, match="leave no layer"):
+        weightsmith.quantize(files[0], precision="int8", include=bias)
 
 
 def test_a_tighter_budget_keeps_more_layers_wide(tmp_path):

@@ -61,6 +61,25 @@ def test_shards_are_written_read_and_cleared_away(s3, bucket, model):
     assert [key.rpartition("/")[2] for key in s3.find(f"{bucket}/out")] == ["model.safetensors"]
 
 
+def test_a_survey_writes_its_csv_to_a_bucket(s3, bucket, model):
+    assert ws.survey(model, scale=256, csv=f"{bucket}/bits.csv").output == f"{bucket}/bits.csv"
+    assert s3.cat(f"{bucket}/bits.csv").splitlines()[1].startswith(f'"{model}",256'.encode())
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_batch_goes_from_bucket_to_bucket_once(s3, bucket, jobs):
+    files = {
+        "a/m.safetensors": save(weights()),
+        "run/m.safetensors": save(weights(1)),
+        "run/config.json": b"{}",
+    }
+    s3.pipe({f"{bucket}/store/{name}": data for name, data in files.items()})
+    runs = [ws.run_batch("pack", f"{bucket}/store", f"{bucket}/packed", jobs=jobs) for _ in range(2)]
+    assert [(run.done, run.skipped, run.failures) for run in runs] == [(2, 0, []), (0, 2, [])]
+    ws.run_batch("unpack", f"{bucket}/packed", f"{bucket}/back")
+    assert {name: s3.cat(f"{bucket}/back/{name}") for name in files} == files
+
+
 def test_pruning_writes_to_a_bucket(s3, bucket, model):
     assert ws.prune(model, f"{bucket}/p.safetensors", sparsity=0.5).output == f"{bucket}/p.safetensors"
     values = np.stack(list(load(s3.cat(f"{bucket}/p.safetensors")).values()))

@@ -89,10 +89,15 @@ def test_no_report_or_archive_holds_credentials(web, tensors, tmp_path):
         ws.inspect(base),
         ws.compare(base, base),
         ws.convert(base, tmp_path / "m.npz"),
+        ws.survey([base, signed(web, "missing.pt")], scale=256),
+        ws.quantize(base, tmp_path / "q.safetensors", scale=256),
+        ws.prune(base, tmp_path / "p.safetensors", sparsity=0.5),
+        ws.run_batch("inspect", [base, signed(web, "missing.pt")], tmp_path / "out"),
         ws.verify(signed(web, "d.wsz"), base=base, against=base),
         ws.unpack(signed(web, "d.wsz"), tmp_path / "back.safetensors", base=base),
     ]
     assert "hunter2" not in json.dumps([report.to_dict() for report in reports])
+    assert not any(b"hunter2" in path.read_bytes() for path in tmp_path.glob("out/**/*.json"))
     assert all(b"hunter2" not in open_archive(tmp_path / name).index.to_json() for name in ("d.wsz", "m.wsz"))
     assert all(request.endswith("?Signature=hunter2%2Fabc") for request in web.requests)
 

@@ -1,13 +1,12 @@
 """A survey that is run as a batch, and reported as one that is not."""
 
-from dataclasses import astuple, fields
 from typing import Any
 
 from weightsmith.batch.receipts import read_json
 from weightsmith.batch.report import BatchItem
 from weightsmith.batch.running import run_batch
 from weightsmith.jobs.survey import SurveyReport, SurveyRow
-from weightsmith.jobs.survey.spreadsheet import to_csv
+from weightsmith.jobs.survey.spreadsheet import rows_as_csv
 from weightsmith.sources.expansion import expand
 from weightsmith.storage.outputs import output_at
 
@@ -28,8 +27,7 @@ def survey_in_batch(
     reports = [_report_of(item) for item in batch.items]
     rows = [SurveyRow(**row) for report in reports for row in report["rows"]]
     if output and rows:
-        columns = [*(field.name for field in fields(SurveyRow)), "order", "signed"]
-        output.write_file([to_csv(columns, ((*astuple(row), order, signed) for row in rows))])
+        output.write_file([rows_as_csv(rows, order, signed)])
     return SurveyReport(
         scales=reports[0]["scales"] if reports else [],
         order=order,

@@ -145,6 +145,7 @@ def _run_job(task: Task, force: bool) -> Report:
     if task.output is not None:
         # As with --json, NaN and infinity become strings.
         strict = json.loads(json.dumps(report.to_dict()), parse_constant=lambda name: str(float(name)))
+        strict.pop("seconds", None)  # so that the same work gives the same bytes
         write_json(task.output, strict, force)
     return report
 

@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from weightsmith.cli.command import command
-from weightsmith.cli.options import Dst, Member
+from weightsmith.cli.options import Dst, Member, TrustRemoteCode
 
 
 @command()
@@ -19,8 +19,6 @@ def calibrate(
         int | None, Option(metavar="N", help="How many tokens of the text to use. By default 8192.")
     ] = None,
     member: Member = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")
-    ] = False,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Gather the statistics that let pack and prune do far less damage."""

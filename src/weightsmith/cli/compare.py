@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from weightsmith.cli.command import command
-from weightsmith.cli.options import Exclude, Include, Member
+from weightsmith.cli.options import Base, Exclude, Include, Member, TrustRemoteCode
 
 
 @command(html=True)
@@ -25,11 +25,10 @@ def compare(
         str | None,
         Option(metavar="kl=X|error=X", help="Exit with status 3 if the outputs drift further than this."),
     ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="With --text: run Python code that comes with a model.")
-    ] = False,
+    trust_remote_code: TrustRemoteCode = False,
     include: Include = None,
     exclude: Exclude = None,
+    base: Base = None,
     member: Member = None,
     member_b: Annotated[
         str | None, Option(metavar="PATH", help="Which checkpoint of B to use, if not the same as of A.")

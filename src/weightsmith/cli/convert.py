@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import BadParameter, Exit, Option
 
 from weightsmith.cli.command import command, run_verb
-from weightsmith.cli.options import Exclude, Include, Member, Sources
+from weightsmith.cli.options import Base, Exclude, Include, Member, Sources
 
 if TYPE_CHECKING:
     from weightsmith.core.report import Report
@@ -31,6 +31,7 @@ def convert(
         str | None,
         Option("--output", "-o", metavar="DST", help="A .safetensors, .pt, .npz or .wsz file, or a folder."),
     ] = None,
+    base: Base = None,
     member: Member = None,
     key: Annotated[
         str | None, Option(metavar="PATH", help="Take only what lies under this key, such as state_dict.")

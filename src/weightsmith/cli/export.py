@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from weightsmith.cli.command import command
-from weightsmith.cli.options import Dst
+from weightsmith.cli.options import Dst, TrustRemoteCode
 
 
 @command()
@@ -25,8 +25,6 @@ def export(
     ] = None,
     simplify: Annotated[bool, Option("--simplify", help="Simplify the graph with onnxslim.")] = False,
     atol: Annotated[float, Option(metavar="X", help="How far an output may be from torch's.")] = 1e-3,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")
-    ] = False,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Export a model to ONNX, and check it against torch at several shapes."""

@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Option
 
 from weightsmith.cli.command import command
-from weightsmith.cli.options import Member, Sources
+from weightsmith.cli.options import Base, Member, Sources
 
 
 @command(html=True)
@@ -12,6 +12,7 @@ def inspect(
     stats: Annotated[
         bool, Option("--stats", help="Read the values, and add range, spread, zeros, NaN and infinity.")
     ] = False,
+    base: Base = None,
     member: Member = None,
 ) -> None:
     """Show a checkpoint's tensors, parameters and bytes, and an ONNX model's cost."""

@@ -31,6 +31,9 @@ Also = Annotated[
         metavar="PATTERN", help="Act on these too, though they are protected by default. May be repeated."
     ),
 ]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run the Python code that comes with a transformers model.")
+]
 Force = Annotated[bool, Option("--force", help="Replace an output that exists.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON, alone on stdout.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only errors.")]

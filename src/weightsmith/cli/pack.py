@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from weightsmith.cli.command import command
-from weightsmith.cli.options import Also, Dst, Exclude, Include, Member, Sources
+from weightsmith.cli.options import Also, Dst, Exclude, Include, Member, Sources, TrustRemoteCode
 
 
 @command(html=True)
@@ -35,9 +35,7 @@ def pack(
         str | None,
         Option(metavar="FILE", help="Held-out text that measures a transformers model's --budget."),
     ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="With --text: run Python code that comes with the model.")
-    ] = False,
+    trust_remote_code: TrustRemoteCode = False,
     member: Member = None,
     include: Include = None,
     exclude: Exclude = None,

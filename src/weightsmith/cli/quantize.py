@@ -24,7 +24,7 @@ def quantize(
     ] = None,
     budget: Annotated[
         str | None,
-        Option(metavar="kl=K|error=E", help="Keep as few layers wide as meet this, or exit with 3."),
+        Option(metavar="kl=X|error=X", help="Keep as few layers wide as meet this, or exit with 3."),
     ] = None,
     member: Member = None,
     include: Include = None,

@@ -64,6 +64,7 @@ def compare(
     trust_remote_code: bool = False,
     include: Patterns | None = None,
     exclude: Patterns | None = None,
+    base: Location | None = None,
     member: str | None = None,
     member_b: str | None = None,
     threads: int | None = None,
@@ -72,13 +73,13 @@ def compare(
 
     With `atol`, it passes if `b` has each tensor of `a`, in the same shape and within that error. When the
     models are run, that is asked of the outputs instead. With a `budget` such as "kl=0.02", the outputs must
-    keep to it. `member` applies to each source that is a folder.
+    keep to it. `member` applies to each source that is a folder, and `base` to each archive that has one.
     """
     if atol is not None and not atol >= 0:
         raise UsageError(f"--atol must be zero or more, not {atol}.")
     limits = None if budget is None else Budget.parse(budget)
     trial = Trial.of(inputs, text, trust_remote_code, threads, needed=limits is not None)
-    source_a, source_b = open_source(a), open_source(b)
+    source_a, source_b = open_source(a, base), open_source(b, base)
     choose = Source.model if text is None else weights_of
     model_a = choose(source_a, None if source_a.entry and not source_b.entry else member)
     model_b = choose(source_b, member_b or (None if source_b.entry else member))

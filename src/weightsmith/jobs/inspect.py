@@ -63,10 +63,15 @@ class InspectReport(Report):
 
 
 def inspect(
-    src: Location, *, member: str | None = None, stats: bool = False, threads: int | None = None
+    src: Location,
+    *,
+    base: Location | None = None,
+    member: str | None = None,
+    stats: bool = False,
+    threads: int | None = None,
 ) -> InspectReport:
     """The tensors of `src` and their totals. Values are read only for `stats`."""
-    source = open_source(src)
+    source = open_source(src, base)
     model = source.model(member)
     checkpoint = model.checkpoint
     distinct = checkpoint.distinct()

@@ -53,6 +53,13 @@ def select_weights(
     return Selection(chosen, left)
 
 
+def ruled_out(checkpoint: Checkpoint, include: Patterns | None, exclude: Patterns | None) -> dict[str, str]:
+    """The distinct tensors that the patterns alone leave, with the reasons."""
+    included = named_by(checkpoint, include) or checkpoint
+    reasons = {name: "not included" for name in checkpoint.distinct() if name not in included}
+    return reasons | dict.fromkeys(named_by(checkpoint, exclude), "excluded")
+
+
 def named_by(checkpoint: Checkpoint, patterns: Patterns | None) -> set[str]:
     """The distinct tensors that the patterns match, under any name of a tie."""
     return {checkpoint.aliases.get(name, name) for name in select(as_patterns(patterns), checkpoint)}

@@ -54,7 +54,7 @@ class LinkedArchive(Archive):
         elif not (places := [place for place in _guises(recorded) if self._may_hold_base(place)]):
             raise InputError(
                 f"{self.label} was packed against {label_of(recorded)}, which is missing. "
-                "Put it back, packed or not, or say where it is with --base."
+                "Put it back, packed or not, or say where it is with `unpack --base`."
             )
         for place in places[:-1]:
             if self._holds(link, found := open_location(place, depth=self._depth + 1)):

@@ -32,7 +32,7 @@ class ConvertReport(Report):
     source_format: str
     format: str
     files: list[str]
-    tensors: int
+    tensor_count: int
     parameters: int  # ties counted once
     left_out: list[str]  # by key, include, exclude or a rule
     cast: list[str]  # by their new names
@@ -46,6 +46,7 @@ def convert(
     src: Location,
     dst: Location,
     *,
+    base: Location | None = None,
     member: str | None = None,
     key: str | None = None,
     include: Patterns | None = None,
@@ -67,7 +68,7 @@ def convert(
     started = time.perf_counter()
     target = None if dtype is None else _cast_target(dtype)
     rules = None if rename is None else load_rules(rename)
-    source = open_source(src)
+    source = open_source(src, base)
     destination = Destination.of(dst, format, max_shard_size, force, source.inputs())
     model = source.model(member)
     original = model.checkpoint
@@ -105,7 +106,7 @@ def convert(
         source_format=model.format,
         format=destination.format.name,
         files=written.files,
-        tensors=len(checkpoint),
+        tensor_count=len(checkpoint),
         parameters=sum(tensor.size for tensor in checkpoint.distinct().values()),
         left_out=left_out,
         cast=recast,

@@ -90,7 +90,7 @@ def pack_to_budget(
         )
         for each in candidates
     ]
-    return best.attempt, BudgetSearch(limit=str(budget), spent=best.spent, run=best.run, tried=tried)
+    return best.attempt, BudgetSearch(spent=best.spent, run=best.run, tried=tried)
 
 
 def budget_notes(search: BudgetSearch, is_calibrated: bool) -> list[str]:

@@ -14,12 +14,11 @@ from weightsmith.core.progress import progress
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.statistics import Statistics, open_statistics
 from weightsmith.jobs.pack.parts import Changes, Key
-from weightsmith.jobs.pack.report import CalibrationUse
 from weightsmith.jobs.pack.sizing import Rounding
 from weightsmith.jobs.pack.weights import Weights
 from weightsmith.shrink.calibrated import Plan, can_plan, log_spread, plan_rounding, round_weight
 from weightsmith.shrink.steps import Steps, choose_steps
-from weightsmith.storage.locations import Location, label_of
+from weightsmith.storage.locations import Location
 from weightsmith.storage.spill import Spill
 
 
@@ -48,7 +47,6 @@ class Calibration:
 
     def __init__(self, location: Location, weights: Weights, threads: int) -> None:
         self._weights, self._threads = weights, threads
-        self._location = label_of(location)
         self._statistics = _open_for(location, weights)
         self._planned: dict[Key, _Planned] = {}
         self._reasons: dict[Key, str] = {}
@@ -75,9 +73,9 @@ class Calibration:
 
         return Rounding(changes, expected_bytes)
 
-    def report(self) -> CalibrationUse:
-        data_free = {self._weights.label(key): reason for key, reason in self._reasons.items()}
-        return CalibrationUse(location=self._location, calibrated=len(self._planned), data_free=data_free)
+    def uncalibrated(self) -> dict[str, str]:
+        """The weights that `rounding` left to the data-free rule, with the reasons."""
+        return {self._weights.label(key): reason for key, reason in self._reasons.items()}
 
     def _plan(self) -> None:
         chosen, spill = self._weights.chosen, Spill()

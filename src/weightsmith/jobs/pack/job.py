@@ -29,7 +29,7 @@ from weightsmith.shrink.fixed_point import check_scale
 from weightsmith.sources.chains import MAX_DEPTH
 from weightsmith.sources.source import Source, open_source
 from weightsmith.storage.hub import HubTree
-from weightsmith.storage.locations import Location, Place, place_of
+from weightsmith.storage.locations import Location, Place, label_of, place_of
 from weightsmith.storage.outputs import Output, output_at
 
 _CODERS = ("rans", "exp-golomb")
@@ -125,8 +125,10 @@ def pack(
         repeats=packed.repeats,
         base=_base_use(lineage, packed),
         rounding=weights.report(attempt) if weights else None,
-        calibration=calibrated.report() if calibrated else None,
-        budget=search,
+        calibration=None if calibration is None else label_of(calibration),
+        uncalibrated=calibrated.uncalibrated() if calibrated else {},
+        budget=str(limits) if limits else None,
+        search=search,
         passed=search.spent <= 1 if search else None,
         seconds=time.perf_counter() - start,
         notes=notes,

@@ -32,13 +32,6 @@ class BaseUse:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrationUse:
-    location: str
-    calibrated: int  # tensors
-    data_free: dict[str, str]  # why each other tensor was rounded without statistics
-
-
-@dataclass(frozen=True, kw_only=True)
 class LossyPacking:
     values: int  # the model's floating-point values, ties once, without optimiser state
     bits_per_value: float  # of `model_bytes`
@@ -59,8 +52,7 @@ class BudgetTry:
 
 @dataclass(frozen=True, kw_only=True)
 class BudgetSearch:
-    limit: str
-    spent: float  # the share of the limit that the archive uses
+    spent: float  # the share of the budget that the archive uses
     run: Run  # the source as A, and the archive as B
     tried: list[BudgetTry]
 
@@ -77,7 +69,9 @@ class PackReport(Report):
     repeats: int
     base: BaseUse | None
     rounding: LossyPacking | None
-    calibration: CalibrationUse | None
-    budget: BudgetSearch | None
+    calibration: str | None
+    uncalibrated: dict[str, str]  # why each of these was rounded without the statistics
+    budget: str | None
+    search: BudgetSearch | None
     passed: bool | None  # None without a budget
     seconds: float

@@ -65,7 +65,7 @@ def prune_channels(source: Source, model: Model, dst: Location | None, options: 
             for group in removal.groups
         ],
         calibration=label_of(options.calibration) if options.calibration else None,
-        uncalibrated=removal.uncalibrated,
+        uncalibrated=dict.fromkeys(removal.uncalibrated, "no statistics"),
         corrected_biases=removal.corrected_biases,
         notes=[_ACCURACY if removed else "There was nothing to prune: every group was left whole."],
     )

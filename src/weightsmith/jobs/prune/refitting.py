@@ -24,6 +24,7 @@ from weightsmith.storage.spill import Spill
 class Refitted:
     weights: dict[str, Tensor] = field(default_factory=dict)
     biases: dict[str, Tensor] = field(default_factory=dict)
+    uncalibrated: dict[str, str] = field(default_factory=dict)  # with the reasons
     notes: list[str] = field(default_factory=list)
 
 
@@ -56,13 +57,15 @@ def refit(model: Model, chosen: list[str], options: Options) -> Refitted:
                 advance(size)
         zeros = share_zeros(costs, options.sparsity)
 
-    result, spill = Refitted(), Spill()
+    result = Refitted(uncalibrated={name: "no statistics" for name in chosen if name not in sizes})
+    spill = Spill()
     starved = []
     with progress("Refitting", sum(sizes.values())) as advance:
         for name, size in sizes.items():
             layer = load(name)
             layout = layer.statistics.layout
             if options.pattern and not _runs_fit(layout, options.pattern[1]):
+                result.uncalibrated[name] = "the pattern does not fit its inputs"
                 continue
             sparse = sparsify(layer, zeros[name], _guard(layout, options.pattern))
             result.weights[name] = spill.keep(narrowed(layout.from_matrices(sparse), checkpoint[name].dtype))

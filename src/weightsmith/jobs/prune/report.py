@@ -27,12 +27,6 @@ class PrunedTensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LeftTensor:
-    name: str
-    reason: str
-
-
-@dataclass(frozen=True, kw_only=True)
 class ChannelGroup:
     layers: list[str]
     width_before: int
@@ -54,10 +48,10 @@ class PruneReport(Report):
     weights: int  # that the job chose
     weights_removed: int  # zeroed, or gone with their channels
     tensors: list[PrunedTensor] = field(default_factory=list)  # the worst error first
-    left: list[LeftTensor] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)  # why each other tensor is exact
     groups: list[ChannelGroup] = field(default_factory=list)
     calibration: str | None = None
-    uncalibrated: list[str] = field(default_factory=list)  # pruned by magnitude, for want of statistics
+    uncalibrated: dict[str, str] = field(default_factory=dict)  # why each of these went by magnitude alone
     corrected_biases: list[str] = field(default_factory=list)
 
 

@@ -14,7 +14,7 @@ from weightsmith.formats.model import Model
 from weightsmith.jobs.prune.choosing import choose
 from weightsmith.jobs.prune.options import Options
 from weightsmith.jobs.prune.refitting import refit
-from weightsmith.jobs.prune.report import LeftTensor, PrunedTensor, PruneReport
+from weightsmith.jobs.prune.report import PrunedTensor, PruneReport
 from weightsmith.jobs.rewriting import write_changed
 from weightsmith.shrink.error import Error, array_error
 from weightsmith.shrink.pruning import keep_largest, threshold_for, zero_below
@@ -47,9 +47,9 @@ def zero_weights(source: Source, model: Model, dst: Location | None, options: Op
         weights=sum(row.weights for row in rows),
         weights_removed=sum(row.zeroed for row in rows),
         tensors=sorted(rows, key=lambda row: -row.relative_error),
-        left=[LeftTensor(name=name, reason=reason) for name, reason in selection.left.items()],
+        left=selection.left,
         calibration=label_of(options.calibration) if options.calibration else None,
-        uncalibrated=plain if options.calibration else [],
+        uncalibrated=fitted.uncalibrated,
         corrected_biases=list(fitted.biases),
         notes=[*model.notes, *fitted.notes, *_notes(model, selection.left)],
     )

@@ -62,10 +62,10 @@ def quantize(
     """
     start = time.perf_counter()
     if precision is not None:
-        if scale is not None or integers or include or exclude or also:
+        if scale is not None or integers or also:
             raise UsageError(
-                "--precision chooses its own scales and layers, so it does not go with --scale, --integers, "
-                "--include, --exclude or --also. To keep more layers wide, give a --budget."
+                "--precision chooses its own scales, and lowers only layers that have a kernel, so it does "
+                "not go with --scale, --integers or --also."
             )
         return quantize_graph(
             src,
@@ -74,6 +74,8 @@ def quantize(
             inputs=inputs,
             budget=budget,
             member=member,
+            include=include,
+            exclude=exclude,
             force=force,
             threads=threads,
         )

@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.parallel import thread_count
+from weightsmith.core.patterns import Patterns
 from weightsmith.core.report import Report
 from weightsmith.jobs.judging import OutputDifference
 from weightsmith.jobs.quantize.suffix import check_suffix
 from weightsmith.jobs.rewriting import output_for
 from weightsmith.shrink.budget import Budget
+from weightsmith.shrink.selection import ruled_out
 from weightsmith.sources.source import open_source
 from weightsmith.storage.locations import Location
 
@@ -54,6 +56,8 @@ def quantize_graph(
     inputs: Location | None,
     budget: str | None,
     member: str | None,
+    include: Patterns | None,
+    exclude: Patterns | None,
     force: bool,
     threads: int | None,
 ) -> PrecisionReport:
@@ -79,7 +83,8 @@ def quantize_graph(
         dst = source.beside(f"{source.name}_{precision}.onnx")
     output = output_for(source, dst, precision, force)
     check_suffix("quantize", output.path, model)
-    lowering = lower_precision(model, precision, inputs, limit, threads)
+    exact = ruled_out(model.checkpoint, include, exclude)
+    lowering = lower_precision(model, precision, inputs, limit, exact, threads)
     output_bytes = save_graph(lowering.model, output, allow_custom=False)
 
     verdict, notes = lowering.verdict, list(lowering.notes)

@@ -4,7 +4,7 @@ import os
 import posixpath
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass
 
 from weightsmith.codecs.golomb import MAX_ORDER
 from weightsmith.core.errors import InputError, UsageError, WeightsmithError
@@ -14,12 +14,12 @@ from weightsmith.core.report import Report
 from weightsmith.core.units import plural
 from weightsmith.formats.model import Model
 from weightsmith.jobs.quantize import choose_tensors
-from weightsmith.jobs.survey.spreadsheet import to_csv
+from weightsmith.jobs.survey.spreadsheet import rows_as_csv
 from weightsmith.jobs.survey.tally import GolombCode, SurveyRow, tally
 from weightsmith.shrink.fixed_point import check_extents, check_scale, extents_of
 from weightsmith.sources.expansion import Failure, expand
 from weightsmith.sources.source import open_source
-from weightsmith.storage.locations import Location, is_remote
+from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.outputs import output_at
 
 
@@ -68,23 +68,20 @@ def survey(
     locations = [src] if isinstance(src, str | os.PathLike) else list(src)
     if not locations:
         raise UsageError("Name at least one file, folder or list to survey.")
-    if csv is not None and is_remote(csv):
-        raise UsageError(f"{csv} is not on this machine. Write a local file, then upload it.")
     found = expand(locations)
     output = None if csv is None else output_at(csv, force, found.local_inputs())
 
     results = [result for item in found.items for result in _survey_item(item.location, options)]
     rows = [result for result in results if isinstance(result, SurveyRow)]
     if output and rows:
-        columns = [*(field.name for field in fields(SurveyRow)), "order", "signed"]
-        output.write_file([to_csv(columns, ((*astuple(row), order, signed) for row in rows))])
+        output.write_file([rows_as_csv(rows, order, signed)])
     return SurveyReport(
         scales=options.scales,
         order=order,
         signed=signed,
         rows=rows,
         failures=found.failures + [result for result in results if isinstance(result, Failure)],
-        output=str(output.path) if output and rows else None,
+        output=output.location if output and rows else None,
         seconds=time.perf_counter() - start,
         notes=[*found.notes, *_uncounted(rows)],
     )
@@ -108,15 +105,16 @@ def _code(order: int, signed: str) -> GolombCode:
 
 def _survey_item(location: str, options: _Options) -> Iterator[SurveyRow | Failure]:
     """Rows and failures for a file, or for each model in an archive."""
+    source = label_of(location)
     try:
         models = open_source(location).models
         if not models:
-            raise InputError(f"{location} holds no weight file.")
+            raise InputError(f"{source} holds no weight file.")
     except WeightsmithError as error:
-        yield Failure(location, str(error))
+        yield Failure(source, str(error))
         return
     for model in models:
-        label = location if len(models) == 1 else posixpath.join(location, model.path)
+        label = source if len(models) == 1 else posixpath.join(source, model.path)
         try:
             yield from _survey_model(label, model, options)
         except WeightsmithError as error:

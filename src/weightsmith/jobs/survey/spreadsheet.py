@@ -4,6 +4,14 @@ import csv
 import io
 import unicodedata
 from collections.abc import Iterable, Sequence
+from dataclasses import astuple, fields
+
+from weightsmith.jobs.survey.tally import SurveyRow
+
+
+def rows_as_csv(rows: Iterable[SurveyRow], order: int, signed: str) -> bytes:
+    columns = [*(field.name for field in fields(SurveyRow)), "order", "signed"]
+    return to_csv(columns, ((*astuple(row), order, signed) for row in rows))
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:

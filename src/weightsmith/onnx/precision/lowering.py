@@ -54,10 +54,18 @@ class Lowering:
 
 
 def lower_precision(
-    source: Model, precision: str, inputs: Location | None, budget: Budget | None, threads: int
+    source: Model,
+    precision: str,
+    inputs: Location | None,
+    budget: Budget | None,
+    exact: Mapping[str, str],
+    threads: int,
 ) -> Lowering:
-    """Lower a model to "int8" or "int4". Raises CheckError if no choice of layers meets the budget."""
-    model = prepare(load_graph(source), source.label)
+    """Lower a model to "int8" or "int4". Raises CheckError if no choice of layers meets the budget.
+
+    `exact` has the reason for each weight that is to stay in float.
+    """
+    model = prepare(load_graph(source), source.label, exact)
     layers = find_layers(model.graph)
     left = passed_over(model.graph, layers)
     if not layers:
@@ -66,9 +74,14 @@ def lower_precision(
             f"{source.label} has no Conv, Gemm, MatMul or embedding whose weights can be quantised.{causes} "
             "Export it with constant float32 weights, or make it smaller with `weightsmith pack`."
         )
+    if all(layer.weight in exact for layer in layers):
+        raise InputError(
+            f"--include and --exclude leave no layer of {source.label} to quantise. They match the names of "
+            f"weights, such as {layers[0].weight!r}."
+        )
     others = [Outcome(name, size, Form.FLOAT, reason) for name, (size, reason) in left.items()]
     if inputs is None:
-        return _without_inputs(source, Plan(model, layers, precision, {}, None), others, threads)
+        return _without_inputs(source, Plan(model, layers, precision, exact, {}, None), others, threads)
 
     original = Session(source, threads=threads)
     samples = Samples(inputs, original)
@@ -78,7 +91,7 @@ def lower_precision(
         _check_budget_applies(budget, split, original, str(inputs))
     if not split.holds_out:
         notes.append("With one batch of inputs none is held out, so expect more drift on others. Give more.")
-    plan = _calibrate(model, layers, precision, split, threads, source.label)
+    plan = _calibrate(model, layers, precision, exact, split, threads, source.label)
     fragilities = probe(plan, split, original, _CAUTIONS[0], threads)
     steps: Sequence[Step] = affordable_steps(plan, fragilities)
     caution = _choose_caution(plan, forms_after(plan, steps), split, original, threads)
@@ -130,7 +143,13 @@ def _check_budget_applies(budget: Budget, split: Split, original: Session, label
 
 
 def _calibrate(
-    model: onnx.ModelProto, layers: list[Layer], precision: str, split: Split, threads: int, label: str
+    model: onnx.ModelProto,
+    layers: list[Layer],
+    precision: str,
+    exact: Mapping[str, str],
+    split: Split,
+    threads: int,
+    label: str,
 ) -> Plan:
     peaks = None
     if precision == "int8":
@@ -140,10 +159,12 @@ def _calibrate(
         peaks = observe(
             model, sites, addends(model.graph, carried), split.calibration("Finding ranges"), threads, label
         )
-        model, peaks = balance_convolutions(model, layers, peaks)
+        model, peaks = balance_convolutions(
+            model, [each for each in layers if each.weight not in exact], peaks
+        )
         layers = find_layers(model.graph)
     statistics = gather_statistics(model, split.calibration("Calibrating"), threads=threads, label=label)
-    plan = Plan(model, layers, precision, statistics, peaks)
+    plan = Plan(model, layers, precision, exact, statistics, peaks)
     forms = forms_after(plan, [])
     if all(form is Form.FLOAT for form in forms.values()):
         raise InputError(
@@ -189,7 +210,7 @@ def _reason(layer: Layer, fragilities: Mapping[Layer, Fragility]) -> str:
 
 def _outcome(plan: Plan, layer: Layer, form: Form, reason: str) -> Outcome:
     if form is Form.FLOAT or form is not plan.ladders[layer][0]:
-        return Outcome(layer.name, layer.size, form, reason)
+        return Outcome(layer.name, layer.size, form, plan.exact.get(layer.weight, reason))
     if plan.precision == "int4" and form is Form.INT8_WEIGHTS:
         cause = (
             "there is no int4 kernel for a Conv" if layer.is_conv else "its rows are not whole blocks of 32"

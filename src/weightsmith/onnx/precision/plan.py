@@ -20,17 +20,21 @@ _MOST_BIAS_STEPS = 1 << 24
 
 
 class Plan:
-    """Works out each rounding and grid when it is first asked for. `peaks` are empty for weights alone."""
+    """Works out each rounding and grid when it is first asked for. `peaks` are empty for weights alone.
+
+    `exact` has the reason for each weight that is to stay as it is.
+    """
 
     def __init__(
         self,
         model: onnx.ModelProto,
         layers: Sequence[Layer],
         precision: str,
+        exact: Mapping[str, str],
         statistics: Mapping[str, LayerStatistics],
         peaks: Mapping[Site, Peaks] | None,
     ) -> None:
-        self.model, self.layers, self.precision = model, layers, precision
+        self.model, self.layers, self.precision, self.exact = model, layers, precision, exact
         self.peaks = peaks or {}
         self._statistics = statistics
         self._wiring = Wiring(model.graph)
@@ -92,6 +96,8 @@ class Plan:
 
     def _ladder(self, layer: Layer, with_activations: bool) -> tuple[Form, ...]:
         """The forms that the layer can take, narrowest first."""
+        if layer.weight in self.exact:
+            return (Form.FLOAT,)
         # A table's rows are looked up whole, so they cannot be padded to whole blocks.
         if (
             self.precision == "int4"

@@ -1,5 +1,7 @@
 """Refusing the graphs that cannot be lowered, and bringing the others to one form."""
 
+from collections.abc import Container
+
 import numpy as np
 import onnx
 from onnx import version_converter
@@ -16,12 +18,15 @@ _OLDEST_OPSET = 7
 _QUANTISED = ("Quant", "Dequant", "QLinear", "Integer", "NBits", "QGemm", "QAttention", "Bnb4")
 
 
-def prepare(model: onnx.ModelProto, label: str) -> onnx.ModelProto:
-    """The same function, in an opset with scales by channel, and with no BatchNormalization after a Conv."""
+def prepare(model: onnx.ModelProto, label: str, exact: Container[str]) -> onnx.ModelProto:
+    """The same function, in an opset with scales by channel, and with no BatchNormalization after a Conv.
+
+    The weights named in `exact` keep their values, and so their BatchNormalization.
+    """
     _refuse_quantised(model, label)
     model = _raise_opset(model, label)
     has_norms = any(node.op_type == "BatchNormalization" for node in model.graph.node)
-    return _fold_batch_norms(model) if has_norms else model
+    return _fold_batch_norms(model, exact) if has_norms else model
 
 
 def _refuse_quantised(model: onnx.ModelProto, label: str) -> None:
@@ -56,14 +61,15 @@ def _raise_opset(model: onnx.ModelProto, label: str) -> onnx.ModelProto:
     )
 
 
-def _fold_batch_norms(model: onnx.ModelProto) -> onnx.ModelProto:
+def _fold_batch_norms(model: onnx.ModelProto, exact: Container[str]) -> onnx.ModelProto:
     """The runtime does this for float weights as it loads them, but cannot once they are integers."""
     wiring, draft = Wiring(model.graph), Draft(model)
     folded: set[str] = set()
     for node in model.graph.node:
         if not folded.isdisjoint(node.output):
             continue
-        norm = operator_of(node) == "Conv" and wiring.only_reader(node.output[0], "BatchNormalization")
+        may_fold = operator_of(node) == "Conv" and node.input[1] not in exact
+        norm = may_fold and wiring.only_reader(node.output[0], "BatchNormalization")
         names = [name for name in (*norm.input[1:], *node.input[1:]) if name] if norm else []
         arrays = [array for name in names if (array := wiring.array(name)) is not None]
         if not norm or len(norm.output) > 1 or len(arrays) < len(names):

@@ -2,6 +2,7 @@ from weightsmith.core.units import format_share
 from weightsmith.jobs.compare import CompareReport, TensorDifference
 from weightsmith.render.view import Table, View
 from weightsmith.render.views.judging import outputs_table, run_facts
+from weightsmith.render.views.losses import format_relative
 
 _MOST_ROWS = 40
 
@@ -22,7 +23,9 @@ def view(report: CompareReport) -> View:
         ("tensors", ", ".join(f"{count:,} {what}" for what, count in counts.items() if count) or "none"),
     ]
     if changed:
-        facts.append(("error", f"{report.max_error:.3g} at most, {report.relative_error:.3g} relative"))
+        facts.append(
+            ("error", f"{report.max_error:.3g} at most, {format_relative(report.relative_error)} relative")
+        )
     if report.run:
         facts += run_facts(report.run)
     errors = [_tensor_row(each) for each in changed]
@@ -30,7 +33,7 @@ def view(report: CompareReport) -> View:
     most_names = 5 if report.run else _MOST_ROWS  # a quantised graph renames nearly everything
     tables = [
         outputs_table(report.run.outputs if report.run else []),
-        Table(["tensor", "dtype", "max error", "RMS error", "relative", "differ"], errors, "", 2, _MOST_ROWS),
+        Table(["tensor", "dtype", "relative", "RMS error", "max error", "differ"], errors, "", 2, _MOST_ROWS),
         Table(["another shape", "in A", "in B"], shapes, "", 3, _MOST_ROWS),
         Table(["missing from B"], [[name] for name in report.missing], most_rows=most_names),
         Table(["added in B"], [[name] for name in report.added], most_rows=most_names),
@@ -50,5 +53,5 @@ def _headline(report: CompareReport) -> str:
 
 def _tensor_row(tensor: TensorDifference) -> list[str]:
     dtype = tensor.dtype_a if tensor.dtype_a == tensor.dtype_b else f"{tensor.dtype_a} to {tensor.dtype_b}"
-    errors = (f"{error:.3g}" for error in (tensor.max_error, tensor.rms_error, tensor.relative_error))
+    errors = format_relative(tensor.relative_error), f"{tensor.rms_error:.3g}", f"{tensor.max_error:.3g}"
     return [tensor.name, dtype, *errors, format_share(tensor.differing, tensor.values)]

@@ -8,7 +8,7 @@ def view(report: ConvertReport) -> View:
     facts = [
         ("from", f"{report.source_format}, {format_bytes(report.source_bytes)}"),
         ("to", f"{report.format}, {format_bytes(report.output_bytes)}{files}"),
-        ("holds", f"{plural(report.tensors, 'tensor')}, {plural(report.parameters, 'parameter')}"),
+        ("holds", f"{plural(report.tensor_count, 'tensor')}, {plural(report.parameters, 'parameter')}"),
     ]
     if report.cast:
         facts.append(("cast", f"{plural(len(report.cast), 'tensor')} to {report.dtype}"))

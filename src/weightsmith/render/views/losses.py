@@ -28,14 +28,22 @@ def loss_table(losses: Sequence[TensorLoss]) -> Table:
         ]
         for loss in losses
     ]
-    columns = ["tensor", "dtype", "values", "relative", "RMS", "largest"]
+    columns = ["tensor", "dtype", "values", "relative", "RMS error", "max error"]
     return Table(columns, rows, "Error, worst first", text_columns=2, most_rows=10)
 
 
-def left_table(left: Mapping[str, str]) -> Table:
-    """The tensors that stayed exact, from their names and reasons: a row for each reason."""
+def left_table(reasons: Mapping[str, str]) -> Table:
+    return _by_reason(reasons, "Left exact")
+
+
+def uncalibrated_table(reasons: Mapping[str, str]) -> Table:
+    return _by_reason(reasons, "Done without statistics")
+
+
+def _by_reason(reasons: Mapping[str, str], title: str) -> Table:
+    """From the tensors' names and reasons, a row for each reason."""
     names: defaultdict[str, list[str]] = defaultdict(list)
-    for name, reason in left.items():
+    for name, reason in reasons.items():
         names[reason].append(name)
     rows = [[reason, group[0], f"{len(group):,}"] for reason, group in names.items()]
-    return Table(["reason", "such as", "tensors"], rows, "Left exact", text_columns=2, most_rows=10)
+    return Table(["reason", "such as", "tensors"], rows, title, text_columns=2, most_rows=10)

@@ -2,7 +2,7 @@ from weightsmith.core.units import format_bytes, format_resize, format_share, pl
 from weightsmith.jobs.pack.report import LossyPacking, PackReport
 from weightsmith.render.view import Table, View
 from weightsmith.render.views.judging import outputs_table
-from weightsmith.render.views.losses import describe_loss, left_table, loss_table
+from weightsmith.render.views.losses import describe_loss, left_table, loss_table, uncalibrated_table
 
 
 def view(report: PackReport) -> View:
@@ -26,13 +26,13 @@ def view(report: PackReport) -> View:
     if report.rounding and report.rounding.tensors:
         facts += _rounding(report.rounding)
         tables = [loss_table(report.rounding.tensors), left_table(report.rounding.left)]
-    if (use := report.calibration) and report.lossy:
-        facts.append(("calibrated", f"{plural(use.calibrated, 'tensor')}, by {use.location}"))
-        rows = list(use.data_free.items())
-        tables.append(Table(["tensor", "reason"], rows, "Rounded without data", text_columns=2, most_rows=10))
-    if search := report.budget:
+        if report.calibration:
+            count = len(report.rounding.tensors) - len(report.uncalibrated)
+            facts.append(("calibrated", f"{plural(count, 'tensor')}, from {report.calibration}"))
+            tables.append(uncalibrated_table(report.uncalibrated))
+    if search := report.search:
         verdict = f"{'met' if report.passed else 'NOT met'}, {search.spent:.3g} of it spent"
-        facts.append(("budget", f"{search.limit} {verdict}, after {plural(len(search.tried), 'trial')}"))
+        facts.append(("budget", f"{report.budget} {verdict}, after {plural(len(search.tried), 'trial')}"))
         tables.insert(0, outputs_table(search.run.outputs))
     facts.append(("time", f"{report.seconds:.1f} s"))
     return View(

@@ -1,8 +1,9 @@
 """What pruning did, and what it left."""
 
-from weightsmith.core.units import format_bytes, format_resize, format_share, plural
+from weightsmith.core.units import format_resize, format_share, plural
 from weightsmith.jobs.prune import PruneFolderReport, PruneReport
 from weightsmith.render.view import Table, View
+from weightsmith.render.views.losses import format_relative, left_table, uncalibrated_table
 
 _MOST_ROWS = 10
 
@@ -32,30 +33,24 @@ def _zeros(report: PruneReport) -> View:
             row.name,
             "x".join(map(str, row.shape)),
             format_share(row.zeros, row.weights),
-            format_share(row.relative_error),
+            format_relative(row.relative_error),
         )
         for row in report.tensors
     ]
-    left: dict[str, list[str]] = {}
-    for tensor in report.left:
-        left.setdefault(tensor.reason, []).append(tensor.name)
     return View(
-        f"Zeroed {_removed(report)} in {plural(len(report.tensors), 'tensor')}",
+        f"Pruned {report.source} to {report.output}",
         [
-            ("output", f"{report.output} ({format_bytes(report.output_bytes)})"),
+            ("zeroed", f"{_removed(report)} in {plural(len(report.tensors), 'tensor')}"),
             ("rule", rule),
             ("zeros now", f"{format_share(zeros, report.weights)} of those weights"),
             *_calibration(report),
+            ("size", format_resize(report.source_bytes, report.output_bytes)),
+            ("time", f"{report.seconds:.1f} s"),
         ],
         [
-            Table(("tensor", "shape", "zeros", "error"), rows, "Worst first", most_rows=_MOST_ROWS),
-            Table(
-                ("reason", "such as", "tensors"),
-                [(reason, names[0], f"{len(names):,}") for reason, names in left.items()],
-                "Left as they were",
-                text_columns=2,
-            ),
-            _uncalibrated(report),
+            Table(("tensor", "shape", "zeros", "relative"), rows, "Error, worst first", most_rows=_MOST_ROWS),
+            left_table(report.left),
+            uncalibrated_table(report.uncalibrated),
         ],
     )
 
@@ -70,17 +65,18 @@ def _channels(report: PruneReport) -> View:
         if group.width_after == group.width_before
     ]
     return View(
-        f"Removed {_removed(report)} with their channels",
+        f"Pruned {report.source} to {report.output}",
         [
-            ("output", report.output),
-            ("size", format_resize(report.source_bytes, report.output_bytes)),
+            ("removed", f"{_removed(report)} with their channels"),
             ("groups", f"{len(narrowed):,} narrowed, {len(whole):,} left whole"),
             ("channels", f"{gone:,} of {before:,} ({format_share(gone, before)}) in the narrowed groups"),
             *_calibration(report),
+            ("size", format_resize(report.source_bytes, report.output_bytes)),
+            ("time", f"{report.seconds:.1f} s"),
         ],
         [
             Table(("group", "reason", "width"), whole, "Left whole", text_columns=2, most_rows=_MOST_ROWS),
-            _uncalibrated(report),
+            uncalibrated_table(report.uncalibrated),
         ],
     )
 
@@ -112,11 +108,6 @@ def _folder(report: PruneFolderReport) -> View:
 def _calibration(report: PruneReport) -> list[tuple[str, str]]:
     biases = plural(len(report.corrected_biases), "bias vector")
     return [("refitted", f"from {report.calibration}, correcting {biases}")] if report.calibration else []
-
-
-def _uncalibrated(report: PruneReport) -> Table:
-    rows = [[name] for name in report.uncalibrated]
-    return Table(("tensor",), rows, "Pruned by magnitude, for want of statistics", most_rows=_MOST_ROWS)
 
 
 def _removed(report: PruneReport) -> str:

@@ -4,7 +4,7 @@ from weightsmith.render.view import Table, View
 from weightsmith.render.views.losses import format_relative
 
 _COLUMNS = ("source", "scale", "values", "raw", "file", "zeros", "integers")
-_CODED_COLUMNS = ("source", "scale", "entropy", "Exp-Golomb", "our coder", "error", "largest")
+_CODED_COLUMNS = ("source", "scale", "entropy", "Exp-Golomb", "our coder", "relative", "max error")
 _FORMS = {"h264": "signed as in H.264 (h264)", "sign-bit": "magnitude then a sign bit (sign-bit)"}
 
 
