@@ -31,3 +31,12 @@ def test_a_shard_is_compared_with_itself_and_not_with_the_index(tmp_path):
     ws.save(TENSORS, tmp_path / "model", max_shard_size="1KB")
     archive = ws.pack(tmp_path / "model/model.safetensors.index.json", tmp_path / "model.wsz").output
     assert ws.verify(archive, against=tmp_path / "model/model-00002-of-00002.safetensors").passed
+
+
+def test_an_empty_folder_that_would_not_come_back_does_not_pass(tmp_path):
+    ws.save(TENSORS, tmp_path / "model")
+    (tmp_path / "model/logs").mkdir()
+    archive = ws.pack(tmp_path / "model").output
+    assert ws.verify(archive, against=tmp_path / "model").passed
+    (tmp_path / "model/later").mkdir()
+    assert ws.verify(archive, against=tmp_path / "model").differences == {"later/": "is not in the archive"}

@@ -18,10 +18,8 @@ from weightsmith.codecs.blocks import CorruptError, crc32c
 from weightsmith.core.blob import Blob
 from weightsmith.core.dtypes import Array, as_bytes
 from weightsmith.core.errors import InputError
-from weightsmith.core.parallel import ordered_map
+from weightsmith.core.parallel import BATCH_BYTES, ordered_map
 from weightsmith.storage.tree import Tree
-
-_BATCH_BYTES = 1 << 20  # small blocks go to a thread together
 
 
 class Archive(Tree):
@@ -166,7 +164,7 @@ class Member(Blob):
         """Ranges that cover the file and end where blocks do."""
         start = 0
         for end in self._block_ends():
-            if end - start >= _BATCH_BYTES or end == self.size > start:
+            if end - start >= BATCH_BYTES or end == self.size > start:
                 yield start, end
                 start = end
 

@@ -26,13 +26,12 @@ from weightsmith.archive.repeats import Repeats
 from weightsmith.codecs import zstd
 from weightsmith.codecs.blocks import crc32c
 from weightsmith.core.dtypes import Array, as_bytes, bits_of
-from weightsmith.core.parallel import ordered_map
+from weightsmith.core.parallel import BATCH_BYTES, ordered_map
 from weightsmith.core.progress import Advance
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.pieces import Piece, chunks_of
 
 _SMALLEST_TENSOR = 128  # bytes; a smaller one costs more in the index than coding it saves
-_BATCH_BYTES = 1 << 20  # small blocks go to a thread together
 
 # A piece of a file, and its name if it is a tensor.
 Part: TypeAlias = tuple[str, Piece]
@@ -126,7 +125,7 @@ def _batches(tasks: Iterable[_Task]) -> Iterator[list[_Task]]:
     for task in tasks:
         batch.append(task)
         size += task.size + 1024
-        if size >= _BATCH_BYTES:
+        if size >= BATCH_BYTES:
             yield batch
             batch, size = [], 0
     yield batch

@@ -13,6 +13,8 @@ R = TypeVar("R")
 
 # Each thread holds a few blocks, so the default stops where disks stop keeping up anyway.
 _MOST_BY_DEFAULT = 8
+# Below this, handing work to another thread costs more than it saves, so small blocks go together.
+BATCH_BYTES = 1 << 20
 
 
 def thread_count(threads: int | None) -> int:

@@ -4,11 +4,9 @@ from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from weightsmith.core.parallel import thread_count
+from weightsmith.core.parallel import BATCH_BYTES, thread_count
 
 T = TypeVar("T", bound=Sized)
-
-_BATCH_BYTES = 1 << 20  # below this, handing a chunk to another thread costs more than it saves
 
 
 def prefetched(chunks: Iterable[T], threads: int | None) -> Iterator[T]:
@@ -32,6 +30,6 @@ def _next_batch(stream: Iterator[T]) -> list[T]:
     for chunk in stream:
         batch.append(chunk)
         size += len(chunk)
-        if size >= _BATCH_BYTES:
+        if size >= BATCH_BYTES:
             break
     return batch

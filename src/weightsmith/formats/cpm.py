@@ -3,14 +3,13 @@
 import math
 import struct
 
-import numpy as np
-
 from weightsmith.core.blob import Blob
+from weightsmith.core.casting import cast
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.dtypes import DTYPES, Array, is_float, name_of, round_to
+from weightsmith.core.dtypes import DTYPES, is_float, name_of
 from weightsmith.core.errors import InputError
 from weightsmith.core.limits import MAX_DIMENSIONS, MAX_TENSORS, check_limit
-from weightsmith.core.tensor import StoredTensor, Tensor, map_values
+from weightsmith.core.tensor import StoredTensor, Tensor
 from weightsmith.formats.header_reader import HeaderReader
 from weightsmith.formats.model import FlatModel, Model, Storage
 from weightsmith.formats.pieces import Piece
@@ -100,20 +99,10 @@ def _read_tensor(reader: HeaderReader, name: str) -> StoredTensor:
 
 
 def _as_stored(name: str, tensor: Tensor) -> Tensor:
-    def to_float16(values: Array) -> Array:
-        narrow = round_to(values, _FLOAT16)
-        infinite = values[np.isinf(narrow)].astype(np.float64)
-        if (overflowed := infinite[np.isfinite(infinite)]).size:
-            raise InputError(
-                f"Tensor {name!r} holds {overflowed[0]:.6g}, which overflows float16 (at most 65504), "
-                "the only float type of CPM. Rescale the tensor, or choose another format."
-            )
-        return narrow
-
     if tensor.dtype in _DTYPES:
         return tensor
     if is_float(tensor.dtype):
-        return map_values(tensor, to_float16, _FLOAT16)
+        return cast(name, tensor, _FLOAT16, "CPM has no wider float, so rescale it or choose another format.")
     raise InputError(
         f"CPM cannot hold {name!r}, which is {name_of(tensor.dtype)}: it has only float16 and int8. "
         "Choose another format, or leave the tensor out."

@@ -83,6 +83,10 @@ def _pair(archive: LinkedArchive, original: Source) -> tuple[dict[str, Blob], di
     differences = {path: "is not in the archive" for path in blobs if not archive.has(path)}
     if original.entry is None:
         differences |= {path: "is only in the archive" for path in archive.paths() if path not in blobs}
+        kept = [f"{path}/" for path in (*archive.paths(), *archive.empty_folders())]
+        for folder in original.tree.empty_folders():
+            if not any(path.startswith(f"{folder}/") for path in kept):
+                differences[f"{folder}/"] = "is not in the archive"
     return blobs, differences
 
 
