@@ -86,7 +86,7 @@ def test_names_stay_text_in_the_page_its_charts_and_their_tooltips(browser, tmp_
     with opened(browser, page_of(ws.inspect(model, stats=True), tmp_path)) as page:
         assert "<i>&amp;.safetensors" in page.title()
         assert {names[0], "a\\u202e\\u001b"} <= set(page.locator("td").all_text_contents())
-        assert MARKUP in page.locator(".legendtext").all_text_contents()
+        assert f"…{MARKUP[-31:]}" in page.locator(".legendtext").all_text_contents()
         assert f"0.{MARKUP}" in page.locator(".slicetext .line").all_text_contents()
         for target in (".treemap .slice >> nth=-1", ".points .scatterlayer .point >> nth=0"):
             page.locator(target).hover(force=True)
@@ -161,7 +161,7 @@ def test_a_histogram_counts_every_value_that_it_can_place(values, log):
 def test_thinning_keeps_the_worst_layer_in_its_place():
     errors = [(f"layers.{n}.weight", 1.0 if n == 4321 else 0.1) for n in reversed(range(10_000))]
     (series,) = by_layer("", errors, PLAIN).series
-    assert len(series.x) <= 1500
+    assert len(series.x) <= 600
     assert series.x[series.y.index(1.0)] == 4321
 
 

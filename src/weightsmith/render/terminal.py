@@ -29,7 +29,8 @@ def print_report(report: Report) -> None:
     for label, value in view.facts:
         line = Text.assemble((f"  {printable(label):{width}}  ", "dim"), printable(value))
         console.print(line, soft_wrap=True)
-    for table in view.tables:
+    failures = Table(["failed"], [[failure.error] for failure in getattr(report, "failures", ())])
+    for table in (*view.tables, failures):
         if table.rows:
             _print_table(console, table)
     for note in report.notes:

@@ -20,7 +20,7 @@ class Table:
 
 @dataclass(frozen=True)
 class View:
-    """The outcome in one line, then labelled facts, then tables. The report's notes are added to it."""
+    """The outcome in one line, then labelled facts, then tables. Failures and notes are added to it."""
 
     headline: str
     facts: Sequence[tuple[str, str]] = ()

@@ -11,7 +11,7 @@ import numpy as np
 
 _BINS = 30
 _HIGHEST = 1e300  # leaves room for the last bar's edge
-_MOST_POINTS = 1500
+_MOST_POINTS = 600  # more would overlap
 _MOST_KINDS = 8
 _MOST_TICKS = 12
 

@@ -23,7 +23,7 @@ _BYTES = Measure(Axis("size", "~s", "B", log=True), format_bytes)
 _VALUES = Measure(Axis("number of values", "~s", log=True), lambda count: f"{count:,.0f}")
 _ERROR = Measure(Axis("relative error", ".3~p"), format_relative)
 _SPREAD = Measure(Axis("standard deviation", ".3~g", log=True), "{:.3g}".format)
-_LARGEST = Measure(Axis("largest error", ".3~g", log=True), "{:.3g}".format)
+_LARGEST = Measure(Axis("max error", ".3~g", log=True), "{:.3g}".format)
 _BITS = Measure(Axis("bits for each value"), "{:.3f}".format)
 _SCALE = Axis("scale", ",~g", log=True)
 
@@ -80,7 +80,7 @@ def _compare(report: CompareReport, tables: Sequence[Table]) -> Figures:
     charts = [
         treemap("Where they differ" if changed else "Tensors", leaves, _VALUES, _ERROR if changed else None),
         *_errors([(tensor.name, tensor.relative_error) for tensor in changed]),
-        histogram("Largest errors", [tensor.max_error for tensor in changed], _LARGEST),
+        histogram("Max errors", [tensor.max_error for tensor in changed], _LARGEST),
     ]
     return Figures(charts, tables)
 

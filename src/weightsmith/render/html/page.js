@@ -5,12 +5,16 @@ const FIRST_ROWS = 15;
 const MORE_ROWS = 200;
 const MOST_TILES = 250; // plotly takes a few milliseconds to fit each one's text
 const MOST_LEVELS = 5; // each takes a heading's height from its tiles
+const LEGEND_LETTERS = 32;
+const LETTER_WIDTH = 7; // pixels, about
 const COLOURS = ["#2563a8", "#e07b1a", "#2e9469", "#c23b53", "#7d5bb5", "#1a9db3", "#a8861c", "#d068a8"];
 const TILE_COLOURS = ["#8db8e0", "#f2bb84", "#8fcbb0", "#e6a0ac", "#bba9dc", "#8bd0dc", "#d9c784", "#c3ccd5"];
 const SHADES = [[0, "#f3f8ec"], [0.35, "#a9dbc4"], [0.7, "#4a9fc4"], [1, "#1f4788"]];
 const GREY = "#8894a1";
 const UNITS = { "%": 0.01, kB: 1e3, MB: 1e6, GB: 1e9, TB: 1e12 };
 const inOrder = new Intl.Collator("en", { numeric: true }).compare;
+// Plotly comes last in the page, so that the text and tables can be read while it loads.
+const plotlyLoaded = new Promise((done) => addEventListener("DOMContentLoaded", done));
 
 // Control characters, which could hide or reorder what is around them, are shown as escapes.
 function visible(text) {
@@ -20,6 +24,10 @@ function visible(text) {
 // Plotly reads tags and entities in any label.
 function plain(text) {
   return visible(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+function shortened(name) {
+  return name.length > LEGEND_LETTERS ? `…${name.slice(1 - LEGEND_LETTERS)}` : name;
 }
 
 function tooltip(lines) {
@@ -43,7 +51,6 @@ function axis({ title, format, suffix, log }, values = []) {
     gridcolor: "#edf0f3",
     zeroline: false,
     ticklabelstandoff: 4,
-    automargin: true,
   };
 }
 
@@ -89,13 +96,14 @@ function treemap({ tiles: all, shading, shade_range }, top = 0) {
     tiling: { pad: 1 },
     marker,
   };
-  return [[trace], { treemapcolorway: TILE_COLOURS, uniformtext: { minsize: 10, mode: "hide" } }];
+  const margin = { t: 26, r: marker.showscale ? 76 : 4, b: 4, l: 4 };
+  return [[trace], { margin, treemapcolorway: TILE_COLOURS, uniformtext: { minsize: 10, mode: "hide" } }];
 }
 
 function plot({ kind, x, y, series, edges, ticks }) {
   const traces = series.map((one, index) => {
     const color = one.name || series.length === 1 ? COLOURS[index % COLOURS.length] : GREY;
-    const trace = { x: one.x, y: one.y, name: plain(one.name || "other"), marker: { color, size: 7 } };
+    const trace = { x: one.x, y: one.y, name: plain(shortened(one.name || "other")), marker: { color, size: 7 } };
     Object.assign(trace, { hovertext: one.tips.map(tooltip), hoverinfo: "text" });
     if (kind === "points") return { ...trace, type: "scatter", mode: "markers" };
     // Lines often coincide, so each is broken more than the one below it.
@@ -105,11 +113,17 @@ function plot({ kind, x, y, series, edges, ticks }) {
   });
   const [xs, ys] = ["x", "y"].map((key) => series.flatMap((one) => one[key]));
   const layout = { xaxis: axis(x, xs), yaxis: axis(y, ys), showlegend: series.length > 1 };
-  layout.legend = { orientation: "h", y: 1.02, yanchor: "bottom" };
+  layout.margin = { t: 10, r: 24, b: 46, l: 72 };
+  if (layout.showlegend) {
+    layout.margin.r = 60 + LETTER_WIDTH * Math.max(...series.map((one) => shortened(one.name).length));
+    layout.legend = { x: 1.01, font: { size: 11 } };
+  }
   if (kind === "bars" && Math.max(...ys) < 6) layout.yaxis.dtick = 1;
   if (kind === "lines") layout.xaxis.tickvals = [...new Set(xs)];
   if (kind === "points") {
     Object.assign(layout.xaxis, { tickvals: ticks.map(([at]) => at), ticktext: ticks.map(([, t]) => plain(t)) });
+    Object.assign(layout.xaxis, { tickangle: 20, ticklabeloverflow: "allow", title: undefined });
+    Object.assign(layout.margin, { b: 76, r: Math.max(layout.margin.r, 100) });
     layout.yaxis.rangemode = "tozero";
   }
   return [traces, layout];
@@ -123,11 +137,11 @@ function addChart(parent, chart) {
   const area = element(card, "div", "", "chart");
   const [traces, own] = chart.kind === "treemap" ? treemap(chart) : plot(chart);
   const layout = {
-    margin: { t: chart.kind === "treemap" ? 26 : 10, r: 10, b: 4, l: 4 },
     font: { family: "system-ui, sans-serif", size: 12, color: "#1c2530" },
     hovermode: "closest",
     hoverlabel: { bgcolor: "#fff", bordercolor: GREY, font: { color: "#1c2530" }, align: "left" },
     ...own,
+    margin: { ...own.margin, autoexpand: false }, // to fit a margin, plotly draws the whole chart again
   };
   const config = { displayModeBar: false, responsive: true };
   return async () => {
@@ -218,6 +232,7 @@ async function addReport(parent, report) {
     element(details, "summary", source);
     details.addEventListener("toggle", () => addReport(details, model), { once: true });
   }
+  await plotlyLoaded;
   for (const draw of drawings) await draw();
 }
 

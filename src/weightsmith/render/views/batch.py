@@ -28,7 +28,6 @@ def view(report: BatchReport) -> View:
         _outputs(done) if writes else _results([item for item in done if item.passed is not False], ""),
         _results(unmet, "Did not pass"),
         Table(["source", "note"], _notes(done) if writes else [], text_columns=2, most_rows=_MOST_OUTPUTS),
-        Table(["failed"], [[failure.error] for failure in report.failures]),
     ]
     return View(f"{report.verb.capitalize()}: {outcome}", facts, tables)
 

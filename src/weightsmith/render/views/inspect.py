@@ -40,7 +40,7 @@ def view(report: InspectReport) -> View:
         facts,
         [
             Table(["name", "dtype", "shape", "parameters", "bytes"], tree, "", 3, _MOST_ROWS),
-            Table(["tensor", "min", "max", "mean", "std", "zeros", "NaN", "Inf"], stats, "", 1, _MOST_ROWS),
+            Table(["tensor", "min", "max", "mean", "std", "zeros", "NaN", "Inf"], stats, "Values", 1, _MOST_ROWS),
             Table(
                 ["layer", "operator", "output", "multiply-accumulates", "share"], layers, "", 3, _MOST_ROWS
             ),

@@ -94,13 +94,11 @@ def _folder(report: PruneFolderReport) -> View:
         for model in report.models
     ]
     skipped = [(item.source, item.reason) for item in report.skipped]
-    failed = [(item.source, item.error) for item in report.failures]
     return View(
         f"Pruned {len(report.models):,} of {plural(total, 'model')} in {report.source}",
         tables=[
             Table(("model", "output", "weights", "pruned", "threshold"), rows, text_columns=2),
             Table(("model", "reason"), skipped, "Skipped", text_columns=2),
-            Table(("model", "error"), failed, "Failed", text_columns=2),
         ],
     )
 

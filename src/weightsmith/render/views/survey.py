@@ -19,7 +19,6 @@ def view(report: SurveyReport) -> View:
     tables = [
         Table(_COLUMNS, [_counts(row) for row in report.rows], "Values"),
         Table(_CODED_COLUMNS, [_costs(row) for row in report.rows], "Bits for each value, and error"),
-        Table(["failed"], [[failure.error] for failure in report.failures]),
     ]
     return View(f"Surveyed {files} at {plural(len(report.scales), 'scale')}{failed}", facts, tables)
 
