@@ -31,10 +31,67 @@ def test_pack_keeps_folders_together_and_unpack_gives_the_store_back(store, tmp_
     names = ["llama.wsz", "loose/a.safetensors.wsz", "loose/b.npz.wsz", "run/step-1.wsz"]
     assert list(contents(tmp_path / "packed")) == names
     assert "1 file that no model owns, such as README.md" in report.notes[0]
-    assert run_batch("verify", tmp_path / "packed", against=store).passed
     run_batch("unpack", tmp_path / "packed", tmp_path / "back")
     (store / "README.md").unlink()
     assert contents(tmp_path / "back") == contents(store)
+
+
+@pytest.mark.parametrize("out", ["../packed", "packed"])
+def test_a_store_passes_only_if_archives_hold_all_of_it(cli, store, out):
+    weights(sharded(store / "mixed") / "other.safetensors")
+    run_batch("pack", store, packed := store / out)
+    assert cli("verify", packed, "--against", store).status == 0
+    (store / "README.md").write_text("A store.")
+    (packed / "loose/b.npz.wsz").unlink()
+    outcome = cli("verify", packed, "--against", store, "--json")
+    assert (outcome.status, outcome.json["unarchived"]) == (3, ["README.md", "loose/b.npz"])
+    assert "keep the originals" in cli("verify", packed, "--against", store).stdout
+
+
+def test_the_final_model_of_a_training_run_keeps_its_config(store, tmp_path):
+    weights(store / "run/model.safetensors", 3)
+    (store / "run/config.json").write_text("{}")
+    np.savez(store / "run/training_args.npz")
+    (store / "run/step-1/random_states_0.pkl").unlink()
+    report = run_batch("convert", store / "run", tmp_path / "out")
+    assert (report.failures, list(contents(tmp_path / "out"))) == (
+        [],
+        ["run/config.json", "run/model.safetensors"],
+    )
+    assert ws.compare(store / "run/model.safetensors", tmp_path / "out/run").identical
+    assert "step-1/model.safetensors" in report.notes[0]
+    assert list(ws.load(store / "run", member="step-1")) == ["layer.weight"]
+
+
+def test_training_state_beside_several_models_is_no_item(store, tmp_path):
+    weights(store / "run/step-1/ema.safetensors")
+    report = run_batch("prune", store / "run", tmp_path / "out", sparsity=0.5)
+    assert (report.done, report.failures) == (2, [])
+    assert "optimizer.pt" in report.notes[0]
+
+
+@pytest.mark.parametrize(("verb", "options"), [("quantize", {"scale": 4}), ("prune", {"sparsity": 0.5})])
+def test_damaged_training_state_is_not_copied_in_silence(store, tmp_path, verb, options):
+    os.truncate(store / "run/step-1/optimizer.pt", 100)
+    (failure,) = run_batch(verb, store, tmp_path / "out", **options).failures
+    assert "optimizer.pt" in failure.error
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("m*", ["m.safetensors.index.json.wsz"]),
+        ("m-*", ["m.safetensors.index.json.wsz"]),
+        ("m-0000[12]-*", [f"m-0000{n}-of-00003.safetensors.wsz" for n in (1, 2)]),
+    ],
+)
+def test_shards_that_are_all_named_are_one_item(tmp_path, pattern, names):
+    shards = {
+        f"w{n}": weights(tmp_path / f"m-0000{n}-of-00003.safetensors", n, f"w{n}").name for n in (1, 2, 3)
+    }
+    (tmp_path / "m.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    run_batch("pack", list(tmp_path.glob(pattern)), tmp_path / "out")
+    assert list(contents(tmp_path / "out")) == names
 
 
 @pytest.mark.parametrize(("verb", "options"), [("quantize", {"scale": 4}), ("prune", {"sparsity": 0.5})])

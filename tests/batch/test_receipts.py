@@ -115,3 +115,18 @@ def test_a_batch_goes_from_url_to_url(store, out):
     assert contents(out) == originals
     weights(store / "m00.safetensors", 9)
     assert counts(run_batch("pack", source, packed, force=True)) == (1, 2, 0)
+
+
+@pytest.mark.parametrize("flags", ["pack --html all.html", "survey --scale 16 --csv all.csv"])
+def test_a_page_or_table_of_the_batch_does_not_stop_the_next_run(
+    cli, store, out, tmp_path, monkeypatch, flags
+):
+    monkeypatch.chdir(tmp_path)
+    command, summary = [*flags.split(), store, "--out-dir", out], tmp_path / flags.split()[-1]
+    assert cli(*command).status == 0
+    first = summary.read_bytes()
+    assert (cli(*command).status, summary.read_bytes() == first) == (0, True)
+    weights(store / "later.safetensors")
+    assert (cli(*command).status, b"later.safetensors" in summary.read_bytes()) == (0, True)
+    summary.write_text("Edited by hand.")
+    assert (cli(*command).status, summary.read_text()) == (1, "Edited by hand.")

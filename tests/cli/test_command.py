@@ -58,7 +58,9 @@ def test_a_survey_reports_the_same_in_a_batch(cli, store, tmp_path):
         return report | {"seconds": 0, "output": (tmp_path / name).read_text()}
 
     batch = ["--out-dir", tmp_path / "out"]
-    assert survey("plain.csv") == survey("first.csv", *batch) == survey("resumed.csv", *batch)
+    plain = survey("plain.csv")
+    assert survey("first.csv", *batch) == plain
+    assert survey("resumed.csv", *batch) == plain | {"notes": ["Up to date, and not read again: 3 models."]}
 
 
 @pytest.mark.parametrize("flags", [[], ["-o", "x.pt", "--out-dir", "out"], ["-o", "x.pt", "--jobs", "2"]])
@@ -94,18 +96,21 @@ def test_a_closed_pipe_is_no_error(store, flags):
     assert (ended.returncode, ended.stderr) == (0, b"")
 
 
-def test_ctrl_c_ends_a_batch_and_its_workers_quietly(tmp_path):
-    command = [
-        *COMMAND,
-        "convert",
-        flat_store(tmp_path / "store", 400),
-        "--out-dir",
-        tmp_path / "out",
-        "--jobs=2",
-    ]
+@pytest.mark.parametrize(("stop", "lines"), [(signal.SIGINT, 1), (signal.SIGTERM, 0)])
+def test_a_signal_ends_a_batch_and_its_workers_in_good_order(tmp_path, stop, lines):
+    store = flat_store(tmp_path / "store", 400)
+    command = [*COMMAND, "convert", store, "--out-dir", tmp_path / "out", "--jobs=2"]
     # A shell starts background jobs, such as a test run, with the signal ignored.
     command[2] = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {command[2]}"
     with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
         wait_for(lambda: any(tmp_path.glob("out/*.safetensors")))
-        os.killpg(process.pid, signal.SIGINT)
-        assert (process.communicate(timeout=120)[1], process.returncode) == (b"", 130)
+        os.killpg(process.pid, stop)
+        said = process.communicate(timeout=120)[1]
+        assert (len(said.splitlines()), process.returncode) == (lines, 128 + stop)
+
+
+@pytest.mark.parametrize(("name", "hints"), [("acme/model-0.5B", True), ("models/last.pt", False)])
+def test_a_missing_source_that_looks_like_a_hub_name_gets_a_hint(cli, tmp_path, monkeypatch, name, hints):
+    monkeypatch.chdir(tmp_path)
+    outcome = cli("inspect", name)
+    assert (outcome.status, f"hf://{name}" in outcome.stderr) == (1, hints)

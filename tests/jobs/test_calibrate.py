@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -42,6 +43,19 @@ def test_calibration_cuts_the_loss_at_the_same_size(graph, tmp_path, bits):
         before, after = (run(onnx.load(folder / "m.onnx"), x=x)[0] for folder in (graph, tmp_path))
         losses.append(np.mean((before - after) ** 2))
     assert losses[1] < losses[0] / 3
+
+
+def test_a_batch_packs_each_model_with_the_statistics_that_a_batch_gathered(graph, tmp_path):
+    (store := tmp_path / "store").mkdir()
+    shutil.copy(graph / "m.onnx", store)
+    ws.prune(store / "m.onnx", store / "deep/half.onnx", sparsity=0.5)
+    ws.run_batch("calibrate", store, stats := tmp_path / "stats", inputs=graph / "x.npz")
+    report = ws.run_batch("pack", store, tmp_path / "out", bits=4, calibration=stats)
+    used = [item.report.calibration for item in report.items]
+    assert used == [str(stats / "deep/half.stats"), str(stats / "m.stats")]
+    (stats / "m.stats").touch()
+    report = ws.run_batch("pack", store, tmp_path / "out", bits=4, calibration=stats, force=True)
+    assert [item.skipped for item in report.items] == [True, False]
 
 
 def test_a_layer_without_statistics_is_rounded_without_data_and_listed(cli, graph, tmp_path):

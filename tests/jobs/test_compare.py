@@ -72,3 +72,9 @@ def test_inputs_need_graphs(cli, pair):
     a, b = pair({"w": W}, {"w": W})
     outcome = cli("compare", a, b, "--inputs", b)
     assert (outcome.status, "needs an ONNX model" in outcome.stderr) == (1, True)
+
+
+def test_large_exact_tensors_do_not_dilute_the_overall_error(tmp_path):
+    for name, value in {"a": 1.0, "b": 1.5}.items():
+        ws.save({"weight": np.full(8, value), "running_var": np.full(8, 1e6)}, tmp_path / f"{name}.npz")
+    assert ws.compare(tmp_path / "a.npz", tmp_path / "b.npz").relative_error == pytest.approx(0.5)

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 import torch
 from safetensors.numpy import save_file
@@ -6,6 +7,7 @@ from torch import nn
 
 import weightsmith as ws
 from tests.jobs.matmul_graph import save_matmul
+from tests.onnx.building import Builder
 
 
 def test_totals_count_a_tie_once(tmp_path):
@@ -61,6 +63,16 @@ def test_an_onnx_model_gives_its_cost_by_layer(cli, tmp_path):
     report = ws.inspect(path)
     assert (report.macs, [(layer.name, layer.macs) for layer in report.layers]) == (15, [("fc", 15)])
     assert "15 multiply-accumulates" in cli("inspect", path).stdout
+
+
+def test_a_cost_that_depends_on_a_free_axis_has_no_total_until_it_is_given(cli, tmp_path):
+    b = Builder({"x": ["n", 3, "height", "width"]})
+    pooled = b.node("Flatten", b.node("GlobalAveragePool", b.conv("x", 3, 8)))
+    onnx.save(b.model(b.node("MatMul", pooled, b.weight(8, 5))), path := tmp_path / "m.onnx")
+    report = ws.inspect(path)
+    assert (report.macs, "--shape" in report.notes[-1]) == (None, True)
+    assert cli("inspect", path, "--shape", "x=1x3x6x6", "--json").json["macs"] == 3 * 8 * 36 + 8 * 5
+    assert cli("inspect", path, "--shape", "y=1x3x6x6").status == 1
 
 
 def test_without_the_onnx_extra_the_cost_is_a_note(tmp_path, monkeypatch):

@@ -159,3 +159,33 @@ def test_urls_that_cannot_serve_are_refused(web, tensors, tmp_path):
 def test_a_file_url_is_a_local_path(tensors, tmp_path):
     ws.pack(f"file://{tmp_path}/m.safetensors", f"file://{tmp_path}/m.wsz")
     assert sorted(os.listdir(tmp_path)) == ["m.safetensors", "m.wsz"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "convert m.safetensors -o out.pt --rename URL",
+        "pack m.safetensors --bits 4 --calibration URL",
+        "pack m.safetensors --base URL",
+        "pack m.safetensors -o URL",
+        "pack m.safetensors --out-dir URL",
+        "pack m.safetensors --html URL",
+        "pack m.safetensors --cluster URL",
+        "prune --target_dir URL",
+        "prune --target_dir . --pruned_saved_dir URL",
+        "survey m.safetensors --scale 4 --csv URL",
+        "survey m.safetensors --scale URL",
+        "inspect m.safetensors --member URL",
+    ],
+)
+def test_no_option_shows_credentials(cli, web, tensors, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    outcome = cli(*command.replace("URL", signed(web, "missing.file")).split())
+    assert outcome.status in (1, 2)
+    assert "hunter2" not in outcome.stdout + outcome.stderr
+
+
+def test_a_rule_file_may_be_a_url(web, tensors, tmp_path):
+    (tmp_path / "rules.toml").write_text('[[rule]]\nfrom = "w0"\nto = "first"\n')
+    ws.convert(tmp_path / "m.safetensors", tmp_path / "m.npz", include="w0", rename=signed(web, "rules.toml"))
+    assert list(np.load(tmp_path / "m.npz")) == ["first"]

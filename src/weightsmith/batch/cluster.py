@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from weightsmith.batch.planning import anchored
 from weightsmith.batch.tasks import Outcome, Task, perform
-from weightsmith.core.errors import InputError
+from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.storage.urls import redact
 
@@ -25,6 +25,8 @@ _MOST_SUBMITTED = 10_000  # keeps the scheduler's memory flat, and any cluster b
 @contextmanager
 def connected(address: str) -> Iterator[Client]:
     """A client of a scheduler that has a worker."""
+    if "@" in address:
+        raise UsageError("A Dask address takes no user or password. Write it as tcp://HOST:8786.")
     require_extra("cluster", "--cluster", "distributed")
     distributed = import_module("distributed")
     try:

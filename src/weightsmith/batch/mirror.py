@@ -13,10 +13,11 @@ from pathlib import Path
 
 from weightsmith.batch.receipts import receipt_location
 from weightsmith.core.errors import OutputError
-from weightsmith.sources.expansion import RECEIPTS, Item, address_of
+from weightsmith.sources.expansion import RECEIPTS
 from weightsmith.sources.folders import folders_above
+from weightsmith.sources.items import Item
 from weightsmith.sources.lists import inside
-from weightsmith.storage.locations import exists, is_remote, local_path, locate
+from weightsmith.storage.locations import address_of, exists, is_remote, local_path, locate
 from weightsmith.storage.tree import is_safe_path
 from weightsmith.storage.urls import redact
 

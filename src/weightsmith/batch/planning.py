@@ -8,13 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from weightsmith.batch.mirror import Mirror
+from weightsmith.batch.originals import original_of
 from weightsmith.batch.receipts import input_stamps
 from weightsmith.batch.tasks import Task
-from weightsmith.batch.verbs import Options, Verb, unpacked_name
+from weightsmith.batch.verbs import Options, Verb, verb_named
 from weightsmith.core.errors import UsageError, WeightsmithError
-from weightsmith.sources.expansion import Expansion, Failure, Item, Unit, address_of, expand
+from weightsmith.core.report import Failure
+from weightsmith.sources.expansion import Expansion, Unit, expand
+from weightsmith.sources.items import Item
 from weightsmith.sources.lists import inside
-from weightsmith.storage.locations import exists, is_remote, local_path, locate
+from weightsmith.storage.locations import address_of, exists, is_remote, local_path, locate
 from weightsmith.storage.urls import redact
 
 # The options that may name a file, whose content then counts as much as the source's.
@@ -40,11 +43,12 @@ def plan(
     else:
         # Outputs go beside their sources, where a second search would take them for models.
         found = expand(sources, Unit.NAMED if verb.writes and verb.unit is not Unit.ARCHIVE else verb.unit)
-    recorded = _recorded({key: value for key, value in options.items() if key != "against"}) if mirror else {}
+    mirrored = _mirrored(options)
+    recorded = _recorded({key: options[key] for key in options.keys() - mirrored}) if mirror else {}
     tasks, named = [], []
     for item in found.items:
         try:
-            own = _own_options(verb, item, options)
+            own = _member(verb, item, options) | {key: _MIRRORS[key](item, options[key]) for key in mirrored}
             name = verb.output_name(item, options) if mirror else ""
             own_recorded = _recorded(own) if mirror else {}
         except WeightsmithError as error:
@@ -101,21 +105,22 @@ def _plain(value: object) -> object:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else value
 
 
-def _own_options(verb: Verb, item: Item, options: Options) -> dict[str, Any]:
-    if "against" in options:
-        return {"against": _original(item, options["against"])}
+def _mirrored(options: Options) -> list[str]:
+    """The options that name a folder with a file for each model."""
+    return [key for key in _MIRRORS if key in options and locate(options[key])[1] is None]
+
+
+def _statistics_of(item: Item, folder: str) -> str:
+    return inside(folder, verb_named("calibrate").output_name(item, {}))
+
+
+_MIRRORS = {"against": original_of, "calibration": _statistics_of}
+
+
+def _member(verb: Verb, item: Item, options: Options) -> dict[str, Any]:
     if item.member and "member" not in options and "member" in inspect.signature(verb.job).parameters:
         return {"member_b" if verb.source == "b" else "member": options.get("member_b", item.member)}
     return {}
-
-
-def _original(archive: Item, against: str) -> str:
-    """What the archive was packed from: its mirror image in the folder `against`, or else that itself."""
-    if locate(against)[1] is not None:
-        return against
-    name = unpacked_name(archive, {}).rstrip("/")
-    mirrored = inside(against, name)
-    return against if not exists(mirrored) and address_of(against).endswith(f"/{name}") else mirrored
 
 
 def _recorded(options: Options) -> dict[str, Any]:

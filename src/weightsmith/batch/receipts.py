@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from weightsmith.core.errors import InputError
-from weightsmith.sources.expansion import RECEIPTS, files_of
+from weightsmith.sources.expansion import RECEIPTS
+from weightsmith.sources.items import files_of
 from weightsmith.sources.lists import inside
 from weightsmith.storage.fingerprints import fingerprint
 from weightsmith.storage.hub import HubTree

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from weightsmith.core.report import Report
-from weightsmith.sources.expansion import Failure
+from weightsmith.core.report import Failure, Report
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,4 +27,5 @@ class BatchReport(Report):
     output_bytes: int
     items: list[BatchItem]  # in the order in which they were found
     failures: list[Failure]
+    unarchived: list[str]  # for `verify`: the files of the folder `against` that no archive holds
     seconds: float

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from weightsmith.batch.cluster import connected, on_cluster
+from weightsmith.batch.originals import unarchived
 from weightsmith.batch.planning import plan
 from weightsmith.batch.processes import in_processes
 from weightsmith.batch.report import BatchItem, BatchReport
@@ -16,7 +17,8 @@ from weightsmith.batch.verbs import verb_named
 from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import progress
-from weightsmith.sources.expansion import Failure
+from weightsmith.core.report import Failure
+from weightsmith.core.units import plural
 from weightsmith.storage.locations import Location
 from weightsmith.storage.urls import redact
 
@@ -51,7 +53,9 @@ def run_batch(
     with _executor(jobs, cluster) as execute:
         planned = plan(verb_named(verb), sources, folder, options, force, thread_count(threads))
         finished: dict[int, Outcome] = {}
-        with progress(verb.capitalize(), len(planned.tasks)) as advance:
+        with progress(
+            f"{verb.capitalize()}: {plural(len(planned.tasks), 'model')}", len(planned.tasks)
+        ) as advance:
             for index, outcome in execute(planned.tasks):
                 finished[index] = outcome
                 advance(1)
@@ -59,6 +63,9 @@ def run_batch(
     _raise_if_misused(outcomes)
     items = [outcome for outcome in outcomes if isinstance(outcome, BatchItem)]
     checks = [item.passed for item in items if item.passed is not None]
+    against = options.get("against")
+    missing = [] if against is None else unarchived(os.fspath(against), planned.tasks)
+    checks += [False] if missing else []
     skipped = sum(item.skipped for item in items)
     return BatchReport(
         verb=verb,
@@ -70,6 +77,7 @@ def run_batch(
         output_bytes=sum(item.output_bytes for item in items),
         items=items,
         failures=[*planned.found.failures, *(failure for one in outcomes for failure in _failures_in(one))],
+        unarchived=missing,
         seconds=time.perf_counter() - start,
         notes=planned.found.notes,
     )

@@ -5,7 +5,10 @@ from typing import Any
 from weightsmith.batch.receipts import read_json
 from weightsmith.batch.report import BatchItem
 from weightsmith.batch.running import run_batch
+from weightsmith.batch.summaries import is_summary, record_summary
+from weightsmith.core.units import plural
 from weightsmith.jobs.survey import SurveyReport, SurveyRow
+from weightsmith.jobs.survey.job import uncounted
 from weightsmith.jobs.survey.spreadsheet import rows_as_csv
 from weightsmith.sources.expansion import expand
 from weightsmith.storage.outputs import output_at
@@ -22,12 +25,16 @@ def survey_in_batch(
     **options: Any,
 ) -> SurveyReport:
     """The rows of models that were skipped come from their reports under `out_dir`."""
-    output = None if csv is None else output_at(csv, force, expand(src).local_inputs())
+    output = (
+        None if csv is None else output_at(csv, force or is_summary(csv, out_dir), expand(src).local_inputs())
+    )
     batch = run_batch("survey", src, out_dir, order=order, signed=signed, force=force, **options)
     reports = [_report_of(item) for item in batch.items]
     rows = [SurveyRow(**row) for report in reports for row in report["rows"]]
-    if output and rows:
+    if csv and output and rows:
         output.write_file([rows_as_csv(rows, order, signed)])
+        record_summary(csv, out_dir)
+    skipped = [f"Up to date, and not read again: {plural(batch.skipped, 'model')}."] if batch.skipped else []
     return SurveyReport(
         scales=reports[0]["scales"] if reports else [],
         order=order,
@@ -36,7 +43,7 @@ def survey_in_batch(
         failures=batch.failures,
         output=output.location if output and rows else None,
         seconds=batch.seconds,
-        notes=[*batch.notes, *dict.fromkeys(note for report in reports for note in report["notes"])],
+        notes=[*batch.notes, *skipped, *uncounted(rows)],
     )
 
 

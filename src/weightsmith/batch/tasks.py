@@ -19,9 +19,8 @@ from weightsmith.batch.report import BatchItem
 from weightsmith.batch.verbs import verb_named
 from weightsmith.core.errors import OutputError, UsageError, WeightsmithError
 from weightsmith.core.progress import shown_by
-from weightsmith.core.report import Report
-from weightsmith.sources.expansion import Failure, address_of
-from weightsmith.storage.locations import exists
+from weightsmith.core.report import Failure, Report
+from weightsmith.storage.locations import address_of, exists
 from weightsmith.storage.outputs import output_at
 from weightsmith.storage.urls import redact
 

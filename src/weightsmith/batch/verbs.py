@@ -11,7 +11,8 @@ from weightsmith.core.errors import UsageError
 from weightsmith.core.report import Report
 from weightsmith.formats.shards import INDEX_SUFFIX
 from weightsmith.sources.chains import LinkedArchive, open_location
-from weightsmith.sources.expansion import Item, Unit
+from weightsmith.sources.expansion import Unit
+from weightsmith.sources.items import Item
 
 Options: TypeAlias = Mapping[str, Any]
 # An output's path in the mirrored tree. That of a folder ends in a slash.

@@ -1,6 +1,7 @@
 """The `weightsmith` command."""
 
 import io
+import signal
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -30,7 +31,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for verb in VERBS:
-    app.command()(getattr(import_module(f"weightsmith.cli.{verb}"), verb))
+    command = getattr(import_module(f"weightsmith.cli.{verb}"), verb)
+    app.command(short_help=command.__doc__)(command)  # or the list of commands cuts it short
 
 
 def _print_version(wanted: bool) -> None:
@@ -56,4 +58,6 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may be outside the terminal's encoding
+    # As a scheduler stops a job. Unwinding removes scratch files and aborts uploads.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     app(prog_name="weightsmith")

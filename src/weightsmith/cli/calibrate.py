@@ -10,7 +10,7 @@ from weightsmith.cli.options import Dst, Member, TrustRemoteCode
 def calibrate(
     src: Annotated[
         list[str],
-        Argument(metavar="MODEL...", help="An ONNX model, a transformers folder or hf://owner/repo."),
+        Argument(metavar="MODEL", help="An ONNX model, a transformers folder or hf://owner/repo."),
     ],
     dst: Dst = None,
     inputs: Annotated[str | None, Option(metavar="X.npz", help="Samples to run an ONNX model on.")] = None,

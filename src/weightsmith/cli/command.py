@@ -54,7 +54,9 @@ def command(
                     _check_page(html, arguments)
                 return job(declaration.__name__, **arguments)
 
-            keep = None if html is None else partial(_write_page, html, arguments["force"])
+            keep = (
+                None if html is None else partial(_write_page, html, arguments["out_dir"], arguments["force"])
+            )
             run(work, json=json, quiet=quiet, keep=keep)
 
         shared = [one for one in inspect.signature(_shared).parameters.values() if html or one.name != "html"]
@@ -68,9 +70,9 @@ def command(
 
 def _check_page(page: str, arguments: dict[str, Any]) -> None:
     """Refuse now what would be refused after hours of work."""
+    from weightsmith.batch.summaries import is_summary
     from weightsmith.render.html import check_page_support
-    from weightsmith.sources.expansion import address_of
-    from weightsmith.storage.locations import exists, is_remote
+    from weightsmith.storage.locations import address_of, exists, is_remote
     from weightsmith.storage.outputs import output_at
 
     check_page_support()
@@ -81,13 +83,18 @@ def _check_page(page: str, arguments: dict[str, Any]) -> None:
         raise OutputError(f"--html takes the name of a file, such as report.html, not the folder {page!r}.")
     if exists(page) and not page.lower().endswith((".html", ".htm")):
         raise OutputError(f"{page} exists and is not named like a page, so it is kept. Choose another name.")
-    output = output_at(page, arguments["force"])
+    output = output_at(page, arguments["force"] or is_summary(page, arguments["out_dir"]))
     if not is_remote(page):
         with output.staging():
             pass
 
 
-def _write_page(page: str, force: bool, report: "Report") -> None:
+def _write_page(page: str, out_dir: str | None, force: bool, report: "Report") -> None:
+    from weightsmith.batch.summaries import is_summary, record_summary
     from weightsmith.render.html import write_page
 
-    write_page(report, page, force)
+    is_ours = is_summary(page, out_dir)
+    if is_ours and not force and getattr(report, "done", None) == 0:
+        return  # the page of the run that did the work says more
+    write_page(report, page, force or is_ours)
+    record_summary(page, out_dir)

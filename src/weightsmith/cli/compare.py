@@ -9,7 +9,7 @@ from weightsmith.cli.options import Base, Exclude, Include, Member, TrustRemoteC
 @command(html=True)
 def compare(
     a: Annotated[str, Argument(metavar="A", help="The reference: any source, in any format.")],
-    src: Annotated[list[str], Argument(metavar="B...", help="Each source to compare with it.")],
+    src: Annotated[list[str], Argument(metavar="B", help="Each source to compare with it.")],
     atol: Annotated[
         float | None,
         Option(metavar="X", help="Exit with status 3 if an error passes this, or B lacks a tensor of A."),

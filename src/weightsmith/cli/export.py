@@ -10,7 +10,7 @@ from weightsmith.cli.options import Dst, TrustRemoteCode
 def export(
     src: Annotated[
         list[str],
-        Argument(metavar="MODEL...", help="A Hub name, a transformers folder or a GroundingDINO .pth."),
+        Argument(metavar="MODEL", help="A Hub name, a transformers folder or a GroundingDINO .pth."),
     ],
     dst: Dst = None,
     target: Annotated[

@@ -12,6 +12,12 @@ def inspect(
     stats: Annotated[
         bool, Option("--stats", help="Read the values, and add range, spread, zeros, NaN and infinity.")
     ] = False,
+    shape: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=1x3x224x224", help="Count an ONNX model's cost for this input. May be repeated."
+        ),
+    ] = None,
     base: Base = None,
     member: Member = None,
 ) -> None:

@@ -6,10 +6,10 @@ from typer import Argument, Option
 
 Sources = Annotated[
     list[str],
-    Argument(metavar="SRC...", help="Weight files, archives, folders, CSV lists, URLs or hf://owner/repo."),
+    Argument(metavar="SRC", help="Weight files, archives, folders, CSV lists, URLs or hf://owner/repo."),
 ]
 Archives = Annotated[
-    list[str], Argument(metavar="ARCHIVE...", help=".wsz archives, or folders or CSV lists of them.")
+    list[str], Argument(metavar="ARCHIVE", help=".wsz archives, or folders or CSV lists of them.")
 ]
 Dst = Annotated[
     str | None, Option("--output", "-o", metavar="DST", help="Where to write. By default, beside the source.")
@@ -49,4 +49,4 @@ Cluster = Annotated[
     str | None,
     Option(metavar="ADDRESS", help="Work on the Dask cluster with this scheduler, tcp://HOST:PORT."),
 ]
-Html = Annotated[str | None, Option(metavar="REPORT", help="Write the report as an offline page too.")]
+Html = Annotated[str | None, Option(metavar="PAGE", help="Write the report as an offline page too.")]

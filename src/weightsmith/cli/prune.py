@@ -55,9 +55,7 @@ def _prune_folder(folder: str, out_dir: str | None, flags: dict[str, Any]) -> "R
 def prune(
     src: Annotated[
         list[str] | None,
-        Argument(
-            metavar="SRC...", help="Weight files, archives, folders, CSV lists, URLs or hf://owner/repo."
-        ),
+        Argument(metavar="SRC", help="Weight files, archives, folders, CSV lists, URLs or hf://owner/repo."),
     ] = None,
     dst: Dst = None,
     sparsity: Annotated[

@@ -39,6 +39,7 @@ def run(
         terminal.print_error("There is not enough memory for this job.")
         raise Exit(1) from None
     except KeyboardInterrupt:
+        terminal.print_error("Interrupted. No output was left half written.")
         raise Exit(_INTERRUPTED) from None
     if failures:
         raise Exit(1)

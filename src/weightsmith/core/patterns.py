@@ -2,6 +2,7 @@
 
 `layers.1` matches `model.layers.1.weight`, and never `layers.10`. A pattern may start at any part of a name
 unless it begins with `^`. `*` and `?` stay within one part, and the part `**` stands for any number of parts.
+Brackets with a range or a comma hold whole numbers, as `inspect` prints them: `[0-11]`, `[0-3, 7]`, `[!0-3]`.
 """
 
 import difflib
@@ -16,6 +17,9 @@ from weightsmith.core.errors import InputError, UsageError
 Patterns: TypeAlias = str | Iterable[str]
 
 _MOST_CANDIDATES = 20_000  # difflib is slow
+_MOST_NUMBERS = 100_000
+_TOKEN = re.compile(r"\[!?[\w, -]+\]|\*+|.", re.DOTALL)
+_NUMBERS = re.compile(r"\[(!?)((?=.*[-,])\d{1,9}(?:-\d{1,9})?(?:, *\d{1,9}(?:-\d{1,9})?)*)\]")
 
 
 def as_patterns(patterns: Patterns | None) -> list[str]:
@@ -33,20 +37,32 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
     def translate(token: re.Match[str]) -> str:
         text = token[0]
+        if numbers := _NUMBERS.fullmatch(text):
+            listed = _any_number(numbers[2], pattern)
+            return rf"(?!{listed}(?!\d))\d+" if numbers[1] else listed
         if text[0] == "[" and len(text) > 1:
             return text.replace("[!", "[^.")
         return {"*": "[^.]*", "?": "[^.]"}.get(text[0]) or re.escape(text)
 
     parts = [
-        r"(?:[^.]*\.)*"
-        if part == "**"
-        else re.sub(r"\[!?[\w-]+\]|\*+|.", translate, part, flags=re.S) + r"\."
+        r"(?:[^.]*\.)*" if part == "**" else _TOKEN.sub(translate, part) + r"\."
         for part in pattern.removeprefix("^").removesuffix(".").split(".")
     ]
     try:
         return re.compile(("^" if pattern.startswith("^") else "") + r"\." + "".join(parts))
     except re.error as error:
         raise InputError(f"The pattern {pattern!r} is not a valid glob: {error.msg}.") from None
+
+
+def _any_number(runs: str, pattern: str) -> str:
+    """A regular expression for the numbers in runs such as `0-3, 7`."""
+    bounds = [[int(bound) for bound in run.split("-")] for run in runs.split(",")]
+    ranges = [range(ends[0], ends[-1] + 1) for ends in bounds]
+    if not all(ranges) or sum(map(len, ranges)) > _MOST_NUMBERS:
+        raise InputError(
+            f"In the pattern {pattern!r}, a range must rise, over {_MOST_NUMBERS:,} numbers at most."
+        )
+    return f"0*(?:{'|'.join(str(number) for each in ranges for number in each)})"
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -16,7 +16,7 @@ from weightsmith.shrink.coverage import Coverage, coverage_of
 from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.sources.pretrained import CONFIG, description_of, weights_of
 from weightsmith.sources.source import Source, open_source
-from weightsmith.storage.locations import Location, is_remote, local_path
+from weightsmith.storage.locations import Location, place_of
 from weightsmith.storage.outputs import output_at
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def calibrate(
     source = open_source(src)
     model = weights_of(source, member)
     default = source.beside(f"{Path(source.name).stem if source.entry else source.name}.stats")
-    protected = source.inputs() + (() if is_remote(data) else (local_path(data),))
+    protected = (*source.inputs(), place_of(data))
     output = output_at(default if dst is None else dst, force, protected)
 
     if text is None:
@@ -96,7 +96,10 @@ def calibrate(
 
 def _from_inputs(model: Model, inputs: Location, threads: int | None) -> _Gathered:
     if model.format != "onnx":
-        raise InputError(f"--inputs runs ONNX models, and {model.label} is {model.format}. Use --text.")
+        raise InputError(
+            f"--inputs runs ONNX models, and {model.label} is {model.format}. Use --text for a language "
+            "model. For any other, `export` it first, or use weightsmith.torch.calibrate."
+        )
     require_extra("onnx", "Calibrating an ONNX model")
     from weightsmith.onnx.calibration import gather_statistics
     from weightsmith.onnx.files import load_graph

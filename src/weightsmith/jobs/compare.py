@@ -46,7 +46,7 @@ class CompareReport(Report):
     reshaped: list[ShapeDifference]
     tensors: list[TensorDifference]
     max_error: float
-    relative_error: float  # over the floating-point tensors, if there are any
+    relative_error: float  # over the floating-point tensors that differ, if there are any
     run: Run | None
     atol: float | None
     budget: str | None
@@ -103,8 +103,8 @@ def compare(
     ]
     errors = _errors(first, second, [name for name, (x, y) in shapes.items() if x == y], threads)
     total = sum(errors.values(), Error())
-    # Integers such as token positions would swamp the weights' own size.
-    floats = sum((error for name, error in errors.items() if is_float(first[name].dtype)), Error())
+    # Integers such as token positions, and exact statistics, would swamp the weights' own size.
+    floats = sum((e for name, e in errors.items() if e.differing and is_float(first[name].dtype)), Error())
     if missing and added and not shapes and run is None:
         notes.append("No name is in both. `convert` with --key, --strip or --rename can align them.")
 

@@ -1,24 +1,18 @@
 """Export a trained model to ONNX, checked against torch."""
 
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
-from weightsmith.core.errors import InputError, UsageError
+from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
+from weightsmith.jobs.shapes import Shapes, parse_shapes
 from weightsmith.sources.source import Source, open_source
-from weightsmith.storage.locations import Location, place_of
+from weightsmith.storage.locations import HUB_NAME, Location, place_of
 from weightsmith.storage.outputs import Output
 
 if TYPE_CHECKING:
     from weightsmith.torch.export.report import ExportReport
-
-Shapes: TypeAlias = str | Iterable[str] | Mapping[str, Sequence[int]]
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
-_SHAPE = re.compile(r"([^=]+)=([1-9]\d*(?:x[1-9]\d*)*)")
 
 
 def export(
@@ -40,7 +34,7 @@ def export(
     "NAME=1x3x224x224" or as a mapping. Raises CheckError, and writes nothing, if onnxruntime and torch
     differ by more than `atol`.
     """
-    shapes = _parse_shapes(shape or ())
+    shapes = parse_shapes(shape or ())
     require_extra("torch", "Exporting", "torch", "transformers")
     from weightsmith.torch.export.entry import export_pretrained
     from weightsmith.torch.export.pipeline import Settings
@@ -56,23 +50,9 @@ def export(
 
 
 def _open(location: str) -> Source:
-    if os.path.lexists(location) or not _HUB_NAME.fullmatch(location):
+    if os.path.lexists(location) or not HUB_NAME.fullmatch(location):
         return open_source(location)
     try:
         return open_source(f"hf://{location}")
     except InputError as error:
         raise InputError(f"{location} is not on this machine, and {error}") from error
-
-
-def _parse_shapes(given: Shapes) -> dict[str, tuple[int, ...]]:
-    if isinstance(given, Mapping):
-        given = [f"{name}={'x'.join(map(str, sizes))}" for name, sizes in given.items()]
-    shapes: dict[str, tuple[int, ...]] = {}
-    for text in [given] if isinstance(given, str) else given:
-        parts = _SHAPE.fullmatch(text)
-        if parts is None:
-            raise UsageError(f"{text!r} is not a shape. Write NAME=1x3x224x224, with sizes of 1 or more.")
-        if parts[1] in shapes:
-            raise UsageError(f"The shape of {parts[1]!r} is given twice. Give it once.")
-        shapes[parts[1]] = tuple(map(int, parts[2].split("x")))
-    return shapes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from weightsmith.archive.reader import Archive
 from weightsmith.core.dtypes import name_of
-from weightsmith.core.errors import InputError, MissingExtraError
+from weightsmith.core.errors import InputError, MissingExtraError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.progress import progress
@@ -13,6 +13,7 @@ from weightsmith.core.report import Report
 from weightsmith.core.tensor import Tensor
 from weightsmith.core.units import format_bytes, plural
 from weightsmith.formats.model import Model
+from weightsmith.jobs.shapes import Shapes, parse_shapes
 from weightsmith.shrink.summary import Summary, summarise
 from weightsmith.sources.source import open_source
 from weightsmith.storage.locations import Location
@@ -58,7 +59,7 @@ class InspectReport(Report):
     dtypes: list[DtypeTotal]
     metadata: dict[str, str]
     tensors: list[TensorEntry]
-    macs: int | None  # of an ONNX model's layers that have a count
+    macs: int | None  # of an ONNX model, if every layer has a count
     layers: list[LayerEntry]
 
 
@@ -68,11 +69,20 @@ def inspect(
     base: Location | None = None,
     member: str | None = None,
     stats: bool = False,
+    shape: Shapes | None = None,
     threads: int | None = None,
 ) -> InspectReport:
-    """The tensors of `src` and their totals. Values are read only for `stats`."""
+    """The tensors of `src` and their totals. Values are read only for `stats`.
+
+    An ONNX model's cost is for inputs of `shape`, as "NAME=1x3x224x224" or as a mapping.
+    """
+    shapes = parse_shapes(shape or ())
     source = open_source(src, base)
     model = source.model(member)
+    if shapes and model.format != "onnx":
+        raise UsageError(
+            f"--shape is for an ONNX model's inputs, and {model.label} is a {model.format} file."
+        )
     checkpoint = model.checkpoint
     distinct = checkpoint.distinct()
     notes = list(model.notes)
@@ -82,7 +92,7 @@ def inspect(
     summaries = _summaries(distinct, threads) if stats else {}
     if broken := [name for name, summary in summaries.items() if summary.nans or summary.infinities]:
         notes.append(f"NaN or infinity occurs in {plural(len(broken), 'tensor')}, first in {broken[0]!r}.")
-    layers = _layers(model, notes) if model.format == "onnx" else []
+    layers = _layers(model, shapes, notes) if model.format == "onnx" else []
     counted = [layer.macs for layer in layers if layer.macs is not None]
     dtypes = _dtype_totals(distinct)
     tensor_bytes = sum(total.bytes for total in dtypes)
@@ -109,7 +119,7 @@ def inspect(
             )
             for name, tensor in checkpoint.items()
         ],
-        macs=sum(counted) if counted else None,
+        macs=sum(counted) if 0 < len(counted) == len(layers) else None,
         layers=layers,
         notes=notes,
     )
@@ -140,15 +150,17 @@ def _dtype_totals(tensors: dict[str, Tensor]) -> list[DtypeTotal]:
     ]
 
 
-def _layers(model: Model, notes: list[str]) -> list[LayerEntry]:
-    """The tensors are worth listing even where the graph cannot be costed, so that is only a note."""
+def _layers(model: Model, shapes: dict[str, tuple[int, ...]], notes: list[str]) -> list[LayerEntry]:
+    """A graph that cannot be costed gives only a note, unless `shapes` show that its cost is wanted."""
     try:
         require_extra("onnx", "Counting multiply-accumulates")
         from weightsmith.onnx.cost import count_macs
         from weightsmith.onnx.files import load_graph
 
-        cost = count_macs(load_graph(model, weights=False))
+        cost = count_macs(load_graph(model, weights=False), shapes)
     except (MissingExtraError, InputError) as error:
+        if shapes:
+            raise
         notes.append(str(error))
         return []
     notes += cost.notes

@@ -16,6 +16,7 @@ from weightsmith.storage.outputs import Output, output_at
 
 def output_for(source: Source, dst: Location | None, tag: str, force: bool) -> Output:
     """The output `dst`, which by default is named as the source with `_tag` added."""
+    source.check()  # a folder's other checkpoints are copied unread
     if dst is None:
         if source.entry is None:
             dst = source.beside(f"{source.name}_{tag}")

@@ -74,7 +74,10 @@ def count_macs(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]] | Non
     if unknown := sum(layer.macs is None for layer in layers):
         free = [repr(name) for name, shape in inputs.items() if fixed_lengths(shape) is None]
         cause = f"the size of {', '.join(free)}" if free else "shapes that are known only while it runs"
-        notes.append(f"The cost of {plural(unknown, 'layer')} depends on {cause}, and is not counted.")
+        remedy = " Give that with --shape, as in NAME=1x3x224x224." if free else ""
+        notes.append(
+            f"The cost of {plural(unknown, 'layer')} depends on {cause}, so there is no total.{remedy}"
+        )
 
     nested = [inner for node in light.graph.node for graph in subgraphs(node) for inner in graph.node]
     nested += [node for function in light.functions for node in function.node]

@@ -12,6 +12,7 @@ from rich.text import Text
 from weightsmith.core.progress import Advance
 from weightsmith.core.report import Report
 from weightsmith.render.view import Table, view_of
+from weightsmith.storage.urls import redact
 
 _PIPED_WIDTH = 10_000  # a pipe or a log gets whole lines
 
@@ -38,7 +39,7 @@ def print_report(report: Report) -> None:
 
 
 def print_error(message: str) -> None:
-    print("Error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    print("Error:", "\n".join(map(printable, redact(message).split("\n"))), file=sys.stderr)
 
 
 @contextmanager

@@ -10,12 +10,14 @@ from pathlib import Path
 
 from weightsmith.archive.container import SUFFIX, is_archive
 from weightsmith.core.errors import InputError, WeightsmithError
+from weightsmith.core.report import Failure
 from weightsmith.core.units import plural
 from weightsmith.formats.registry import FORMATS, format_of, is_index, read_model
 from weightsmith.formats.shards import INDEX_SUFFIX
-from weightsmith.sources.folders import ModelFolder, folders_above, model_folders
+from weightsmith.sources.folders import ModelFolder, folders_above, is_training_state, model_folders
+from weightsmith.sources.items import Item, files_of, with_parts_joined
 from weightsmith.sources.lists import Entry, inside, read_list
-from weightsmith.storage.locations import Location, Place, is_remote, local_path, locate, place_of
+from weightsmith.storage.locations import Location, Place, address_of, is_remote, local_path, locate, place_of
 from weightsmith.storage.tree import Tree
 from weightsmith.storage.urls import Url, redact
 
@@ -33,22 +35,6 @@ class Unit(Enum):
     FOLDER = auto()  # the same, however many checkpoints the model's folder holds
     ARCHIVE = auto()
     NAMED = auto()  # the folder itself, unsearched
-
-
-@dataclass(frozen=True)
-class Item:
-    """A model's folder, only file, index or graph, or an archive. It may yet turn out to be unreadable."""
-
-    location: str
-    relative: str  # its place in a mirrored tree
-    is_folder: bool = False
-    member: str | None = None  # the model, in a folder that holds training state too
-
-
-@dataclass(frozen=True)
-class Failure:
-    source: str
-    error: str
 
 
 @dataclass
@@ -78,6 +64,7 @@ def expand(
     walk = _Walk(unit, is_output)
     for location in named:
         walk.add(location, _name_of(location) if len(named) > 1 else "")
+    walk.found.items = with_parts_joined(walk.found.items)
     return walk.found
 
 
@@ -90,29 +77,6 @@ def is_list(location: str) -> bool:
         tree, entry = locate(location)
         return entry is not None and bool(read_list(tree.blob(entry), os.path.dirname(location)))
     return False
-
-
-def files_of(tree: Tree, entry: str | None) -> list[str]:
-    """The files of a folder, or those of the model whose main file is `entry`."""
-    if entry is None:
-        return tree.paths()
-    if entry.lower().endswith((INDEX_SUFFIX, ".onnx")):
-        with suppress(InputError):  # whoever opens the item reports this
-            return sorted(read_model(tree, entry).storages)
-    return [entry]
-
-
-def address_of(location: str) -> str:
-    """One spelling for each place, with slashes and without credentials.
-
-    A file's own link is not followed: in the Hub's cache, many names link to one blob.
-    """
-    if is_remote(location):
-        return str(Url.parse(location))
-    path = local_path(location)
-    return (
-        path.resolve() if os.path.isdir(path) else Path(os.path.realpath(path.parent), path.name)
-    ).as_posix()
 
 
 class _Walk:
@@ -169,6 +133,8 @@ class _Walk:
         models = [path for path in paths if path not in parts and is_item(tree, path)]
         whole = {found.path: found for found in model_folders(paths, models) if self._keeps_whole(found)}
         home = {path: next((whole[f] for f in folders_above(path) if f in whole), None) for path in paths}
+        if self._unit is Unit.MODEL:  # training state is no model, but goes with one
+            models = [path for path in models if home[path] or not is_training_state(path)] or models
         tables = [path for path in paths if path.lower().endswith(_LIST_SUFFIXES) and not home[path]]
         if not models and not tables:
             wanted = "archive" if self._unit is Unit.ARCHIVE else "weight file"
@@ -205,6 +171,11 @@ class _Walk:
         member = None
         if self._unit is Unit.MODEL and len(folder.models) > 1:
             member = posixpath.relpath(folder.weights[0], folder.path or ".")
+            if steps := [p for p in folder.models if p not in folder.weights and not is_training_state(p)]:
+                self.found.notes.append(
+                    f"Taken as training state: {plural(len(steps), 'earlier checkpoint')}, "
+                    f"such as {redact(inside(top, steps[0]))}. Name their folders to work on them."
+                )
         if not folder.path:
             self.found.items.append(Item(top, relative or _name_of(top), True, member))
         elif self._is_new(location := inside(top, folder.path)):

@@ -31,8 +31,16 @@ class ModelFolder:
 
     @property
     def weights(self) -> list[str]:
-        """The checkpoints that are not an optimiser's or a random generator's state."""
-        return [path for path in self.models if not _TRAINING_STATE.fullmatch(posixpath.basename(path))]
+        """The checkpoints that are not training state, as are those that a run saved below its last model."""
+        weights = [path for path in self.models if not is_training_state(path)]
+        steps = {posixpath.dirname(path) for path in self.models if is_training_state(path)} - {self.path}
+        final = [path for path in weights if steps.isdisjoint(folders_above(path))]
+        return final if len(final) == 1 and posixpath.dirname(final[0]) == self.path else weights
+
+
+def is_training_state(path: str) -> bool:
+    """Such as an optimiser's or a random generator's."""
+    return _TRAINING_STATE.fullmatch(posixpath.basename(path)) is not None
 
 
 def model_folders(paths: Iterable[str], models: Iterable[str]) -> list[ModelFolder]:
@@ -64,7 +72,7 @@ def _is_one_model(folder: ModelFolder, names: list[str]) -> bool:
     is_alone = len(folder.models) == 1
     has_config = any(name in _CONFIGS for name in names)
     return (
-        any(map(_TRAINING_STATE.fullmatch, names))
+        any(map(is_training_state, names))
         or (has_config and (is_alone or any(name.startswith(_CONFIGURED_WEIGHTS) for name in own)))
         or (is_alone and own[0].endswith(INDEX_SUFFIX))
     )

@@ -12,6 +12,7 @@ from weightsmith.formats.model import Model
 from weightsmith.formats.registry import read_model
 from weightsmith.sources.chains import LinkedArchive, open_location
 from weightsmith.sources.discovery import find_models, is_hidden
+from weightsmith.sources.folders import is_training_state
 from weightsmith.storage.locations import Location, Place, is_remote, label_of, local_path, place_of
 from weightsmith.storage.tree import Tree
 
@@ -34,6 +35,10 @@ class Source:
     def own_models(self) -> list[Model]:
         """Without those in hidden files and folders, which are only ever packed as they are."""
         return [model for model in self.models if self.entry or not is_hidden(model.path)]
+
+    def check(self) -> None:
+        """Raise if any file is named like weights and cannot be read."""
+        _ = self.models
 
     def paths(self) -> list[str]:
         """Every file that travels with the source."""
@@ -66,7 +71,8 @@ class Source:
             raise InputError(f"{self.label} holds no weight file.")
         if len(models) > 1:
             raise InputError(
-                f"{self.label} holds several checkpoints. Pick one with --member: {_list(models)}."
+                f"{self.label} holds several checkpoints. Pick one with --member: {_list(models)}. "
+                "For a batch of them, add --out-dir."
             )
         return models[0]
 
@@ -80,8 +86,9 @@ class Source:
         if self.tree.has(path) and path in self.paths():
             return read_model(self.tree, path)
         inside = [model for model in self.models if model.path.startswith(f"{path}/") and model.checkpoint]
-        if len(inside) == 1:
-            return inside[0]
+        weights = [model for model in inside if not is_training_state(model.path)] or inside
+        if len(weights) == 1:
+            return weights[0]
         hint = f" Its checkpoints are: {_list(self.models)}." if self.models else suggest(path, self.paths())
         raise InputError(f"{self.label} has no single checkpoint at {member!r}.{hint}")
 

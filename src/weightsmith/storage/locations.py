@@ -1,10 +1,11 @@
 """What a user's path or address refers to."""
 
 import os
+import re
 from pathlib import Path
 from typing import TypeAlias
 
-from weightsmith.core.errors import UsageError
+from weightsmith.core.errors import InputError, UsageError
 from weightsmith.storage.hub import open_hub
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.remote import open_remote
@@ -15,6 +16,7 @@ from weightsmith.storage.urls import Url, redact
 Location: TypeAlias = str | os.PathLike[str]
 Place: TypeAlias = Path | Url
 
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 _FILE = "file://"
 
 
@@ -43,6 +45,19 @@ def label_of(location: Location) -> str:
     except UsageError:
         return redact(text)
     return str(url) if url.login or url.query else text
+
+
+def address_of(location: str) -> str:
+    """One spelling for each place, with slashes and without credentials.
+
+    A file's own link is not followed: in the Hub's cache, many names link to one blob.
+    """
+    if is_remote(location):
+        return str(Url.parse(location))
+    path = local_path(location)
+    return (
+        path.resolve() if os.path.isdir(path) else Path(os.path.realpath(path.parent), path.name)
+    ).as_posix()
 
 
 def is_within(location: Location, outer: Location) -> bool:
@@ -79,6 +94,8 @@ def locate(location: Location) -> tuple[Tree, str | None]:
         return open_remote(path)
     if os.path.isdir(path):
         return LocalTree(path), None
+    if HUB_NAME.fullmatch(text) and not (path.suffix[1:].isalpha() or os.path.lexists(path.parent)):
+        raise InputError(f"{text} does not exist. For a model on the Hub, write hf://{text}.")
     tree = LocalTree(path.parent)
     tree.blob(path.name)  # refuses a file that is missing
     return tree, path.name

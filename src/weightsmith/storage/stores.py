@@ -155,6 +155,8 @@ def _diagnosis(error: Exception) -> str:
     origin = _origin(error)
     if status := _http_status(error):
         cause = f"the server answered {status}"
+    elif type(origin).__name__ == "TooManyRedirects":  # whose own message is empty
+        cause = "it is redirected round a loop"
     else:
         cause = str(origin).strip().partition("\n")[0].rstrip(".") or type(origin).__name__
     if _is_refused(error):

@@ -5,15 +5,13 @@ import os
 import tomllib
 from dataclasses import dataclass
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.limits import check_limit
 from weightsmith.core.patterns import suggest
 from weightsmith.jobs.convert.templates import Template
-from weightsmith.storage.local import FileBlob
-from weightsmith.storage.locations import Location
+from weightsmith.storage.locations import Location, exists, label_of, locate, place_of
 
 _PRESETS = files(__package__) / "presets"
 _FIELDS = ("from", "to", "drop", "optional", "transpose", "axis", "shares")
@@ -53,11 +51,10 @@ def preset_text(name: str) -> str:
 
 def load_rules(rename: Location) -> Rules:
     """The rules of a preset or a file."""
-    label = os.fspath(rename)
-    path = Path(label).expanduser()
-    is_preset = label in preset_names() or not (path.suffix or os.path.exists(path))
+    label = label_of(rename)
+    is_preset = label in preset_names() or not (place_of(rename).suffix or exists(os.fspath(rename)))
     try:
-        document = tomllib.loads(preset_text(label) if is_preset else _read_text(path))
+        document = tomllib.loads(preset_text(label) if is_preset else _read_text(rename))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{label} is not valid TOML: {error}.") from None
     tables = document.pop("rule", None)
@@ -81,16 +78,19 @@ def load_rules(rename: Location) -> Rules:
     return Rules(label, tuple(drops), tuple(rules))
 
 
-def _read_text(path: Path) -> str:
+def _read_text(location: Location) -> str:
     """TOML is UTF-8, but Notepad adds a byte-order mark, and `>` in Windows PowerShell writes UTF-16."""
-    blob = FileBlob(path)
+    tree, name = locate(location)
+    if name is None:
+        raise InputError(f"{tree.label} is a folder. Give one rule file.")
+    blob = tree.blob(name)
     check_limit(blob.size, _MAX_FILE_BYTES, "size as a rule file", blob.label)
     data = blob.read(0, blob.size)
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return data.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save the rule file as UTF-8.") from None
+        raise InputError(f"{blob.label} is not UTF-8 text. Save the rule file as UTF-8.") from None
 
 
 def _check_fields(table: object) -> None:

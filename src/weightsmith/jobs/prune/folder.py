@@ -4,13 +4,13 @@ import os
 import time
 from pathlib import Path
 
-from weightsmith.core.errors import InputError, OutputError, WeightsmithError
+from weightsmith.core.errors import InputError, OutputError, UsageError, WeightsmithError
+from weightsmith.core.report import Failure
 from weightsmith.jobs.prune.job import prune_with
 from weightsmith.jobs.prune.options import Options
 from weightsmith.jobs.prune.report import NothingToPruneError, PruneFolderReport, Skipped
-from weightsmith.sources.expansion import Failure
 from weightsmith.storage.local import LocalTree
-from weightsmith.storage.locations import Location
+from weightsmith.storage.locations import Location, is_remote
 
 _TAG = "_pruned"
 
@@ -18,6 +18,10 @@ _TAG = "_pruned"
 def prune_folder(folder: Location, out_dir: Location | None, options: Options) -> PruneFolderReport:
     """Each result goes beside its model, or straight into `out_dir`. One bad model does not stop the rest."""
     started = time.perf_counter()
+    if is_remote(folder) or is_remote(out_dir or ""):
+        raise UsageError(
+            "--target_dir and --pruned_saved_dir are local folders. For URLs, use SRC and --out-dir."
+        )
     found = _find_models(Path(folder).expanduser())
     skipped = [
         Skipped(source=str(path), reason="Its name marks it as the result of pruning.")

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 
 from weightsmith.core.errors import InputError
-from weightsmith.core.report import Report
-from weightsmith.sources.expansion import Failure
+from weightsmith.core.report import Failure, Report
 
 
 class NothingToPruneError(InputError):

@@ -63,7 +63,7 @@ def quantize_graph(
 ) -> PrecisionReport:
     start = time.perf_counter()
     if precision not in _WHAT_DATA_GAINS:
-        raise UsageError(f"--precision is int8 or int4, not {precision!r}. For float16, use convert --dtype.")
+        raise UsageError(f"--precision is int8 or int4, not {precision!r}.")
     limit, threads = None if budget is None else Budget.parse(budget), thread_count(threads)
     if limit and inputs is None:
         raise UsageError("--budget is checked by running the model, so it needs --inputs.")
@@ -93,7 +93,7 @@ def quantize_graph(
         notes.append(_WHAT_DATA_GAINS[precision])
     if verdict and (ratio := verdict.lowered_seconds / verdict.original_seconds) > 1:
         notes.append(
-            f"Warning: the result is slower here, taking {ratio:.2f} times as long as the original. "
+            f"The result is slower here, taking {ratio:.2f} times as long as the original. "
             "Time both on the machine that is to run it."
         )
     return PrecisionReport(

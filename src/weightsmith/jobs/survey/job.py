@@ -10,14 +10,14 @@ from weightsmith.codecs.golomb import MAX_ORDER
 from weightsmith.core.errors import InputError, UsageError, WeightsmithError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Patterns, as_patterns
-from weightsmith.core.report import Report
+from weightsmith.core.report import Failure, Report
 from weightsmith.core.units import plural
 from weightsmith.formats.model import Model
 from weightsmith.jobs.quantize import choose_tensors
 from weightsmith.jobs.survey.spreadsheet import rows_as_csv
 from weightsmith.jobs.survey.tally import GolombCode, SurveyRow, tally
 from weightsmith.shrink.fixed_point import check_extents, check_scale, extents_of
-from weightsmith.sources.expansion import Failure, expand
+from weightsmith.sources.expansion import expand
 from weightsmith.sources.source import open_source
 from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.outputs import output_at
@@ -83,7 +83,7 @@ def survey(
         failures=found.failures + [result for result in results if isinstance(result, Failure)],
         output=output.location if output and rows else None,
         seconds=time.perf_counter() - start,
-        notes=[*found.notes, *_uncounted(rows)],
+        notes=[*found.notes, *uncounted(rows)],
     )
 
 
@@ -137,7 +137,8 @@ def _survey_model(label: str, model: Model, options: _Options) -> Iterator[Surve
         yield from tally(label, model, selection, scales, options.code, threads)
 
 
-def _uncounted(rows: list[SurveyRow]) -> Iterator[str]:
+def uncounted(rows: list[SurveyRow]) -> Iterator[str]:
+    """Notes on what the rows leave out."""
     files = {row.source: row for row in rows}.values()
     if left := sum(row.left_tensors for row in files):
         yield f"Not counted: {plural(left, 'tensor')} that quantize leaves exact, such as integers."

@@ -73,9 +73,13 @@ def histogram(title: str, values: Sequence[float], measure: Measure, noun: str =
     return Plot("bars", title, measure.axis, Axis(noun, ",d"), [series], caption, edges)
 
 
-def by_layer(title: str, values: Sequence[tuple[str, float]], measure: Measure) -> Plot | None:
+def by_layer(
+    title: str, values: Sequence[tuple[str, float]], measure: Measure, is_in_order: bool = False
+) -> Plot | None:
     """A point for each name, in the order of the layers' numbers, coloured by its part in its layer."""
-    points = sorted((point for point in values if math.isfinite(point[1])), key=lambda p: _in_order(p[0]))
+    points = [point for point in values if math.isfinite(point[1])]
+    if not is_in_order:
+        points.sort(key=lambda point: _in_order(point[0]))
     if not points:
         return None
     run = math.ceil(len(points) / _MOST_POINTS)
@@ -111,8 +115,8 @@ def _in_order(name: str) -> list[str]:
 
 def _split(name: str) -> tuple[str, str]:
     """`layers.3.experts.7.weight` is the `experts.*.weight` of `layers.3`."""
-    parts = re.fullmatch(r"(.*?\.\d+)\.(.+)", name)
-    return (parts[1], re.sub(r"(?<=\.)\d+(?=\.)", "*", parts[2])) if parts else (name, "")
+    parts = re.fullmatch(r"(.*?\.\d+)[./](.+)", name)
+    return (parts[1], re.sub(r"(?<=\.)\d+(?=[./])", "*", parts[2])) if parts else (name, "")
 
 
 def _ticks(names: list[str]) -> list[tuple[int, str]]:

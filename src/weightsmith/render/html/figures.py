@@ -18,6 +18,7 @@ from weightsmith.render.html.charts import Axis, Measure, Plot, Series, by_layer
 from weightsmith.render.html.treemap import Leaf, Treemap, treemap
 from weightsmith.render.view import Table
 from weightsmith.render.views.losses import format_relative
+from weightsmith.render.views.prune import first_of
 
 _BYTES = Measure(Axis("size", "~s", "B", log=True), format_bytes)
 _VALUES = Measure(Axis("number of values", "~s", log=True), lambda count: f"{count:,.0f}")
@@ -54,7 +55,7 @@ def figures_of(report: Report, tables: Sequence[Table]) -> Figures:
 def _inspect(report: InspectReport, tables: Sequence[Table]) -> Figures:
     own = [tensor for tensor in report.tensors if tensor.tied_to is None]
     spreads = [(t.name, t.stats.std) for t in own if t.stats and t.stats.std]
-    costs = [Leaf(layer.name, layer.macs or 0) for layer in report.layers]
+    costs = [Leaf(layer.name, layer.macs or 0) for layer in report.layers] if report.macs else []
     charts = [
         treemap("Where the bytes are", [Leaf(t.name, t.bytes) for t in own], _BYTES),
         histogram("Sizes of tensors", [t.bytes for t in own], _BYTES),
@@ -117,10 +118,12 @@ def _prune(report: PruneReport, tables: Sequence[Table]) -> Figures:
         ]
         charts = [
             treemap("Groups of channels", groups, _VALUES._replace(axis=Axis("width")), removed, "/"),
-            by_layer("Channels removed by layer", [(g.name, g.shade) for g in groups], removed),
+            by_layer(
+                "Channels removed by layer", [(g.name, g.shade) for g in groups], removed, is_in_order=True
+            ),
             histogram("Channels removed", [group.shade for group in groups], removed, "groups"),
         ]
-        rows = [[", ".join(g.layers), f"{g.width_before:,}", f"{g.width_after:,}"] for g in report.groups]
+        rows = [[first_of(g.layers), f"{g.width_before:,}", f"{g.width_after:,}"] for g in report.groups]
         return Figures(charts, [Table(["layers", "before", "after"], rows, "Widths"), *tables])
     leaves = [Leaf(t.name, t.weights, t.zeros / t.weights) for t in report.tensors if t.weights]
     charts = [

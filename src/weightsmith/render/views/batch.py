@@ -15,18 +15,24 @@ def view(report: BatchReport) -> View:
         "failed": len(report.failures),
     }
     outcome = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count) or "nothing to do"
+    if report.unarchived:
+        outcome += f", but no archive holds {plural(len(report.unarchived), 'file')}: keep the originals"
     writes = any(item.output and not item.output.endswith(f".{report.verb}.json") for item in report.items)
     before, after = report.source_bytes, report.output_bytes
     size = f"{format_bytes(before)} in {plural(len(report.items), 'model')}"
+    size += f", to {format_bytes(after)} ({format_share(after, before)})" if writes else ""
     facts = [
         *([("output", report.output)] if report.output else []),
-        ("size", f"{size}, to {format_bytes(after)} ({format_share(after, before)})" if writes else size),
+        *([("size", size)] if report.items else []),
         ("time", f"{report.seconds:.1f} s"),
     ]
     done = [item for item in report.items if not item.skipped]
+    losses = [[item.source, loss] for item in done for loss in _losses(item)]
     tables = [
         _outputs(done) if writes else _results([item for item in done if item.passed is not False], ""),
+        Table(["source", "loss"], losses if writes else [], text_columns=2, most_rows=_MOST_OUTPUTS),
         _results(unmet, "Did not pass"),
+        Table(["in no archive"], [[path] for path in report.unarchived], most_rows=_MOST_OUTPUTS),
         Table(["source", "note"], _notes(done) if writes else [], text_columns=2, most_rows=_MOST_OUTPUTS),
     ]
     return View(f"{report.verb.capitalize()}: {outcome}", facts, tables)
@@ -55,7 +61,13 @@ def _results(items: list[BatchItem], title: str) -> Table:
 
 def _result(item: BatchItem) -> str:
     headline = view_of(item.report).headline if item.report else f"see {item.output}"
+    headline = "; ".join([headline, *_losses(item)])
     return headline if item.source in headline else f"{item.source}: {headline}"
+
+
+def _losses(item: BatchItem) -> list[str]:
+    facts = view_of(item.report).facts if item.report else ()
+    return [f"{label} {text}" for label, text in facts if label in ("error", "drift")]
 
 
 def _notes(items: list[BatchItem]) -> list[list[str]]:

@@ -40,7 +40,9 @@ def view(report: InspectReport) -> View:
         facts,
         [
             Table(["name", "dtype", "shape", "parameters", "bytes"], tree, "", 3, _MOST_ROWS),
-            Table(["tensor", "min", "max", "mean", "std", "zeros", "NaN", "Inf"], stats, "Values", 1, _MOST_ROWS),
+            Table(
+                ["tensor", "min", "max", "mean", "std", "zeros", "NaN", "Inf"], stats, "Values", 1, _MOST_ROWS
+            ),
             Table(
                 ["layer", "operator", "output", "multiply-accumulates", "share"], layers, "", 3, _MOST_ROWS
             ),
@@ -74,5 +76,5 @@ def _stats_row(tensor: TensorEntry, stats: Summary) -> list[str]:
 
 def _layer_row(layer: LayerEntry, total: int | None) -> list[str]:
     shape = "?" if layer.output_shape is None else str(layer.output_shape).replace("None", "?")
-    cost = ["?", ""] if layer.macs is None else [f"{layer.macs:,}", format_share(layer.macs, total or 0)]
-    return [layer.name, layer.operator, shape, *cost]
+    share = format_share(layer.macs, total) if total and layer.macs is not None else ""
+    return [layer.name, layer.operator, shape, "?" if layer.macs is None else f"{layer.macs:,}", share]

@@ -59,8 +59,10 @@ def _channels(report: PruneReport) -> View:
     narrowed = [group for group in report.groups if group.width_after < group.width_before]
     before = sum(group.width_before for group in narrowed)
     gone = before - sum(group.width_after for group in narrowed)
+    total = sum(group.width_before for group in report.groups)
+    shares = f"{format_share(gone, before)} of the narrowed groups, {format_share(gone, total)} of all"
     whole = [
-        (_first_of(group.layers), group.reason or "", f"{group.width_before:,}")
+        (first_of(group.layers), group.reason or "", f"{group.width_before:,}")
         for group in report.groups
         if group.width_after == group.width_before
     ]
@@ -69,7 +71,7 @@ def _channels(report: PruneReport) -> View:
         [
             ("removed", f"{_removed(report)} with their channels"),
             ("groups", f"{len(narrowed):,} narrowed, {len(whole):,} left whole"),
-            ("channels", f"{gone:,} of {before:,} ({format_share(gone, before)}) in the narrowed groups"),
+            ("channels", f"{gone:,} gone: {shares}"),
             *_calibration(report),
             ("size", format_resize(report.source_bytes, report.output_bytes)),
             ("time", f"{report.seconds:.1f} s"),
@@ -117,5 +119,5 @@ def _threshold(value: float | None) -> str:
     return "-" if value is None else f"{value:.9g}"  # nine digits tell any two float32 values apart
 
 
-def _first_of(layers: list[str]) -> str:
+def first_of(layers: list[str]) -> str:
     return f"{layers[0]} and {len(layers) - 1:,} more" if len(layers) > 1 else "".join(layers)

@@ -37,11 +37,6 @@ def _counts(row: SurveyRow) -> list[str]:
 
 def _costs(row: SurveyRow) -> list[str]:
     count = row.values - row.non_finite
-    return [
-        row.source,
-        f"{row.scale:g}",
-        f"{row.entropy:.3f}",
-        *(f"{bits / count:.3f}" if count else "-" for bits in (row.exp_golomb_bits, row.coder_bits)),
-        format_relative(row.relative_error),
-        f"{row.max_error:.3g}",
-    ]
+    bits = row.entropy, row.exp_golomb_bits / (count or 1), row.coder_bits / (count or 1)
+    figures = [*(f"{each:.3f}" for each in bits), format_relative(row.relative_error), f"{row.max_error:.3g}"]
+    return [row.source, f"{row.scale:g}", *(figure if count else "-" for figure in figures)]
