@@ -59,6 +59,10 @@ def test_options_reach_the_config_and_the_loader(folder):
         from_pretrained(folder, model_class=transformers.AutoModelForImageClassification)
 
 
+def test_kernels_from_the_hub_are_used_only_if_asked_for(folder):
+    assert not from_pretrained(folder).use_kernels
+
+
 def test_a_bare_file_takes_the_config_beside_it_or_the_one_given(folder, tmp_path):
     assert_same(from_pretrained(folder / "model.safetensors"), folder)
     ws.pack(folder / "model.safetensors", tmp_path / "bare.wsz")

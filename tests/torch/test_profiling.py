@@ -152,6 +152,15 @@ def test_scripted_and_compiled_models_are_counted(wrap):
     assert not next(model.buffers()).any()
 
 
+def test_the_padding_that_flash_attention_gets_on_a_gpu_is_not_counted():
+    def attend(*inputs):
+        padded = (functional.pad(tensor, (0, 4)) for tensor in inputs)
+        return torch.ops.aten._scaled_dot_product_flash_attention(*padded)[0]
+
+    inputs = tuple(torch.randn(2, 4, length, 20) for length in (5, 7, 7))
+    assert profile(Call(attend).to("meta"), inputs).macs == 2 * 4 * 5 * 7 * 20 * 2
+
+
 def test_an_operator_of_unknown_cost_is_named():
     @torch.library.custom_op("profiled::mystery", mutates_args=())
     def mystery(x: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Coding one array in memory."""
 
+import sys
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -11,10 +13,14 @@ from weightsmith.shrink.fixed_point import check_fits, check_scale, quantize_val
 
 
 def encode(array: ArrayLike, *, scale: float | None = None, threads: int | None = None) -> bytes:
-    """An array as bytes that `decode` turns back into it, with its dtype and shape.
+    """An array or a torch tensor as bytes that `decode` turns into an array of its dtype and shape.
 
     With `scale`, floats come back as round(x * scale) / scale. The bytes do not depend on `threads`.
     """
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+        from weightsmith.torch.tensors import to_numpy
+
+        array = to_numpy("array", array)
     if scale is None:
         return encode_lossless(array, threads)
     scale, values = check_scale(scale), native_array(array)

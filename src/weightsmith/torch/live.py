@@ -1,10 +1,17 @@
 """The tensors of a live module."""
 
+import copy
 from collections.abc import Hashable
+from contextlib import ExitStack
+from functools import cache
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_all_only, tree_map_only
 
 from weightsmith.core.errors import InputError, UsageError
 
@@ -30,3 +37,31 @@ def identity_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tied tensors, even two objects over the same memory, as `a.data = b.data` makes."""
     storage = storage_of(tensor) if tensor.numel() else None
     return id(tensor) if storage is None else (storage, tensor.storage_offset(), tensor.numel())
+
+
+def moved_to(model: nn.Module, inputs: Any) -> Any:
+    """Inputs that are all on the CPU, on the device of the model's first tensor.
+
+    Any others were placed on purpose: the lengths of padded sequences, for one, must stay on the CPU.
+    """
+    first = next(chain(model.parameters(), model.buffers()), None)
+    if first is None or first.is_cpu or not tree_all_only(torch.Tensor, lambda each: each.is_cpu, inputs):
+        return inputs
+    move = cache(lambda value: value.to(first.device))  # one tensor given twice stays one
+    return tree_map_only(
+        (torch.Tensor, PackedSequence), move, inputs, is_leaf=lambda value: isinstance(value, PackedSequence)
+    )
+
+
+def lend_attributes(module: nn.Module, undo: ExitStack) -> None:
+    """Give the module copies of its containers, its tables of hooks among them, until `undo` closes."""
+    state = vars(module)
+    undo.callback(state.update, dict(state))
+    undo.callback(state.clear)
+    state.update({key: copy.copy(v) for key, v in state.items() if isinstance(v, dict | list | set)})
+
+
+def lend_tensor(table: Any, name: str, tensor: torch.Tensor, undo: ExitStack) -> None:
+    """Replace one of a module's tensors. A scripted module's tables are not among those that are copied."""
+    undo.callback(table.__setitem__, name, table[name])
+    table[name] = tensor

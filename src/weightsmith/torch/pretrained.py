@@ -87,6 +87,8 @@ class Blueprint:
             if (self.folder / "generation_config.json").is_file() and "generation_config" not in options:
                 options["generation_config"] = transformers.GenerationConfig.from_pretrained(self.folder)
         options.pop("name_or_path", None)
+        # Left to itself, transformers downloads kernels for a model on a GPU, and fails if it is offline.
+        options.setdefault("use_kernels", "kernel_config" in options)
         state = _state_dict(weights.checkpoint, threads)
         with explained(
             f"{weights.label} cannot be loaded", f"Check that it fits the config of {self.label}."

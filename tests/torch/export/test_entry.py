@@ -103,6 +103,24 @@ def test_the_model_and_the_example_are_left_as_they_were(path):
     assert torch.equal(image, original)
 
 
+@pytest.mark.parametrize(("dtype", "written"), [(torch.float16, "float16"), (torch.bfloat16, "float32")])
+def test_half_precision_exports_with_its_ties_and_the_model_keeps_its_tensors(path, dtype, written):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)).to(dtype)
+    model[2].weight = weight = nn.Parameter(30 * model[0].weight.detach())
+    model[0].weight = weight
+    report = export_onnx(model, (torch.randn(2, 32) / 30).to(dtype), path)
+    assert [port.dtype for port in (*report.inputs, *report.outputs)] == [written, written]
+    assert any("bfloat16" in note for note in report.notes) == (dtype == torch.bfloat16)
+    assert len(onnx.load(path).graph.initializer) == 3
+    assert model[0].weight is model[2].weight is weight
+    assert weight.dtype == dtype
+
+
+def test_a_frozen_size_fails_the_check_in_float16_too(path):
+    with pytest.raises(CheckError, match="is off by"):
+        export_onnx(Calling(lambda x: x / int(x.shape[1])), torch.randn(2, 8).half(), path)
+
+
 def test_weights_keep_their_names_and_feed_their_matmuls_directly(path):
     model = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 5), nn.LayerNorm(5), nn.LayerNorm(5))
     export_onnx(model, torch.randn(2, 3, 4), path)

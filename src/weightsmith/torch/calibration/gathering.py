@@ -11,7 +11,7 @@ from torch import nn
 from weightsmith.core.errors import InputError
 from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.torch.calibration.watching import Watcher
-from weightsmith.torch.live import named_tensors
+from weightsmith.torch.live import moved_to, named_tensors
 from weightsmith.torch.retelling import explained
 
 _BATCH_FORMS = (
@@ -42,8 +42,8 @@ def gather_statistics(
 
 def _call(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        return model(**batch)
-    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+        return model(**moved_to(model, dict(batch)))
+    return model(*moved_to(model, tuple(batch) if isinstance(batch, tuple | list) else (batch,)))
 
 
 def _main_output(result: Any) -> tuple[torch.Tensor, bool]:
@@ -66,7 +66,8 @@ def _push(output: torch.Tensor, is_logits: bool, generator: torch.Generator) -> 
 
     For KL that is `diag(p) - p pᵀ`. Sampled labels would give the same, but with a far larger variance.
     """
-    signs = torch.empty(output.shape).bernoulli_(generator=generator).mul_(2).sub_(1).to(output.device)
+    signs = torch.empty(output.shape, device="cpu").bernoulli_(generator=generator)  # alike on any device
+    signs = signs.mul_(2).sub_(1).to(output.device)
     if not is_logits or output.shape[-1] == 1:
         return signs
     chances = output.softmax(-1)
@@ -77,9 +78,13 @@ def _push(output: torch.Tensor, is_logits: bool, generator: torch.Generator) -> 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
+    uses_cudnn = torch.backends.cudnn.enabled
     model.eval()
     try:
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            torch.backends.cudnn.enabled = False  # its recurrent layers have no backward pass in eval mode
         yield
     finally:
+        torch.backends.cudnn.enabled = uses_cudnn
         for module, training in modes:
             module.training = training

@@ -24,6 +24,9 @@ from weightsmith.torch.tensors import to_numpy
 
 # Of an output's largest value. Rounding in float32 alone puts logits near 100 about 1e-3 apart.
 _ROUNDING = 1e-5
+_HALF_ROUNDING = (
+    1e-2  # ten steps of float16, which torch rounds to after each operator and onnxruntime may not
+)
 _FROZEN = "The trace may have frozen a size or a branch: fix the shapes, or change that code."
 _NO_FILE = "No file was written."
 
@@ -58,19 +61,23 @@ def _check(session: Any, recipe: Recipe, trial: Trial, atol: float, hint: str) -
     with explained(f"{where}: onnxruntime cannot compute {names}", remedy, CheckError):
         results = session.run(None, feed)
     actual = dict(zip(trial.outputs, results, strict=False))
-    errors, mismatch = _compare(actual, trial.outputs, atol)
+    tensors = (*recipe.model.parameters(), *trial.inputs.values())
+    rounding = _HALF_ROUNDING if any(tensor.dtype == torch.float16 for tensor in tensors) else _ROUNDING
+    errors, mismatch = _compare(actual, trial.outputs, atol, rounding)
     ties = _FollowingTies(results[len(actual) :], atol)
     if mismatch and ties.rankings:
         with ties:
             expected = recipe.call(copies(trial.inputs))
-        errors, mismatch = _compare(actual, expected, atol)
+        errors, mismatch = _compare(actual, expected, atol, rounding)
     if mismatch:
         raise CheckError(f"{where}: {mismatch}. {remedy}")
     shapes = {name: list(array.shape) for name, array in feed.items()}
     return Check(shapes=shapes, errors=errors, reordered=ties.reordered)
 
 
-def _compare(actual: dict[str, Array], expected: Tensors, atol: float) -> tuple[dict[str, float], str]:
+def _compare(
+    actual: dict[str, Array], expected: Tensors, atol: float, rounding: float
+) -> tuple[dict[str, float], str]:
     """The largest difference by output, and a phrase about the first output that is too far off, if any."""
     errors: dict[str, float] = {}
     for name, tensor in expected.items():
@@ -85,7 +92,7 @@ def _compare(actual: dict[str, Array], expected: Tensors, atol: float) -> tuple[
         magnitudes = np.abs(theirs)
         # Masks are filled with huge or infinite values, which say nothing about the scale of the rest.
         peak = magnitudes[differs & np.isfinite(theirs)].max(initial=0) if tensor.is_floating_point() else 0
-        if not errors[name] <= atol + _ROUNDING * peak:
+        if not errors[name] <= atol + rounding * peak:
             shape = format_shape(theirs.shape)
             return errors, f"the output {name!r} ({shape}) is off by {errors[name]:.3g}, over {atol:g}"
     return errors, ""

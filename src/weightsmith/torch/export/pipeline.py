@@ -23,6 +23,7 @@ from weightsmith.torch.export.bodies import attach_bodies, detach_bodies
 from weightsmith.torch.export.checking import check_graph
 from weightsmith.torch.export.grounding_dino.attention import TARGETS
 from weightsmith.torch.export.operators import Call, Operator, recording
+from weightsmith.torch.export.placement import on_the_cpu
 from weightsmith.torch.export.recipe import Recipe
 from weightsmith.torch.export.report import Check, ExportReport, Port
 from weightsmith.torch.export.tracing import OPSETS, trace
@@ -54,7 +55,11 @@ class Settings:
 
 def export_recipe(recipe: Recipe, output: Output, settings: Settings) -> ExportReport:
     started = time.perf_counter()
-    with output.staging() as scratch, _evaluating(recipe.model, settings.threads):
+    with (
+        output.staging() as scratch,
+        _evaluating(recipe.model, settings.threads),
+        on_the_cpu(recipe) as recipe,
+    ):
         with progress("Tracing", 2) as advance:
             recipe, trials = run_trials(recipe)
             advance(1)

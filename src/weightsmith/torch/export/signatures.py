@@ -40,7 +40,7 @@ def recipe_from_signature(label: str, model: Any) -> Recipe:
 
     def sample(shapes: Mapping[str, tuple[int, ...]], generator: torch.Generator) -> Tensors:
         inputs = {name: _sample(name, shape, model.config, generator) for name, shape in shapes.items()}
-        return {name: tensor.to(model.device) for name, tensor in inputs.items()}
+        return {name: t.to(model.dtype) if t.is_floating_point() else t for name, t in inputs.items()}
 
     return Recipe(label=label, model=model, axes=axes, sizes=sizes, sample=sample, call=call)
 

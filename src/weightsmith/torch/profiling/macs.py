@@ -76,5 +76,5 @@ def macs_of(operator: str, args: Sequence[Any], result: Any) -> int | None:
     if formula := _FORMULAS.get(operator):
         return formula(args, result)
     namespace, _, name = operator.partition("::")
-    is_light = name.endswith("_cell") or not any(word in name for word in _HEAVY)
+    is_light = name.endswith(("_cell", "_flatten_weight")) or not any(word in name for word in _HEAVY)
     return 0 if namespace in _BOOKKEEPING and is_light else None

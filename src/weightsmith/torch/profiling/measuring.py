@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from weightsmith.core.errors import InputError, UsageError
-from weightsmith.torch.live import identity_of, named_tensors, storage_of
+from weightsmith.torch.live import identity_of, moved_to, named_tensors, storage_of
 from weightsmith.torch.profiling.costs import ModuleCost, Profile
 from weightsmith.torch.profiling.macs import macs_of
 from weightsmith.torch.profiling.sandbox import sandboxed
@@ -63,6 +63,7 @@ class _Meter(TorchDispatchMode):
         self._model = model
         self._running = [""]
         self._charged: set[Hashable] = set()
+        self._unpadded: dict[Hashable, torch.Size] = {}
         self._names: defaultdict[nn.Module, list[str]] = defaultdict(list)
         for name, module in model.named_modules(remove_duplicate=False):
             self._names[module].append(name)
@@ -82,6 +83,8 @@ class _Meter(TorchDispatchMode):
             weights += [fake.from_tensor(tensor) for tensor in weights]
         self._charged.update(map(storage_of, weights), [None])
         args, kwargs = _arguments(inputs, fake)
+        if not fake:
+            args, kwargs = moved_to(self._model, (args, kwargs))
         for module in self._names:
             if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
                 module.register_forward_pre_hook(self._enter, prepend=True)
@@ -97,12 +100,22 @@ class _Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        macs = macs_of(func._schema.name, args, result)
+        macs = macs_of(func._schema.name, self._without_padding(func._schema.name, args, result), result)
         if macs is None:
             self.uncounted.add(func._schema.name)
         elif macs:
             self.charge(self._running[-1], macs=macs)
         return result
+
+    def _without_padding(self, operator: str, args: Any, result: Any) -> Any:
+        """Torch pads heads to a multiple of 8 for flash attention on a GPU, which is not the model's work."""
+        if operator == "aten::constant_pad_nd" and len(args[1]) == 2:
+            self._unpadded[storage_of(result), result.shape] = args[0].shape
+        elif operator == "aten::_scaled_dot_product_flash_attention":
+            keys = [(storage_of(tensor), tensor.shape) for tensor in args[:3]]
+            if all(key in self._unpadded for key in keys):
+                return [torch.empty(self._unpadded[key], device="meta") for key in keys]
+        return args
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         # A module that is shared goes by the name nearest to its caller's.

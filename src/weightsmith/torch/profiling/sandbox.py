@@ -1,6 +1,5 @@
 """Running a model in a way that leaves no trace on it."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,30 +8,21 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from weightsmith.torch.live import storage_of
+from weightsmith.torch.live import lend_attributes, lend_tensor, storage_of
 
 
 @contextmanager
 def sandboxed(model: nn.Module) -> Iterator[None]:
     """On leaving, the model's tensors, attributes and hooks, and torch's random state, are as they were."""
-    gpus = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=gpus))
         for module in model.modules():
-            _lend_state(module, undo)
+            lend_attributes(module, undo)
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                lend_tensor(module._buffers, name, buffer.clone(), undo)
         undo.enter_context(_WeightGuard(model, undo))
         yield
-
-
-def _lend_state(module: nn.Module, undo: ExitStack) -> None:
-    """Give the module copies of its buffers and containers, its tables of hooks among them."""
-    state = vars(module)
-    undo.callback(state.update, dict(state))
-    undo.callback(state.clear)
-    state.update({key: copy.copy(v) for key, v in state.items() if isinstance(v, dict | list | set)})
-    for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-        undo.callback(module._buffers.__setitem__, name, buffer)  # a scripted module's table was not copied
-        module._buffers[name] = buffer.clone()
 
 
 class _WeightGuard(TorchDispatchMode):

@@ -49,8 +49,7 @@ def grounding_dino_recipe(label: str, model: Any, target: str, opset: int) -> Re
             for row in range(rows)
         ]
         text = {name: torch.from_numpy(array) for name, array in text_inputs(captions).items()}
-        inputs = {"img": torch.randn(shapes["img"], generator=generator), **text}
-        return {name: tensor.to(model.device) for name, tensor in inputs.items()}
+        return {"img": torch.randn(shapes["img"], generator=generator), **text}
 
     return Recipe(
         label=label,
