@@ -104,3 +104,22 @@ def test_code_in_the_archive_runs_only_when_trusted(tmp_path, monkeypatch, model
     assert not mark.exists()
     if model_type == "brought":
         assert type(from_pretrained(archive, trust_remote_code=True)).__name__ == "Own"
+
+
+def test_a_config_object_and_a_subfolder_work_as_in_transformers(tmp_path):
+    folder = save_language_model(tmp_path / "run/step-2")
+    torch.save({"state": torch.ones(1)}, folder / "optimizer.pt")
+    archive = ws.pack(tmp_path / "run").output
+    assert_same(from_pretrained(archive, subfolder="step-2"), folder)
+    config = transformers.AutoConfig.from_pretrained(folder, rms_norm_eps=0.5, attn_implementation="eager")
+    model = from_pretrained(archive, member="step-2", config=config)
+    assert_same(model, folder, config=config)
+    assert (model.config._attn_implementation, model.config.name_or_path) == ("eager", archive)
+
+
+def test_weights_of_which_none_fits_do_not_give_a_random_model(folder, tmp_path):
+    ws.save({"other.weight": torch.ones(2, 2)}, tmp_path / "other.wsz")
+    with pytest.raises(InputError, match="would be random"):
+        from_pretrained(tmp_path / "other.wsz", config=folder)
+    with pytest.raises(ws.UsageError, match="is a class"):
+        from_pretrained(folder, model_class="AutoModel")

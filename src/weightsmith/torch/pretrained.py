@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.errors import InputError
+from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.parallel import ordered_map
 from weightsmith.formats.model import Model
 from weightsmith.sources.pretrained import CONFIG, Description, description_of, weights_of
-from weightsmith.sources.source import open_source
+from weightsmith.sources.source import Source, open_source
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import Location
 from weightsmith.storage.outputs import Output
@@ -32,7 +32,7 @@ def from_pretrained(
     src: Location,
     *,
     model_class: Any = None,
-    config: Location | None = None,
+    config: Any = None,
     member: str | None = None,
     base: Location | None = None,
     trust_remote_code: bool = False,
@@ -41,12 +41,40 @@ def from_pretrained(
 ) -> Any:
     """The transformers model in an archive, or in any other source. No weights are written to disk.
 
-    The config is the one with the weights, unless `config` names another source that has one. The class is
-    the one that it names, unless `model_class` gives another, such as `AutoModel`. `options`, such as
+    The config is the one with the weights, unless `config` is another, or a source that has one. The class
+    is the one that it names, unless `model_class` gives another, such as `AutoModel`. `options`, such as
     `dtype`, go to transformers. Code that comes with the model runs only with `trust_remote_code`.
     """
+    if model_class is not None and not isinstance(model_class, type):
+        raise UsageError(f"model_class is a class, such as transformers.AutoModel, not {model_class!r}.")
     source = open_source(src, base)
-    weights = weights_of(source, member)
+    weights = weights_of(source, options.pop("subfolder", None) or member)
+    if attention := getattr(config, "_attn_implementation", None):  # which a config's file leaves out
+        options.setdefault("attn_implementation", attention)
+    wants_info = options.pop("output_loading_info", False)
+    with (
+        _described(source, weights, config) as description,
+        blueprint_of(description, trust_remote_code) as blueprint,
+    ):
+        model, info = blueprint.build(
+            weights, model_class, threads=threads, output_loading_info=True, **options
+        )
+    if all(name in info["missing_keys"] for name, _ in model.named_parameters()):
+        raise InputError(
+            f"No tensor of {weights.label} has a name that {type(model).__name__} takes, so the model would "
+            "be random. Check the config, or rename the tensors with `weightsmith convert`."
+        )
+    model.name_or_path = model.config.name_or_path = source.label
+    return (model, info) if wants_info else model
+
+
+@contextmanager
+def _described(source: Source, weights: Model, config: Any) -> Iterator[Description]:
+    if hasattr(config, "save_pretrained"):
+        with tempfile.TemporaryDirectory(prefix="weightsmith-") as folder:
+            config.save_pretrained(folder)
+            yield Description("the given config", LocalTree(Path(folder)), "")
+        return
     described = source if config is None else open_source(config)
     description = description_of(described, weights if config is None else None)
     if description is None:
@@ -54,8 +82,7 @@ def from_pretrained(
             f"{described.label} has no {CONFIG} in it or beside it. Pack the model's whole folder, or give "
             "`config`, a source that has one."
         )
-    with blueprint_of(description, trust_remote_code) as blueprint:
-        return blueprint.build(weights, model_class, threads=threads, **options)
+    yield description
 
 
 @dataclass(frozen=True)

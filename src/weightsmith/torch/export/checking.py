@@ -24,9 +24,8 @@ from weightsmith.torch.tensors import to_numpy
 
 # Of an output's largest value. Rounding in float32 alone puts logits near 100 about 1e-3 apart.
 _ROUNDING = 1e-5
-_HALF_ROUNDING = (
-    1e-2  # ten steps of float16, which torch rounds to after each operator and onnxruntime may not
-)
+# Ten steps of float16, which torch rounds to after each operator, and onnxruntime may not.
+_HALF_ROUNDING = 1e-2
 _FROZEN = "The trace may have frozen a size or a branch: fix the shapes, or change that code."
 _NO_FILE = "No file was written."
 
