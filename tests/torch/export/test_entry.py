@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -230,3 +231,9 @@ def test_weights_past_the_limit_go_to_a_data_file(path, monkeypatch):
     assert sizes["model.onnx.data"] == 64 * 64 * 4
     assert report.output_bytes == sum(sizes.values())
     assert_matches(path, model(x), input=x)
+
+
+def test_masked_attention_in_float16_stays_in_float16(path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=50, **sizes)).half()
+    assert {port.dtype for port in export_onnx(model, None, path).outputs} == {"float16"}

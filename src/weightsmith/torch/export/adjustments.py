@@ -53,6 +53,9 @@ class _TraceableCalls(TorchFunctionMode):
             start, end, steps = args
             line = start + torch.arange(steps) * ((end - start) / (steps - 1).clamp(min=1))
             return line.to(dtype=kwargs.get("dtype"), device=kwargs.get("device"))
+        if func is functional.scaled_dot_product_attention:
+            result = func(*args, **kwargs)  # the exporter's form of a mask turns float16 into float32
+            return result.to(torch.float16) if result.dtype == torch.float16 else result
         if func is torch.special.logit:  # the exporter knows it only by its other name
             func = torch.logit
         elif func in (torch.diff, torch.Tensor.diff):
