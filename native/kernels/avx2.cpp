@@ -3,27 +3,13 @@
 #define WEIGHTSMITH_VECTOR_BYTES 32
 #include "crc32c.hpp"
 #include "grids.hpp"
+#include "half_rounds.hpp"
 #include "rounds.hpp"
+#include "shuffles.hpp"
 #include "sums.hpp"
 
 namespace weightsmith {
 namespace {
-
-// For each mask of eight lanes, the byte shuffles that gather their words together and spread them out again.
-struct Shuffles {
-  alignas(16) uint8_t gather[256][16] = {}, spread[256][16] = {};
-
-  constexpr Shuffles() {
-    for (int mask = 0; mask < 256; ++mask) {
-      for (int byte = 0, packed = 0; byte < 16; ++byte) {
-        const bool chosen = mask >> byte / 2 & 1;
-        spread[mask][byte] = chosen ? packed : 0x80;
-        if (chosen) gather[mask][packed++] = byte;
-      }
-    }
-  }
-};
-constexpr Shuffles kShuffles;
 
 struct Avx2 {
   using V = Vector;
@@ -72,9 +58,34 @@ struct Avx2 {
   }
 };
 
+// Calls `run` with the HalfRounds that suit the tile, or if none do, `otherwise`.
+template <class Byte, class Run, class Otherwise>
+auto with_halves(const Model& m, Tile<Byte> tile, Lanes lanes, Run run, Otherwise otherwise) {
+  const bool has_bins_on_top = m.bits == 16 || (m.bits == 32 && m.shift >= 16);
+  if (m.kind != ModelKind::kMagnitude || !has_bins_on_top || lanes.count % kWords) return otherwise();
+  uint16_t changes = 0;
+  for (size_t i = 0; i < tile.count; ++i) changes |= tile.sides[i] ^ tile.sides[0];
+  if (Given<uint32_t>{0, changes}.dead()) return otherwise();
+  const int dead = Given<uint32_t>{0, uint32_t(tile.sides[0])}.dead();
+  return m.bits == 16 ? run(HalfRounds<uint16_t>(m, dead)) : run(HalfRounds<uint32_t>(m, dead));
+}
+
+uint8_t* encode_any(const Model& model, Lookup lookup, Tile<const uint8_t> tile, Lanes lanes, uint8_t* top) {
+  return with_halves(
+      model, tile, lanes, [&](auto rounds) { return rounds.encode(lookup, tile, lanes, top); },
+      [&] { return encode<Avx2>(model, lookup, tile, lanes, top); });
+}
+
+const uint8_t* decode_any(const Model& model, Lookup lookup, Tile<uint8_t> tile, Lanes lanes,
+                          const uint8_t* top) {
+  return with_halves(
+      model, tile, lanes, [&](auto rounds) { return rounds.decode(lookup, tile, lanes, top); },
+      [&] { return decode<Avx2>(model, lookup, tile, lanes, top); });
+}
+
 }  // namespace
 
-const Kernels kAvx2 = {"avx2",   8,           nullptr,      encode<Avx2>,  decode<Avx2>, expand_sides,
+const Kernels kAvx2 = {"avx2",   8,           nullptr,      encode_any,    decode_any, expand_sides,
                        sum_rows, sum_columns, snap_to_grid, read_off_grid, crc32c};
 
 }  // namespace weightsmith

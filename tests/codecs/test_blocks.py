@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.archive import reference
@@ -155,3 +155,28 @@ def test_checksums_are_crc32c_on_every_path(paths, size):
         _native.choose_kernels(path)
         assert crc32c(data) == expected
         assert crc32c(b"123456789") == 0xE3069283
+
+
+@given(
+    dtype=st.sampled_from([BF16, np.float16, np.float32, np.int16, np.uint16, np.int32, np.uint32]),
+    seed=st.integers(0, 2**32),
+    dead=st.floats(0, 0.99),
+    odd_share=st.sampled_from([0, 0.0005, 0.3]),
+    is_positive=st.booleans(),
+)
+@settings(max_examples=200)
+def test_every_path_agrees_on_any_width_among_zeros_and_escapes(dtype, seed, dead, odd_share, is_positive):
+    rng, bits = np.random.default_rng(seed), 8 * np.dtype(dtype).itemsize
+    x = rng.standard_normal(40_000)
+    if np.issubdtype(dtype, np.integer):  # one-sided, with a long tail, as deltas would not suit
+        x = np.minimum(x**4 / 200, 0.99) * np.iinfo(dtype).max
+    words = (np.abs(x) if is_positive else x).astype(dtype).view(f"u{bits // 8}")
+    odd = rng.choice([0, 0 if is_positive else 1 << bits - 1, 1, (1 << bits - 1) - 1], words.size)
+    words = np.where(rng.random(words.size) < odd_share, odd, words).astype(words.dtype)
+    values = (words >> int(dead * (bits - 4)) << int(dead * (bits - 4))).view(dtype)
+    blocks = set()
+    for path in _native.usable_kernels():  # which ends with the default
+        _native.choose_kernels(path)
+        blocks.add(block := encode_block(values, 200))
+        assert decode_block(block, values.dtype, values.size, 200).tobytes() == values.tobytes()
+    assert len(blocks) == 1
