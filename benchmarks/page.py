@@ -2,7 +2,8 @@
 
     python benchmarks/page.py [--tensors 10000] [--repeats 3]
 
-A page counts as open when its last chart is drawn. It needs `chromium` on PATH.
+A page counts as open when its last chart is drawn. The browser's own window has opened before the
+clock starts. It needs `chromium` on PATH.
 """
 
 import argparse
@@ -69,7 +70,7 @@ def main() -> None:
             for name, path in pages.items():
                 seconds = []
                 for _ in range(arguments.repeats if name in reports else 1):
-                    with opened(browser, path, patience=300) as page:
+                    with opened(browser, path, patience=300, settle=5) as page:
                         seconds.append(page.evaluate(PAINTED_AT) / 1000)
                 rows.append([name, f"{path.stat().st_size / 1e6:.1f}", f"{statistics.median(seconds):.2f}"])
     print_table([f"page of {arguments.tensors:,} tensors", "MB", "seconds to open"], rows)

@@ -15,11 +15,12 @@ def chromium(program):
 
 
 @contextmanager
-def opened(browser, path, patience=60):
+def opened(browser, path, patience=60, settle=0):
     """The page once its charts are drawn. It must make no request and report no error."""
     faults = []
     with browser.new_context(offline=True, viewport={"width": 1280, "height": 900}) as context:
         page = context.new_page()
+        page.wait_for_timeout(1000 * settle)
         page.set_default_timeout(1000 * patience)
         page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
         page.on("pageerror", lambda error: faults.append(str(error)))

@@ -20,12 +20,14 @@ _BROKEN_PIPE = (EOFError, OSError, ValueError, pickle.UnpicklingError)
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
+        # NumPy would take every core in each worker, and keeps them busy while it waits for work.
+        environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             start_new_session=True,  # Ctrl-C is for the parent to handle
         )
 
@@ -57,7 +59,7 @@ def in_processes(tasks: Sequence[Task], count: int) -> Iterator[tuple[int, Outco
             while waiting or busy:
                 while waiting and len(busy) < count:
                     if not idle:
-                        workers.append(_Worker())
+                        workers.append(_Worker(tasks[0].threads))
                     worker, (index, task) = idle.pop() if idle else workers[-1], waiting.pop()
                     busy[threads.submit(worker.perform, task)] = worker, index
                 for future in wait(busy, return_when=FIRST_COMPLETED).done:

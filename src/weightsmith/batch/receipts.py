@@ -54,7 +54,7 @@ def write_receipt(location: str, receipt: Receipt | None) -> None:
     if receipt is None:
         output_at(location, force=True).remove()
     else:
-        write_json(location, vars(receipt))
+        write_json(location, vars(receipt), force=True)
 
 
 def read_json(location: str) -> Any:
@@ -65,8 +65,8 @@ def read_json(location: str) -> Any:
     return json.loads(blob.read(0, blob.size))
 
 
-def write_json(location: str, value: object, force: bool = True) -> None:
-    output_at(location, force).write_file([json.dumps(value, indent=1).encode()])
+def write_json(location: str, value: object, force: bool) -> None:
+    output_at(location, force).write_file([json.dumps(value).encode()])
 
 
 def input_stamps(location: str) -> Stamps:

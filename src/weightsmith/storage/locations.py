@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,6 +19,7 @@ Place: TypeAlias = Path | Url
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 _FILE = "file://"
+_parsed = lru_cache(maxsize=16)(Path)  # a batch asks for each path a dozen times, and parsing is slow
 
 
 def is_remote(location: Location) -> bool:
@@ -26,7 +28,7 @@ def is_remote(location: Location) -> bool:
 
 
 def local_path(location: Location) -> Path:
-    return Path(os.path.expanduser(os.fspath(location).removeprefix(_FILE)))
+    return _parsed(os.path.expanduser(os.fspath(location).removeprefix(_FILE)))
 
 
 def place_of(location: Location | Url) -> Place:

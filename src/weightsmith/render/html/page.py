@@ -12,6 +12,7 @@ from weightsmith.batch.report import BatchReport
 from weightsmith.core.extras import require_extra
 from weightsmith.core.report import Report
 from weightsmith.render.html.figures import figures_of
+from weightsmith.render.html.library import plotly_script
 from weightsmith.render.terminal import printable
 from weightsmith.render.view import Table, view_of
 from weightsmith.storage.locations import Location
@@ -30,11 +31,9 @@ def check_page_support() -> None:
 def write_page(report: Report, location: Location, force: bool = False) -> None:
     """Write the report as one HTML file, which holds all that it needs and makes no request."""
     check_page_support()
-    from plotly.offline import get_plotlyjs
-
     output = output_at(location, force)
     content = _section(report)
-    plotly, script = get_plotlyjs().replace("</script", "<\\/script"), _asset("page.js")
+    plotly, script = plotly_script(), _asset("page.js")
     # Plain data from here on. A literal < could end the element that holds it.
     data = json.dumps(content, default=vars, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     page = Template(_asset("page.html")).substitute(
