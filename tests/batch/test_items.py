@@ -44,8 +44,16 @@ def test_a_store_passes_only_if_archives_hold_all_of_it(cli, store, out):
     (store / "README.md").write_text("A store.")
     (packed / "loose/b.npz.wsz").unlink()
     outcome = cli("verify", packed, "--against", store, "--json")
-    assert (outcome.status, outcome.json["unarchived"]) == (3, ["README.md", "loose/b.npz"])
+    assert (outcome.status, list(outcome.json["differences"])) == (3, ["README.md", "loose/b.npz"])
     assert "keep the originals" in cli("verify", packed, "--against", store).stdout
+
+
+def test_a_store_that_holds_a_base_does_not_pass(store, tmp_path):
+    run_batch("pack", store, tmp_path / "packed")
+    base = store / "loose/a.safetensors"
+    ws.pack(store / "run/step-1", archive := tmp_path / "packed/run/step-1.wsz", base=base, force=True)
+    report = run_batch("verify", tmp_path / "packed", against=store)
+    assert (report.passed, report.differences) == (False, {str(base): f"is a base of {archive}"})
 
 
 def test_the_final_model_of_a_training_run_keeps_its_config(store, tmp_path):

@@ -128,5 +128,7 @@ def test_a_page_or_table_of_the_batch_does_not_stop_the_next_run(
     assert (cli(*command).status, summary.read_bytes() == first) == (0, True)
     weights(store / "later.safetensors")
     assert (cli(*command).status, b"later.safetensors" in summary.read_bytes()) == (0, True)
+    (store / "broken.pt").write_text("not weights")
+    assert (cli(*command).status, b"broken.pt" in summary.read_bytes()) == (1, summary.suffix == ".html")
     summary.write_text("Edited by hand.")
     assert (cli(*command).status, summary.read_text()) == (1, "Edited by hand.")

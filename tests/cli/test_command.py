@@ -5,10 +5,11 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import weightsmith as ws
-from tests.batch.stores import flat_store, wait_for
+from tests.batch.stores import flat_store, wait_for, weights
 
 COMMAND = [sys.executable, "-c", "from weightsmith.cli.app import main; main()"]
 
@@ -114,3 +115,26 @@ def test_a_missing_source_that_looks_like_a_hub_name_gets_a_hint(cli, tmp_path, 
     monkeypatch.chdir(tmp_path)
     outcome = cli("inspect", name)
     assert (outcome.status, f"hf://{name}" in outcome.stderr) == (1, hints)
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_sigterm_leaves_no_scratch_folder(tmp_path, jobs):
+    for name in "ab":
+        weights(tmp_path / f"store/{name}/model.safetensors", shape=(4096, 2048))
+        (tmp_path / f"store/{name}/config.json").write_text("{}")
+    command = [*COMMAND, "quantize", tmp_path / "store", "--scale=4", "--out-dir", tmp_path / "out"]
+    with subprocess.Popen([*command, f"--jobs={jobs}"]) as process:
+        wait_for(lambda: any(tmp_path.glob("out/.*.partial/new/model.safetensors")))
+        process.terminate()
+    assert (process.returncode, list(tmp_path.glob("out/.*.partial"))) == (143, [])
+
+
+def test_sigterm_during_the_report_is_no_success(tmp_path):
+    ws.save({f"t{number}": np.zeros(1) for number in range(3000)}, tmp_path / "m.safetensors")
+    with subprocess.Popen(
+        [*COMMAND, "inspect", tmp_path / "m.safetensors", "--json"], stdout=subprocess.PIPE
+    ) as process:
+        process.stdout.read(1)  # the rest is more than a pipe holds
+        process.terminate()
+        process.communicate(timeout=120)
+    assert process.returncode == 143

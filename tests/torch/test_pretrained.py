@@ -109,12 +109,14 @@ def test_code_in_the_archive_runs_only_when_trusted(tmp_path, monkeypatch, model
 def test_a_config_object_and_a_subfolder_work_as_in_transformers(tmp_path):
     folder = save_language_model(tmp_path / "run/step-2")
     torch.save({"state": torch.ones(1)}, folder / "optimizer.pt")
+    ws.convert(folder / "model.safetensors", folder / "pytorch_model.bin")
     archive = ws.pack(tmp_path / "run").output
     assert_same(from_pretrained(archive, subfolder="step-2"), folder)
     config = transformers.AutoConfig.from_pretrained(folder, rms_norm_eps=0.5, attn_implementation="eager")
     model = from_pretrained(archive, member="step-2", config=config)
     assert_same(model, folder, config=config)
     assert (model.config._attn_implementation, model.config.name_or_path) == ("eager", archive)
+    assert model.generation_config.max_new_tokens == 7
 
 
 def test_weights_of_which_none_fits_do_not_give_a_random_model(folder, tmp_path):

@@ -1,4 +1,4 @@
-"""`verify --against` in a batch: each archive's original, and what in their folder no archive holds."""
+"""`verify --against` in a batch: each archive's original, and what else their folder holds."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -6,11 +6,12 @@ from contextlib import suppress
 from weightsmith.batch.tasks import Task
 from weightsmith.batch.verbs import unpacked_name
 from weightsmith.core.errors import WeightsmithError
+from weightsmith.sources.chains import open_archive
 from weightsmith.sources.expansion import RECEIPTS
 from weightsmith.sources.folders import folders_above
 from weightsmith.sources.items import Item, files_of
 from weightsmith.sources.lists import inside
-from weightsmith.storage.locations import address_of, exists, locate
+from weightsmith.storage.locations import address_of, exists, is_within, label_of, locate
 
 
 def original_of(archive: Item, against: str) -> str:
@@ -20,18 +21,24 @@ def original_of(archive: Item, against: str) -> str:
     return against if not exists(mirrored) and address_of(against).endswith(f"/{name}") else mirrored
 
 
-def unarchived(against: str, tasks: Sequence[Task]) -> list[str]:
-    """The files of the folder `against` that no task checks. Archives and records of batches do not count."""
+def differences_of(against: str, tasks: Sequence[Task]) -> dict[str, str]:
+    """Why the folder `against` must stay, even if each task passes. Archives in it do not count."""
     tree, entry = locate(against)
     if entry is not None:
-        return []
+        return {}
     covered = {address_of(place) for task in tasks for place in _places_of(task)}
 
     def is_covered(path: str) -> bool:
         places = (inside(against, each) for each in (path, *folders_above(path)))
         return RECEIPTS in path.split("/") or any(address_of(place) in covered for place in places)
 
-    return [path for path in tree.paths() if not is_covered(path)]
+    found = {path: "is in no archive" for path in tree.paths() if not is_covered(path)}
+    for task in tasks:
+        with suppress(WeightsmithError):  # the task reports this
+            bases = map(str, open_archive(task.source, task.options.get("base")).places_of_bases())
+            if needed := next((base for base in bases if is_within(base, against)), None):
+                found[needed] = f"is a base of {label_of(task.source)}"
+    return found
 
 
 def _places_of(task: Task) -> list[str]:

@@ -15,7 +15,9 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from weightsmith.batch.tasks import Outcome, Task, perform
+from weightsmith.core.signals import unwind_on_sigterm
 
+_UNWINDING_SECONDS = 3
 _BROKEN_PIPE = (EOFError, OSError, ValueError, pickle.UnpicklingError)
 
 
@@ -44,6 +46,9 @@ class _Worker:
         return outcome
 
     def stop(self) -> None:
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_UNWINDING_SECONDS)
         with suppress(OSError), self._process:  # leaving closes the pipes and waits
             self._process.kill()
 
@@ -81,7 +86,8 @@ def serve() -> None:
     """A worker's whole life."""
     tasks: SimpleQueue[Task] = SimpleQueue()
     threading.Thread(target=_listen, args=(tasks,), daemon=True).start()
-    with suppress(BrokenPipeError), open(os.dup(sys.stdout.fileno()), "wb") as answers:
+    with suppress(BrokenPipeError, SystemExit), open(os.dup(sys.stdout.fileno()), "wb") as answers:
+        unwind_on_sigterm()
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints must not pass for an answer
         while True:
             pickle.dump(perform(tasks.get()), answers)

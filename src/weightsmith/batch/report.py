@@ -27,5 +27,5 @@ class BatchReport(Report):
     output_bytes: int
     items: list[BatchItem]  # in the order in which they were found
     failures: list[Failure]
-    unarchived: list[str]  # for `verify`: the files of the folder `against` that no archive holds
+    differences: dict[str, str]  # for `verify`: why each of these files of the folder `against` must stay
     seconds: float

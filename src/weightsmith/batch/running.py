@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from weightsmith.batch.cluster import connected, on_cluster
-from weightsmith.batch.originals import unarchived
+from weightsmith.batch.originals import differences_of
 from weightsmith.batch.planning import plan
 from weightsmith.batch.processes import in_processes
 from weightsmith.batch.report import BatchItem, BatchReport
@@ -64,8 +64,8 @@ def run_batch(
     items = [outcome for outcome in outcomes if isinstance(outcome, BatchItem)]
     checks = [item.passed for item in items if item.passed is not None]
     against = options.get("against")
-    missing = [] if against is None else unarchived(os.fspath(against), planned.tasks)
-    checks += [False] if missing else []
+    differences = {} if against is None else differences_of(os.fspath(against), planned.tasks)
+    checks += [False] if differences else []
     skipped = sum(item.skipped for item in items)
     return BatchReport(
         verb=verb,
@@ -77,7 +77,7 @@ def run_batch(
         output_bytes=sum(item.output_bytes for item in items),
         items=items,
         failures=[*planned.found.failures, *(failure for one in outcomes for failure in _failures_in(one))],
-        unarchived=missing,
+        differences=differences,
         seconds=time.perf_counter() - start,
         notes=planned.found.notes,
     )

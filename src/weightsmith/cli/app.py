@@ -1,12 +1,13 @@
 """The `weightsmith` command."""
 
 import io
-import signal
 import sys
 from importlib import import_module
 from typing import Annotated
 
 import typer
+
+from weightsmith.core.signals import unwind_on_sigterm
 
 # Each is a module of this package with a function of the same name.
 VERBS = (
@@ -58,6 +59,5 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may be outside the terminal's encoding
-    # As a scheduler stops a job. Unwinding removes scratch files and aborts uploads.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    unwind_on_sigterm()
     app(prog_name="weightsmith")

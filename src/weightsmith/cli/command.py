@@ -94,7 +94,7 @@ def _write_page(page: str, out_dir: str | None, force: bool, report: "Report") -
     from weightsmith.render.html import write_page
 
     is_ours = is_summary(page, out_dir)
-    if is_ours and not force and getattr(report, "done", None) == 0:
+    if is_ours and not force and getattr(report, "done", None) == 0 and not getattr(report, "failures", ()):
         return  # the page of the run that did the work says more
     write_page(report, page, force or is_ours)
     record_summary(page, out_dir)

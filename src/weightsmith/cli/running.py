@@ -60,6 +60,8 @@ def _show(report: "Report", json: bool, quiet: bool) -> None:
             print(to_json(report), flush=True)
         elif not quiet:
             print_report(report)
-    except (BrokenPipeError, SystemExit):  # Rich turns the first into the second
+    except (BrokenPipeError, SystemExit) as stop:  # Rich turns the first into the second, with status 1
+        if getattr(stop, "code", 1) != 1:
+            raise
         # The reader has had enough, as `head` soon has. The exit status stays that of the job.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -37,7 +37,10 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
     def translate(token: re.Match[str]) -> str:
         text = token[0]
-        if numbers := _NUMBERS.fullmatch(text):
+        around = token.string[token.start() - 1 : token.start()] + token.string[token.end() : token.end() + 1]
+        # As in `[1-9][0-9]` or `[!0-9]*`, where brackets stand for one character.
+        is_digit = re.search(r"[][*?\d]", around) and not re.search(r"\d\d|,", text)
+        if not is_digit and (numbers := _NUMBERS.fullmatch(text)):
             listed = _any_number(numbers[2], pattern)
             return rf"(?!{listed}(?!\d))\d+" if numbers[1] else listed
         if text[0] == "[" and len(text) > 1:

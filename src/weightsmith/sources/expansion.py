@@ -64,7 +64,7 @@ def expand(
     walk = _Walk(unit, is_output)
     for location in named:
         walk.add(location, _name_of(location) if len(named) > 1 else "")
-    walk.found.items = with_parts_joined(walk.found.items)
+    walk.found.items = with_parts_joined(walk.found.items, walk.named)
     return walk.found
 
 
@@ -82,6 +82,7 @@ def is_list(location: str) -> bool:
 class _Walk:
     def __init__(self, unit: Unit, is_output: Callable[[str, str], bool]) -> None:
         self.found = Expansion()
+        self.named: list[Item] = []  # the files that no search of a folder found
         self._unit = unit
         self._is_output = is_output
         self._seen: set[str] = set()
@@ -98,7 +99,8 @@ class _Walk:
                 entries = read_list(tree.blob(entry), os.path.dirname(location))
                 self._add_list(location, posixpath.dirname(relative), entries)
             else:
-                self.found.items.append(Item(location, relative or entry))
+                self.named.append(Item(location, relative or entry))
+                self.found.items.append(self.named[-1])
         except WeightsmithError as error:
             self.found.failures.append(Failure(redact(location), redact(f"{error}{origin}")))
 
@@ -171,7 +173,7 @@ class _Walk:
         member = None
         if self._unit is Unit.MODEL and len(folder.models) > 1:
             member = posixpath.relpath(folder.weights[0], folder.path or ".")
-            if steps := [p for p in folder.models if p not in folder.weights and not is_training_state(p)]:
+            if steps := [p for p in folder.models if p != folder.weights[0] and not is_training_state(p)]:
                 self.found.notes.append(
                     f"Taken as training state: {plural(len(steps), 'earlier checkpoint')}, "
                     f"such as {redact(inside(top, steps[0]))}. Name their folders to work on them."

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from weightsmith.formats.shards import INDEX_SUFFIX
 
@@ -29,9 +30,9 @@ class ModelFolder:
     path: str  # empty for the top of the tree
     models: list[str]  # at any depth, by their paths in the tree
 
-    @property
+    @cached_property
     def weights(self) -> list[str]:
-        """The checkpoints that are not training state, as are those that a run saved below its last model."""
+        """The checkpoints other than training state. Those below a run's final model count as such state."""
         weights = [path for path in self.models if not is_training_state(path)]
         steps = {posixpath.dirname(path) for path in self.models if is_training_state(path)} - {self.path}
         final = [path for path in weights if steps.isdisjoint(folders_above(path))]

@@ -34,14 +34,19 @@ def files_of(tree: Tree, entry: str | None) -> list[str]:
     return [entry]
 
 
-def with_parts_joined(items: list[Item]) -> list[Item]:
+def with_parts_joined(items: list[Item], named: list[Item]) -> list[Item]:
     """A list, or a shell's `*`, names shards and data files one by one. They are still one model."""
-    indexes = {index: None for item in items if (index := _index_of(item))}
-    named = {address_of(item.location) for item in items} if indexes else set()
-    whole = [index for index in indexes if address_of(index.location) not in named]
-    items = items + [index for index in whole if (shards := _parts_of(index)) and shards <= named]
-    parts = {part for item in items for part in _parts_of(item)}
-    return [item for item in items if address_of(item.location) not in parts] if parts else items
+    if all(item.relative.lower().endswith(_MAIN_SUFFIXES) for item in named):
+        return items
+    addresses = {item: address_of(item.location) for item in named}
+    present = set(addresses.values())
+    parts = {part for item in named for part in _parts_of(item)}
+    added = []
+    for index in dict.fromkeys(filter(None, map(_index_of, named))):
+        if address_of(index.location) not in present and (shards := _parts_of(index)) and shards <= present:
+            added.append(index)
+            parts |= shards
+    return [item for item in items if addresses.get(item) not in parts] + added
 
 
 def _index_of(shard: Item) -> Item | None:

@@ -29,8 +29,10 @@ class Description:
 
 def weights_of(source: Source, member: str | None = None) -> Model:
     """As `Source.model`, but an optimiser's state or a second format in the folder is passed over."""
-    if member is None and source.entry is None:
-        member = next(filter(source.tree.has, _WEIGHTS), None)
+    if source.entry is None:
+        member = next(
+            filter(source.tree.has, (posixpath.join(member or "", name) for name in _WEIGHTS)), member
+        )
     return source.model(member)
 
 

@@ -37,7 +37,7 @@ class Source:
         return [model for model in self.models if self.entry or not is_hidden(model.path)]
 
     def check(self) -> None:
-        """Raise if any file is named like weights and cannot be read."""
+        """Raise if any of the source's files is named like weights and cannot be read."""
         _ = self.models
 
     def paths(self) -> list[str]:
@@ -72,7 +72,7 @@ class Source:
         if len(models) > 1:
             raise InputError(
                 f"{self.label} holds several checkpoints. Pick one with --member: {_list(models)}. "
-                "For a batch of them, add --out-dir."
+                "A batch, with --out-dir, takes them all."
             )
         return models[0]
 

@@ -21,6 +21,7 @@ from weightsmith.sources.source import Source, open_source
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import Location
 from weightsmith.storage.outputs import Output
+from weightsmith.storage.writing import Chunks
 from weightsmith.torch.retelling import explained
 from weightsmith.torch.tensors import to_torch
 
@@ -48,7 +49,7 @@ def from_pretrained(
     if model_class is not None and not isinstance(model_class, type):
         raise UsageError(f"model_class is a class, such as transformers.AutoModel, not {model_class!r}.")
     source = open_source(src, base)
-    weights = weights_of(source, options.pop("subfolder", None) or member)
+    weights = weights_of(source, posixpath.join(options.pop("subfolder", None) or "", member or "") or None)
     if attention := getattr(config, "_attn_implementation", None):  # which a config's file leaves out
         options.setdefault("attn_implementation", attention)
     wants_info = options.pop("output_loading_info", False)
@@ -72,6 +73,8 @@ def from_pretrained(
 def _described(source: Source, weights: Model, config: Any) -> Iterator[Description]:
     if hasattr(config, "save_pretrained"):
         with tempfile.TemporaryDirectory(prefix="weightsmith-") as folder:
+            if own := description_of(source, weights):  # for its generation config, and any code
+                Output(Path(folder)).write_folder(_describing_files(own))
             config.save_pretrained(folder)
             yield Description("the given config", LocalTree(Path(folder)), "")
         return
@@ -171,15 +174,18 @@ def blueprint_of(description: Description, trust_remote_code: bool = False) -> I
     if isinstance(tree, LocalTree) and (config := tree.local_path(posixpath.join(folder, CONFIG))):
         yield Blueprint(description.label, config.parent, trust_remote_code)
         return
-    files = {
-        posixpath.basename(path): tree.blob(path).chunks()
-        for path in tree.paths()
-        if posixpath.dirname(path) == folder and path.endswith(_DESCRIBING)
-    }
     with tempfile.TemporaryDirectory(prefix="weightsmith-") as scratch:
         copy = Path(scratch, "model")
-        Output(copy).write_folder(files)
+        Output(copy).write_folder(_describing_files(description))
         yield Blueprint(description.label, copy, trust_remote_code)
+
+
+def _describing_files(description: Description) -> dict[str, Chunks]:
+    return {
+        posixpath.basename(path): description.tree.blob(path).chunks()
+        for path in description.tree.paths()
+        if posixpath.dirname(path) == description.folder and path.endswith(_DESCRIBING)
+    }
 
 
 def _state_dict(checkpoint: Checkpoint, threads: int | None) -> dict[str, torch.Tensor]:

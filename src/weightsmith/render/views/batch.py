@@ -15,8 +15,8 @@ def view(report: BatchReport) -> View:
         "failed": len(report.failures),
     }
     outcome = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count) or "nothing to do"
-    if report.unarchived:
-        outcome += f", but no archive holds {plural(len(report.unarchived), 'file')}: keep the originals"
+    if report.differences:
+        outcome += f", but {plural(len(report.differences), 'file')} must stay: keep the originals"
     writes = any(item.output and not item.output.endswith(f".{report.verb}.json") for item in report.items)
     before, after = report.source_bytes, report.output_bytes
     size = f"{format_bytes(before)} in {plural(len(report.items), 'model')}"
@@ -32,7 +32,9 @@ def view(report: BatchReport) -> View:
         _outputs(done) if writes else _results([item for item in done if item.passed is not False], ""),
         Table(["source", "loss"], losses if writes else [], text_columns=2, most_rows=_MOST_OUTPUTS),
         _results(unmet, "Did not pass"),
-        Table(["in no archive"], [[path] for path in report.unarchived], most_rows=_MOST_OUTPUTS),
+        Table(
+            ["file", "difference"], list(report.differences.items()), text_columns=2, most_rows=_MOST_OUTPUTS
+        ),
         Table(["source", "note"], _notes(done) if writes else [], text_columns=2, most_rows=_MOST_OUTPUTS),
     ]
     return View(f"{report.verb.capitalize()}: {outcome}", facts, tables)
