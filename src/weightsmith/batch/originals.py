@@ -9,7 +9,7 @@ from weightsmith.core.errors import WeightsmithError
 from weightsmith.sources.chains import open_archive
 from weightsmith.sources.expansion import RECEIPTS
 from weightsmith.sources.folders import folders_above
-from weightsmith.sources.items import Item, files_of
+from weightsmith.sources.items import Item, parts_of
 from weightsmith.sources.lists import inside
 from weightsmith.storage.locations import address_of, exists, is_within, label_of, locate
 
@@ -26,7 +26,7 @@ def differences_of(against: str, tasks: Sequence[Task]) -> dict[str, str]:
     tree, entry = locate(against)
     if entry is not None:
         return {}
-    covered = {address_of(place) for task in tasks for place in _places_of(task)}
+    covered = {address for task in tasks for address in _addresses_of(task)}
 
     def is_covered(path: str) -> bool:
         places = (inside(against, each) for each in (path, *folders_above(path)))
@@ -41,10 +41,7 @@ def differences_of(against: str, tasks: Sequence[Task]) -> dict[str, str]:
     return found
 
 
-def _places_of(task: Task) -> list[str]:
-    places = [task.source, original := task.options["against"], *filter(None, [task.output])]
-    with suppress(WeightsmithError):  # the task reports this
-        tree, entry = locate(original)
-        if entry is not None:
-            places += (str(tree.place(path) or original) for path in files_of(tree, entry))
-    return places
+def _addresses_of(task: Task) -> set[str]:
+    """Of its archive, its report, and all of the original that it checks."""
+    original = task.options["against"]
+    return {*map(address_of, filter(None, (task.source, task.output, original))), *parts_of(original)}

@@ -44,7 +44,7 @@ def plan(
         # Outputs go beside their sources, where a second search would take them for models.
         found = expand(sources, Unit.NAMED if verb.writes and verb.unit is not Unit.ARCHIVE else verb.unit)
     mirrored = _mirrored(options)
-    recorded = _recorded({key: options[key] for key in options.keys() - mirrored}) if mirror else {}
+    recorded = _recorded({key: options[key] for key in options if key not in mirrored}) if mirror else {}
     tasks, named = [], []
     for item in found.items:
         try:

@@ -5,14 +5,13 @@ import os
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from weightsmith.core.errors import InputError
 from weightsmith.sources.expansion import RECEIPTS
 from weightsmith.sources.items import files_of
 from weightsmith.sources.lists import inside
 from weightsmith.storage.fingerprints import fingerprint
 from weightsmith.storage.hub import HubTree
 from weightsmith.storage.local import LocalTree
-from weightsmith.storage.locations import exists, locate
+from weightsmith.storage.locations import exists, locate, locate_file
 from weightsmith.storage.outputs import output_at
 from weightsmith.storage.tree import Tree
 
@@ -58,10 +57,7 @@ def write_receipt(location: str, receipt: Receipt | None) -> None:
 
 
 def read_json(location: str) -> Any:
-    tree, entry = locate(location)
-    if entry is None:
-        raise InputError(f"{tree.label} is a folder, where a batch keeps a file. Move it away.")
-    blob = tree.blob(entry)
+    blob = locate_file(location, "A batch keeps a file there, so move it away.")
     return json.loads(blob.read(0, blob.size))
 
 

@@ -1,7 +1,5 @@
 """Coding one array in memory."""
 
-import sys
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,6 +7,7 @@ from weightsmith.codecs.arrays import encode_at_scale, encode_lossless, native_a
 from weightsmith.codecs.grid import GRID_TYPES
 from weightsmith.core.dtypes import is_float
 from weightsmith.core.tensor import ArrayTensor
+from weightsmith.jobs.torch_values import without_torch
 from weightsmith.shrink.fixed_point import check_fits, check_scale, quantize_values
 
 
@@ -17,10 +16,7 @@ def encode(array: ArrayLike, *, scale: float | None = None, threads: int | None 
 
     With `scale`, floats come back as round(x * scale) / scale. The bytes do not depend on `threads`.
     """
-    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
-        from weightsmith.torch.tensors import to_numpy
-
-        array = to_numpy("array", array)
+    array = without_torch("array", array)
     if scale is None:
         return encode_lossless(array, threads)
     scale, values = check_scale(scale), native_array(array)

@@ -1,6 +1,5 @@
 """Writing tensors from Python."""
 
-import sys
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from weightsmith.core.dtypes import is_supported
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.tensor import ArrayTensor, Tensor
 from weightsmith.jobs.destination import Destination
+from weightsmith.jobs.torch_values import is_torch, without_torch
 from weightsmith.storage.locations import Location
 
 
@@ -59,13 +59,9 @@ def checkpoint_of(values: Mapping[str, Any], metadata: Mapping[str, str] | None)
     return Checkpoint(tensors, metadata, aliases)
 
 
-def _is_torch(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
 def _identity(value: Any) -> Hashable:
     """`state_dict` gives each name of a tied weight its own object, so torch's ties show only in memory."""
-    if _is_torch(value) and str(value.layout) == "torch.strided" and value.numel() and not value.is_quantized:
+    if is_torch(value) and str(value.layout) == "torch.strided" and value.numel() and not value.is_quantized:
         view = value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
         return value.device, value.data_ptr() or id(value), view
     return id(value)
@@ -74,10 +70,7 @@ def _identity(value: Any) -> Hashable:
 def _as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    if _is_torch(value):
-        from weightsmith.torch.tensors import to_numpy
-
-        value = to_numpy(name, value)
+    value = without_torch(name, value)
     if not isinstance(value, np.ndarray | np.generic):
         raise InputError(f"{name!r} is a {type(value).__name__}. Give a NumPy array or a torch tensor.")
     tensor = ArrayTensor(np.asarray(value))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from weightsmith.core.errors import InputError, WeightsmithError
 from weightsmith.formats.registry import read_model
 from weightsmith.formats.shards import INDEX_SUFFIX
-from weightsmith.storage.locations import address_of, locate
+from weightsmith.storage.locations import address_of, locate, place_of
 from weightsmith.storage.tree import Tree
 
 _MAIN_SUFFIXES = (INDEX_SUFFIX, ".onnx")  # of files that name others
@@ -40,10 +40,14 @@ def with_parts_joined(items: list[Item], named: list[Item]) -> list[Item]:
         return items
     addresses = {item: address_of(item.location) for item in named}
     present = set(addresses.values())
-    parts = {part for item in named for part in _parts_of(item)}
+    parts = {part for item in named for part in parts_of(item.location)}
     added = []
     for index in dict.fromkeys(filter(None, map(_index_of, named))):
-        if address_of(index.location) not in present and (shards := _parts_of(index)) and shards <= present:
+        if (
+            address_of(index.location) not in present
+            and (shards := parts_of(index.location))
+            and shards <= present
+        ):
             added.append(index)
             parts |= shards
     return [item for item in items if addresses.get(item) not in parts] + added
@@ -55,11 +59,11 @@ def _index_of(shard: Item) -> Item | None:
     return None if location == shard.location else Item(location, relative)
 
 
-def _parts_of(item: Item) -> set[str]:
+def parts_of(location: str) -> set[str]:
     """The addresses of a model's files, other than its main one."""
-    if item.relative.lower().endswith(_MAIN_SUFFIXES):
-        with suppress(WeightsmithError):
-            tree, entry = locate(item.location)
+    with suppress(WeightsmithError):  # whoever opens the model reports this
+        if place_of(location).name.lower().endswith(_MAIN_SUFFIXES):
+            tree, entry = locate(location)
             places = (tree.place(path) for path in files_of(tree, entry) if entry and path != entry)
             return {address_of(str(place)) for place in places if place}
     return set()

@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeAlias
 
+from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.storage.hub import open_hub
 from weightsmith.storage.local import LocalTree
@@ -101,3 +102,11 @@ def locate(location: Location) -> tuple[Tree, str | None]:
     tree = LocalTree(path.parent)
     tree.blob(path.name)  # refuses a file that is missing
     return tree, path.name
+
+
+def locate_file(location: Location, remedy: str) -> Blob:
+    """The bytes of one file. A folder is refused, with `remedy`."""
+    tree, name = locate(location)
+    if name is None:
+        raise InputError(f"{tree.label} is a folder. {remedy}")
+    return tree.blob(name)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from weightsmith.core.errors import InputError
-from weightsmith.storage.locations import Location, locate
+from weightsmith.storage.locations import Location, locate_file
 
 WINDOW = 512
 _MOST_BYTES_PER_TOKEN = 32  # ordinary text has about 4
@@ -33,10 +33,8 @@ def read_windows(location: Location, tokenizer: Any, config: Any, tokens: int) -
 
 def _read_spread(location: Location, parts: int) -> tuple[str, str]:
     """The file's label and its text, or if that is long, evenly spaced parts of it."""
-    tree, name = locate(location)
-    if name is None:
-        raise InputError(f"{tree.label} is a folder. Give one file of UTF-8 text.")
-    blob, size = tree.blob(name), WINDOW * _MOST_BYTES_PER_TOKEN
+    blob = locate_file(location, "Give one file of UTF-8 text.")
+    size = WINDOW * _MOST_BYTES_PER_TOKEN
     is_short = blob.size <= parts * size
     spans = [(0, blob.size)] if is_short else [(part * blob.size // parts, size) for part in range(parts)]
     try:

@@ -11,7 +11,7 @@ from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.limits import check_limit
 from weightsmith.core.patterns import suggest
 from weightsmith.jobs.convert.templates import Template
-from weightsmith.storage.locations import Location, exists, label_of, locate, place_of
+from weightsmith.storage.locations import Location, exists, label_of, locate_file, place_of
 
 _PRESETS = files(__package__) / "presets"
 _FIELDS = ("from", "to", "drop", "optional", "transpose", "axis", "shares")
@@ -80,10 +80,7 @@ def load_rules(rename: Location) -> Rules:
 
 def _read_text(location: Location) -> str:
     """TOML is UTF-8, but Notepad adds a byte-order mark, and `>` in Windows PowerShell writes UTF-16."""
-    tree, name = locate(location)
-    if name is None:
-        raise InputError(f"{tree.label} is a folder. Give one rule file.")
-    blob = tree.blob(name)
+    blob = locate_file(location, "Give one rule file.")
     check_limit(blob.size, _MAX_FILE_BYTES, "size as a rule file", blob.label)
     data = blob.read(0, blob.size)
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

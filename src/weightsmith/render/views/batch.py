@@ -27,10 +27,9 @@ def view(report: BatchReport) -> View:
         ("time", f"{report.seconds:.1f} s"),
     ]
     done = [item for item in report.items if not item.skipped]
-    losses = [[item.source, loss] for item in done for loss in _losses(item)]
     tables = [
         _outputs(done) if writes else _results([item for item in done if item.passed is not False], ""),
-        Table(["source", "loss"], losses if writes else [], text_columns=2, most_rows=_MOST_OUTPUTS),
+        Table(["source", "loss"], _losses(done) if writes else [], text_columns=2, most_rows=_MOST_OUTPUTS),
         _results(unmet, "Did not pass"),
         Table(
             ["file", "difference"], list(report.differences.items()), text_columns=2, most_rows=_MOST_OUTPUTS
@@ -62,14 +61,17 @@ def _results(items: list[BatchItem], title: str) -> Table:
 
 
 def _result(item: BatchItem) -> str:
-    headline = view_of(item.report).headline if item.report else f"see {item.output}"
-    headline = "; ".join([headline, *_losses(item)])
+    own = view_of(item.report) if item.report else View(f"see {item.output}")
+    headline = "; ".join([own.headline, *_losses_in(own)])
     return headline if item.source in headline else f"{item.source}: {headline}"
 
 
-def _losses(item: BatchItem) -> list[str]:
-    facts = view_of(item.report).facts if item.report else ()
-    return [f"{label} {text}" for label, text in facts if label in ("error", "drift")]
+def _losses(items: list[BatchItem]) -> list[list[str]]:
+    return [[item.source, loss] for item in items if item.report for loss in _losses_in(view_of(item.report))]
+
+
+def _losses_in(own: View) -> list[str]:
+    return [f"{label} {text}" for label, text in own.facts if label in ("error", "drift")]
 
 
 def _notes(items: list[BatchItem]) -> list[list[str]]:
