@@ -9,6 +9,7 @@ find_package(Threads REQUIRED)
 
 add_library(
   codecs STATIC
+  native/apart.cpp
   native/block.cpp
   native/dispatch.cpp
   native/feedback.cpp
@@ -18,7 +19,9 @@ add_library(
   native/plan.cpp
   native/planes.cpp
   native/rans.cpp
+  native/repeats.cpp
   native/kernels/portable.cpp
+  native/planner/apart.cpp
   native/planner/deltas.cpp
   native/planner/magnitudes.cpp
   native/planner/planner.cpp
@@ -42,7 +45,7 @@ if(CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   if(processor MATCHES "^(x86_64|AMD64)$")
     target_compile_definitions(codecs PRIVATE WEIGHTSMITH_X86)
     target_sources(codecs PRIVATE native/kernels/avx2.cpp native/kernels/avx512.cpp)
-    set(avx2 -mavx2 -mbmi2 -mpopcnt)
+    set(avx2 -mavx2 -mbmi -mbmi2 -mpopcnt)
     set(avx512 ${avx2} -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi2 -mprefer-vector-width=512)
     if(MSVC)
       list(TRANSFORM avx2 PREPEND /clang:)

@@ -6,10 +6,15 @@ cd "$(dirname "$0")/.."
 program=build/arm/instructions
 aarch64-linux-gnu-g++ -O2 -static benchmarks/arm_instructions.cpp build/arm/native/libcodecs.a -o $program
 
-count() { QEMU_SINGLESTEP=1 qemu-aarch64 -d exec,nochain -D /dev/stdout $program "$@" | wc -l; }
+# qemu lists each straight run of instructions when it first meets it, and logs its address whenever it runs.
+count() {
+  qemu-aarch64 -d in_asm,exec,nochain -D /dev/stdout $program "$@" <$program.block |
+    awk '/^0x/ { ++fresh } /^Trace/ { if (fresh) size[$3] = fresh; fresh = 0; all += size[$3] } END { print all }'
+}
 for width in 2 4; do
+  qemu-aarch64 $program $width >$program.block
   for kernels in portable neon; do
-    twice=$(count $kernels $width 2) once=$(count $kernels $width 1)
-    awk "BEGIN { printf \"$width bytes, $kernels: %.1f\n\", ($twice - $once) / 2^17 }"
+    once=$(count $width $kernels 1) never=$(count $width $kernels 0)
+    awk "BEGIN { printf \"$width bytes, $kernels: %.1f\n\", ($once - $never) / 2^20 }"
   done
 done

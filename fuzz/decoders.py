@@ -86,7 +86,7 @@ def seed_blocks():
             for base in (None, nudged(values)) if values.dtype.kind != "c" else ():
                 arguments = values.dtype, values.size, columns, base
                 yield decode_block, encode_block(values, columns, base), arguments
-                if (split := encode_block(values, columns, base, may_split=True))[0] == 11:
+                if (split := encode_block(values, columns, base, may_split=True))[0] == 12:
                     yield from [(decode_block, split, arguments)] * 4
                 if values.dtype in GRID_TYPES and rows < 50:
                     grid = Grid(columns, 0.01, rows=np.arange(rows) % 5, columns=np.arange(columns) % 3)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "apart.hpp"
 #include "bytes.hpp"
 #include "palette.hpp"
 #include "planner/planner.hpp"
@@ -21,7 +22,7 @@ enum Mode : uint8_t {
   kSkewed,
   kFloatDelta,
   kIntegerDelta,
-  kApart = 11
+  kApart = 12
 };
 
 // A block inside another has narrower values, which bounds the nesting.
@@ -65,22 +66,6 @@ uint8_t* encode_palette(const Palette& palette, Shape shape, uint8_t* out) {
   return out + encode_block({indices, {Number::kUnsigned, 0}, palette.indices.data(), nullptr}, out);
 }
 
-bool is_sound(Apart apart) {
-  const bool has_top = (apart.bits == 16 || apart.bits == 32) && apart.shift + 16 >= apart.bits;
-  return has_top && apart.dead <= apart.shift && apart.shift < apart.bits - 1 && apart.shift < 24;
-}
-
-uint8_t* encode_apart(Plan plan, const Block& block, Apart apart, uint8_t* out) {
-  plan.model.bits = 16;
-  plan.model.sign_bits = 0;
-  plan.model.shift = plan.scales.dead = top_shift(apart);
-  out[0] = uint8_t(apart.shift);
-  out[1] = uint8_t(apart.dead);
-  BitWriter header(out + 2 + raw_bytes(apart, block.shape.count));
-  write_plan(plan, header);
-  return rans_encode_apart(plan, block, apart, out + 2, header.finish(), out + block.shape.bytes());
-}
-
 uint8_t* encode_body(const Block& block, uint8_t& mode, uint8_t* out) {
   const Shape shape = block.shape;
   if (std::memcmp(block.values, block.values + shape.width, shape.bytes() - shape.width) == 0) {
@@ -103,10 +88,9 @@ uint8_t* encode_body(const Block& block, uint8_t& mode, uint8_t* out) {
     return encode_palette(*palette, shape, out);
   }
   if (best.bits >= stored_bits) return nullptr;
-  const Apart apart{best.plan.model.bits, best.plan.model.shift, best.plan.scales.dead};
-  if (block.may_split && is_sound(apart) && suits_raws_apart(block, best.plan)) {
+  if (const auto apart = block.may_split ? plan_apart(block, best.plan) : std::nullopt) {
     mode = kApart;
-    return encode_apart(best.plan, block, apart, out);
+    return encode_apart(*apart, block, out, out + shape.bytes());
   }
   mode = uint8_t(kMagnitude + int(best.plan.model.kind));
   BitWriter header(out);
@@ -121,8 +105,8 @@ void decode_halves(const uint8_t* data, size_t size, Shape shape, const uint8_t*
   std::vector<uint8_t> words(4 * shape.count);
   for (const size_t half : {0, 1}) {
     const auto base_words = half_of(base, shape.count, half);
-    decode_block(data + bounds[half], bounds[half + 1] - bounds[half], with_width(shape, 4),
-                 base ? base_words.data() : nullptr, words.data());
+    decode_inner_block(data + bounds[half], bounds[half + 1] - bounds[half], with_width(shape, 4),
+                       base ? base_words.data() : nullptr, words.data());
     for (size_t i = 0; i < shape.count; ++i) store(values, 2 * i + half, load<uint32_t>(words.data(), i));
   }
 }
@@ -134,7 +118,7 @@ void decode_palette(const uint8_t* data, size_t size, Shape shape, uint8_t* valu
   require(colours > 0 && start <= size && narrow.width < shape.width && shape.width < 8,
           "a palette is malformed");
   std::vector<uint8_t> indices(narrow.bytes());
-  decode_block(data + start, size - start, narrow, nullptr, indices.data());
+  decode_inner_block(data + start, size - start, narrow, nullptr, indices.data());
   with_word(narrow.width, [&, indices = indices.data()](auto index_word) {
     with_word(shape.width, [&](auto word) {
       for (size_t i = 0; i < shape.count; ++i) {
@@ -144,17 +128,6 @@ void decode_palette(const uint8_t* data, size_t size, Shape shape, uint8_t* valu
       }
     });
   });
-}
-
-void decode_apart(const uint8_t* data, size_t size, Shape shape, uint8_t* values) {
-  require(size >= 2, "a block is cut short");
-  const Apart apart{uint32_t(8 * shape.width), data[0], data[1]};
-  require(is_sound(apart) && raw_bytes(apart, shape.count) <= size - 2, "a block's raw bits are malformed");
-  const size_t start = 2 + raw_bytes(apart, shape.count);
-  BitReader header(data + start, size - start);
-  const Plan plan = read_plan(header, ModelKind::kMagnitude, with_width(shape, 2));
-  const size_t rounds = start + header.bytes_read();
-  rans_decode_apart(plan, data + rounds, size - rounds, shape, apart, data + 2, values);
 }
 
 void fill(uint8_t* values, const uint8_t* value, Shape shape) {
@@ -180,6 +153,11 @@ size_t encode_block(const Block& block, uint8_t* out) {
 }
 
 void decode_block(const uint8_t* data, size_t size, Shape shape, const uint8_t* base, uint8_t* values) {
+  if (size > 0 && *data == kApart) return decode_apart(data + 1, size - 1, shape, values);
+  decode_inner_block(data, size, shape, base, values);
+}
+
+void decode_inner_block(const uint8_t* data, size_t size, Shape shape, const uint8_t* base, uint8_t* values) {
   require(size > 0, "a block is empty");
   const uint8_t mode = *data++;
   --size;
@@ -199,8 +177,6 @@ void decode_block(const uint8_t* data, size_t size, Shape shape, const uint8_t* 
       return decode_halves(data, size, shape, base, values);
     case kPalette:
       return decode_palette(data, size, shape, values);
-    case kApart:
-      return decode_apart(data, size, shape, values);
     default:
       require(mode <= kIntegerDelta && shape.width < 8, "a block's mode is unknown");
       BitReader header(data, size);

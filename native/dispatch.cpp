@@ -22,7 +22,8 @@ std::vector<const Kernels*> detect() {
   unsigned a, b, c, d, saved;  // `saved` has the kinds of register that the system keeps
   if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_SSE4_2 | bit_POPCNT)) return {&kPortable};
   asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
-  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2 | bit_BMI2) || !has(saved, 0x06)) {
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2 | bit_BMI | bit_BMI2) ||
+      !has(saved, 0x06)) {
     return {&kPortable};
   }
   const bool is_wide =

@@ -13,6 +13,7 @@
 #include "frames.hpp"
 #include "golomb.hpp"
 #include "planes.hpp"
+#include "repeats.hpp"
 #include "scratch.hpp"
 
 #ifdef __linux__
@@ -151,6 +152,11 @@ void bind_blocks(nb::module_& m) {
         decode_frames(data.data(), data.size(), layout, threads, values.data());
       },
       "data"_a, "width"_a, "row_length"_a, "block_values"_a, "threads"_a, "values"_a.noconvert(), Unlocked());
+
+  m.def("has_repeats", [](const Bytes& data, size_t row_bytes) {
+    check(data.size() >= 1024, "too few bytes");
+    return has_repeats(data.data(), data.size(), row_bytes);
+  });
 
   m.def("crc32c", [](const Bytes& data) { return kernels().crc32c(data.data(), data.size()); }, Unlocked());
 }

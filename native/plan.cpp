@@ -45,6 +45,16 @@ void write_optional(const Sequence& values, BitWriter& out) {
   if (!values.empty()) write_sequence(values, out);
 }
 
+void write_levels(const Scales& scales, BitWriter& out) {
+  write_optional(scales.row_levels, out);
+  write_optional(scales.column_levels, out);
+}
+
+void write_roots(const Sequence& roots, BitWriter& out) {
+  out.put_unsigned(roots.size() - 1);
+  write_sequence(differences(roots), out);
+}
+
 uint32_t read_unsigned(BitReader& in, uint64_t most) {
   const uint64_t value = in.get_unsigned();
   require(value <= most, "a parameter is out of range");
@@ -66,6 +76,11 @@ Sequence read_sequence(BitReader& in, size_t count, int32_t least, int32_t most)
 
 Sequence read_optional(BitReader& in, size_t count, int32_t least, int32_t most) {
   return in.get(1) ? read_sequence(in, count, least, most) : Sequence{};
+}
+
+void read_levels(BitReader& in, Shape shape, Scales& scales) {
+  scales.row_levels = read_optional(in, shape.rows(), -kMaxRowLevel, kMaxRowLevel);
+  scales.column_levels = read_optional(in, shape.row_length, -kMaxColumnLevel, kMaxColumnLevel);
 }
 
 Sequence read_roots(BitReader& in, uint32_t symbols) {
@@ -141,12 +156,17 @@ void write_plan(const Plan& plan, BitWriter& out) {
   write_model(plan.model, out);
   out.put_unsigned(plan.scales.dead);
   write_optional(plan.scales.row_dead, out);
-  write_optional(plan.scales.row_levels, out);
-  write_optional(plan.scales.column_levels, out);
-  for (const Sequence& roots : plan.roots) {
-    out.put_unsigned(roots.size() - 1);
-    write_sequence(differences(roots), out);
-  }
+  write_levels(plan.scales, out);
+  for (const Sequence& roots : plan.roots) write_roots(roots, out);
+}
+
+void write_plan(const ApartPlan& plan, BitWriter& out) {
+  out.put_unsigned(plan.lanes_log2);
+  out.put_signed(plan.origin);
+  out.put_unsigned(plan.apart.shift);
+  out.put_unsigned(plan.apart.dead);
+  write_levels(plan.scales, out);
+  write_roots(plan.frequencies, out);
 }
 
 Plan read_plan(BitReader& in, ModelKind kind, Shape shape) {
@@ -156,10 +176,29 @@ Plan read_plan(BitReader& in, ModelKind kind, Shape shape) {
   Scales& scales = plan.scales;
   scales.dead = read_unsigned(in, m.shift);
   scales.row_dead = read_optional(in, shape.rows(), 0, int32_t(m.shift - scales.dead));
-  scales.row_levels = read_optional(in, shape.rows(), -kMaxRowLevel, kMaxRowLevel);
-  scales.column_levels = read_optional(in, shape.row_length, -kMaxColumnLevel, kMaxColumnLevel);
+  read_levels(in, shape, scales);
   const uint32_t symbols = kFirstBin + m.bins * halves(kind);
   for (uint32_t context = 0; context < m.contexts; ++context) plan.roots.push_back(read_roots(in, symbols));
+  return plan;
+}
+
+ApartPlan read_apart_plan(BitReader& in, Shape shape) {
+  ApartPlan plan;
+  Apart& apart = plan.apart;
+  plan.lanes_log2 = read_unsigned(in, kMaxLanesLog2);
+  plan.origin = read_signed(in, 0, -kMaxOrigin, kMaxOrigin);
+  apart.bits = uint32_t(8 * shape.width);
+  apart.shift = read_unsigned(in, apart.bits - 2);
+  apart.dead = read_unsigned(in, apart.shift);
+  require(plan.lanes_log2 >= kFewestByteLanesLog2 && apart.shift + 16 >= apart.bits,
+          "a parameter is out of range");
+  read_levels(in, shape, plan.scales);
+  const Sequence& frequencies = plan.frequencies = read_roots(in, kByteSymbols);
+  const auto [least, most] = std::minmax_element(frequencies.begin(), frequencies.end());
+  require(*least > 0 && *most <= kMaxByteFrequency &&
+              std::accumulate(frequencies.begin(), frequencies.end(), 0u) == kByteSlots,
+          "a frequency is out of range");
+  apart.symbols = uint32_t(frequencies.size());
   return plan;
 }
 

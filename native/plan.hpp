@@ -15,6 +15,9 @@ using Sequence = std::vector<int32_t>;
 constexpr int32_t kMaxRowLevel = 767, kMaxColumnLevel = 255;
 constexpr int32_t kMaxRoot = 1023;
 
+// Two mantissa bits in the bin save 0.06 bits a value on bell-shaped data, and a third under 0.005.
+constexpr uint32_t kMantissaBitsInBin = 2;
+
 // An empty sequence stands for zeros.
 struct Scales {
   Sequence row_levels, column_levels;
@@ -33,6 +36,15 @@ struct Plan {
   std::vector<Sequence> roots;
 };
 
+// For floats with their raw bits apart. Its scales have levels alone.
+struct ApartPlan {
+  Apart apart;
+  uint32_t lanes_log2;
+  int32_t origin;
+  Scales scales;
+  Sequence frequencies;
+};
+
 // The bits that an optional sequence takes in a header.
 size_t sequence_bits(const Sequence& values);
 size_t scales_bits(const Scales& scales);
@@ -42,8 +54,10 @@ size_t roots_bits(const Sequence& roots);
 size_t plan_room(Shape shape);
 
 void write_plan(const Plan& plan, BitWriter& out);
+void write_plan(const ApartPlan& plan, BitWriter& out);
 
-// Checks everything that the kernels rely on. Throws Corrupt.
+// These check everything that the kernels rely on. They throw Corrupt.
 Plan read_plan(BitReader& in, ModelKind kind, Shape shape);
+ApartPlan read_apart_plan(BitReader& in, Shape shape);
 
 }  // namespace weightsmith

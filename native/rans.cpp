@@ -4,13 +4,10 @@
 
 #include "scratch.hpp"
 #include "sides.hpp"
+#include "stack.hpp"
 
 namespace weightsmith {
 namespace {
-
-// Side information is made a tile at a time, so that it stays in the first-level cache.
-constexpr size_t kTile = kRun;
-constexpr size_t kMostBytesPerValue = 6, kOverreach = 64;
 
 // Frequencies that sum to kSlots: one for each symbol that is present, and the rest shared out.
 Sequence frequencies_of(const Sequence& roots) {
@@ -49,7 +46,7 @@ const uint32_t* slot_entries(const Plan& plan) {
   for (const Sequence& roots : plan.roots) {
     const Sequence frequencies = frequencies_of(roots);
     for (uint32_t symbol = 0; symbol < frequencies.size(); ++symbol) {
-      const uint32_t frequency = frequencies[symbol], first = symbol << 24 | (frequency - 1) << kSlotBits;
+      const uint32_t frequency = frequencies[symbol], first = (frequency - 1) << 20 | symbol << kSlotBits;
       for (uint32_t offset = 0; offset < frequency; ++offset) next[offset] = first + offset;
       next += frequency;
     }
@@ -88,12 +85,11 @@ class Tiling {
     return {whole_, left_over, {states_, left_over}, kPortable};
   }
 
-  // `values` are those of the part.
   template <class Byte>
   Tile<Byte> tile(const Part& part, Byte* values) {
     if (sides_vary_) sides_.expand(part.start, part.count, tile_sides_);
     const size_t offset = part.start * shape_.width;
-    return {values, base_ ? base_ + offset : nullptr, tile_sides_, part.count, dead_varies_};
+    return {values + offset, base_ ? base_ + offset : nullptr, tile_sides_, part.count, dead_varies_};
   }
 
  private:
@@ -107,27 +103,17 @@ class Tiling {
   alignas(64) int16_t tile_sides_[kTile];
 };
 
-// The run that a part ends, or an empty one.
-struct Run {
-  Run(const Tiling::Part& part, Shape shape)
-      : start(part.start / kRun * kRun), count(part.start + part.count - start) {
-    if (count < kRun && start + count < shape.count) count = 0;
-  }
+}  // namespace
 
-  size_t start, count;
-};
+size_t rans_slack() { return kReach + kOverreach + 4 * kMaxLanes; }
 
-// `values_of(part)` gives the values to code, last part first.
-template <class ValuesOf>
-uint8_t* encode_parts(const Plan& plan, const Block& block, uint8_t* out, const uint8_t* limit,
-                      ValuesOf values_of) {
+uint8_t* rans_encode(const Plan& plan, const Block& block, uint8_t* out, const uint8_t* limit) {
   Tiling tiling(plan, block.shape, block.base);
   const uint32_t* const entries = symbol_entries(plan);
   for (size_t index = tiling.parts(); index-- > 0;) {
     if (out > limit) return nullptr;
     const Tiling::Part part = tiling.part(index);
-    out = part.kernels.encode(plan.model, entries, tiling.tile<const uint8_t>(part, values_of(part)),
-                              part.lanes, out);
+    out = part.kernels.encode(plan.model, entries, tiling.tile(part, block.values), part.lanes, out);
   }
   const Lanes lanes = tiling.lanes();
   std::memcpy(out, lanes.states, 4 * lanes.count);
@@ -135,84 +121,23 @@ uint8_t* encode_parts(const Plan& plan, const Block& block, uint8_t* out, const 
   return out > limit ? nullptr : out;
 }
 
-// Each part is decoded into `room_for(part)`, and then `done(part)` is called.
-template <class RoomFor, class Done>
-void decode_parts(const Plan& plan, const uint8_t* data, size_t size, Shape shape, const uint8_t* base,
-                  RoomFor room_for, Done done) {
+void rans_decode(const Plan& plan, const uint8_t* data, size_t size, Shape shape, const uint8_t* base,
+                 uint8_t* values) {
   Tiling tiling(plan, shape, base);
   const Lanes lanes = tiling.lanes();
-  require(size >= 4 * lanes.count, "the coder's states are cut short");
-  const uint8_t* top = data + size - 4 * lanes.count;  // the states cover what vectors read above the top
-  std::memcpy(lanes.states, top, 4 * lanes.count);
-
-  // The kernels check no bounds. Before a tile could reach the bottom, the words move to where it may
-  // overrun.
-  constexpr size_t kReach = kTile * kMostBytesPerValue;
-  thread_local std::vector<uint8_t> padded(2 * kReach + kOverreach);
-  uint8_t* const padded_bottom = padded.data() + kReach;
-
+  Stack stack(data, size, lanes.states, 4 * lanes.count);
   const uint32_t* entries[2] = {};
   for (size_t index = 0; index < tiling.parts(); ++index) {
-    if (const size_t left = top - data; data != padded_bottom && left < kReach) {
-      std::memcpy(padded_bottom, data, left);
-      data = padded_bottom;
-      top = data + left;
-    }
     const Tiling::Part part = tiling.part(index);
     const bool searches =
         part.kernels.searches_symbols && part.kernels.searches_symbols(plan.model, part.lanes.count);
     if (!entries[searches]) entries[searches] = searches ? symbol_entries(plan) : slot_entries(plan);
-    top = part.kernels.decode(plan.model, entries[searches], tiling.tile(part, room_for(part)), part.lanes,
-                              top);
-    require(top >= data, "the coded values end too soon");
-    done(part);
+    stack.pop([&](const uint8_t* top) {
+      return part.kernels.decode(plan.model, entries[searches], tiling.tile(part, values), part.lanes, top);
+    });
   }
-  const bool at_rest =
-      std::all_of(lanes.states, lanes.states + lanes.count, [](uint32_t x) { return x == kStateFloor; });
-  require(top == data && at_rest, "the coded values do not end where they should");
-}
-
-}  // namespace
-
-size_t rans_slack() { return kTile * kMostBytesPerValue + kOverreach + 4 * kMaxLanes; }
-
-uint8_t* rans_encode(const Plan& plan, const Block& block, uint8_t* out, const uint8_t* limit) {
-  return encode_parts(plan, block, out, limit, [&](const Tiling::Part& part) {
-    return block.values + part.start * block.shape.width;
-  });
-}
-
-uint8_t* rans_encode_apart(const Plan& plan, const Block& block, Apart apart, uint8_t* raws, uint8_t* out,
-                           const uint8_t* limit) {
-  alignas(64) uint16_t tops[kRun];
-  return encode_parts(plan, {block.shape, block.number, nullptr, nullptr}, out, limit,
-                      [&](const Tiling::Part& part) {
-                        if (const Run run(part, block.shape); run.count) {
-                          kernels().split_run(apart, block.values + run.start * block.shape.width, run.count,
-                                              tops, raws + raw_bytes(apart, run.start));
-                        }
-                        return reinterpret_cast<const uint8_t*>(tops + part.start % kRun);
-                      });
-}
-
-void rans_decode(const Plan& plan, const uint8_t* data, size_t size, Shape shape, const uint8_t* base,
-                 uint8_t* values) {
-  const auto room_for = [&](const Tiling::Part& part) { return values + part.start * shape.width; };
-  decode_parts(plan, data, size, shape, base, room_for, [](const Tiling::Part&) {});
-}
-
-void rans_decode_apart(const Plan& plan, const uint8_t* data, size_t size, Shape shape, Apart apart,
-                       const uint8_t* raws, uint8_t* values) {
-  alignas(64) uint16_t tops[kRun];
-  const auto room_for = [&](const Tiling::Part& part) {
-    return reinterpret_cast<uint8_t*>(tops + part.start % kRun);
-  };
-  decode_parts(plan, data, size, shape, nullptr, room_for, [&](const Tiling::Part& part) {
-    if (const Run run(part, shape); run.count) {
-      kernels().join_run(apart, tops, raws + raw_bytes(apart, run.start), run.count,
-                         values + run.start * shape.width);
-    }
-  });
+  stack.finish(
+      std::all_of(lanes.states, lanes.states + lanes.count, [](uint32_t x) { return x == kStateFloor; }));
 }
 
 }  // namespace weightsmith

@@ -11,15 +11,8 @@ size_t rans_slack();
 // Returns the end of what it wrote, or null if that would lie past `limit`.
 uint8_t* rans_encode(const Plan& plan, const Block& block, uint8_t* out, const uint8_t* limit);
 
-// As `rans_encode`, for a plan of the values' tops. Their other bits go to `raws`.
-uint8_t* rans_encode_apart(const Plan& plan, const Block& block, Apart apart, uint8_t* raws, uint8_t* out,
-                           const uint8_t* limit);
-
 // Throws Corrupt.
 void rans_decode(const Plan& plan, const uint8_t* data, size_t size, Shape shape, const uint8_t* base,
                  uint8_t* values);
-
-void rans_decode_apart(const Plan& plan, const uint8_t* data, size_t size, Shape shape, Apart apart,
-                       const uint8_t* raws, uint8_t* values);
 
 }  // namespace weightsmith

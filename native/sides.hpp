@@ -8,11 +8,11 @@ namespace weightsmith {
 
 class Sides {
  public:
-  Sides(const Scales& scales, Shape shape)
-      : rows_(shape.rows(), int16_t(scales.dead)), columns_(shape.row_length) {
-    add(scales.row_dead, 1, rows_);
-    add(scales.row_levels, 1 << kDeadBits, rows_);
-    add(scales.column_levels, 1 << kDeadBits, columns_);
+  Sides(const Scales& scales, Shape shape) : Sides(scales, shape, scales.dead, 1 << kDeadBits) {}
+
+  // Each value's level plus `origin`, for scales with no dead bits by row.
+  static Sides of_origins(const Scales& scales, int32_t origin, Shape shape) {
+    return {scales, shape, origin, 1};
   }
 
   void expand(size_t start, size_t count, int16_t* sides) const {
@@ -20,6 +20,13 @@ class Sides {
   }
 
  private:
+  Sides(const Scales& scales, Shape shape, int32_t constant, int32_t level_unit)
+      : rows_(shape.rows(), int16_t(constant)), columns_(shape.row_length) {
+    add(scales.row_dead, 1, rows_);
+    add(scales.row_levels, level_unit, rows_);
+    add(scales.column_levels, level_unit, columns_);
+  }
+
   static void add(const Sequence& terms, int32_t unit, std::vector<int16_t>& sums) {
     for (size_t i = 0; i < terms.size(); ++i) sums[i] = int16_t(sums[i] + terms[i] * unit);
   }

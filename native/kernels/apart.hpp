@@ -1,108 +1,106 @@
-// The sign and the low mantissa bits of floats, apart from their tops: plain loops that the compiler
-// vectorises.
+// Floats to symbols and raw bits, and back.
+//
+// A run of values of B bits is cut into B rows, and the raw bits of a column fill whole words of B bits. So
+// all the values of a row have theirs at the same place in a word, and no bit moves between lanes.
 #pragma once
 
-#include <type_traits>
-
-#include "../bytes.hpp"
-#include "kernels.hpp"
+#include "models.hpp"
 
 namespace weightsmith {
 namespace {
 
-constexpr uint64_t kEachByte = ~uint64_t{0} / 255;
-
-// A value's raw bits are some whole bytes, and then an odd byte: those that are left, above the sign.
-inline uint32_t whole_bytes(Apart apart) { return (apart.shift - apart.dead) / 8; }
-inline uint32_t odd_bits(Apart apart) { return (apart.shift - apart.dead) % 8 + 1; }
-
-// Calls `visit(packed, word, place, position, mask)` for each 8 of the odd bytes, and each plane that they
-// have.
-template <class Visit>
-void for_each_odd_word(uint32_t odd_width, size_t count, Visit visit) {
-  size_t packed = 0;
-  for (uint32_t bits = 8, position = 0; bits > 0; bits /= 2) {
-    if (!(odd_width & bits)) continue;
-    const size_t words = count * bits / 64;
-    for (uint32_t place = 0; place < 8; place += bits) {
-      const size_t first = place / bits * words;
-      for (size_t i = 0; i < words; ++i)
-        visit(packed + i, first + i, place, position, kEachByte * ((1 << bits) - 1));
-    }
-    packed += words;
-    position += bits;
-  }
-}
-
-// Calls `run` with a zero of the values' type, and one of the type that their whole bytes fill, or a bool.
-template <class Run>
-void with_types(Apart apart, Run run) {
-  const auto with_whole = [&](auto value) {
-    whole_bytes(apart) == 0   ? run(value, false)
-    : whole_bytes(apart) == 1 ? run(value, uint8_t{})
-                              : run(value, uint16_t{});
-  };
-  apart.bits == 16 ? with_whole(uint16_t{}) : with_whole(uint32_t{});
-}
-
-// As a factor, a shift stays as narrow as the values when it is vectorised.
+// One value at a time, with the moves to and from memory that `Isa` has for a vector.
 template <class Value>
-Value opaque_factor(uint32_t shift) {
-  const volatile Value factor = Value(1u << shift);
-  return factor;
+struct OneValue {
+  using V = Value;
+
+  static void narrow(uint8_t, uint8_t* data, V value) { *data = uint8_t(value); }
+  static V sides(const int16_t* sides) { return V(*sides); }
+  static V bins(const uint8_t* symbols, const int16_t* origins) { return V(*symbols + *origins); }
+};
+
+// Where a value's bits lie. Its field is its sign and then its raw mantissa, at the top of a word.
+template <class Value>
+struct Fields {
+  static constexpr int kBits = 8 * sizeof(Value);
+  static constexpr Value kSign = Value(1) << (kBits - 1), kMagnitude = kSign - 1;
+
+  explicit Fields(Apart apart)
+      : width(int(field_bits(apart))),
+        shift(int(apart.shift)),
+        gap(kBits - 1 - shift),
+        mantissa(Value((1u << apart.shift) - (1u << apart.dead))) {}
+
+  // Calls `visit(isa, straddles, index, word, next, place)` for each vector of a row, and each value left
+  // over. Their fields start `place` bits below the top of the words at `word`, and may end in those at
+  // `next`.
+  template <class Isa, class Visit>
+  void for_each(size_t count, Visit visit) const {
+    constexpr size_t kLanes = sizeof(typename Isa::V) / sizeof(Value), kTurn = kLanes > 1 ? 4 * kLanes : 1;
+    const size_t columns = (count + kBits - 1) / kBits;
+    for (size_t start = 0, bit = 0; start < count; start += columns, bit += width) {
+      const size_t length = smaller(columns, count - start), first = bit / kBits * columns;
+      const auto walk = [&, place = int(bit % kBits)](auto straddles) {
+        const auto at = [&](auto isa, size_t i) {
+          visit(isa, straddles, start + i, first + i, first + columns + i, place);
+        };
+        size_t i = 0;
+        for (; i < length / kTurn * kTurn; i += kTurn) {
+          for (size_t lane = 0; lane < kTurn; lane += kLanes) at(Isa{}, i + lane);
+        }
+        for (; i < length; ++i) at(OneValue<Value>{}, i);
+      };
+      bit % kBits + width > kBits ? walk(std::true_type{}) : walk(std::false_type{});
+    }
+  }
+
+  int width, shift, gap;  // the gap lies between the sign and the raw mantissa of a value
+  Value mantissa;
+};
+
+template <class Isa, class Value>
+void split_values(Apart apart, const uint8_t* values, Run<uint8_t> run) {
+  constexpr size_t kSize = sizeof(Value);
+  const Fields<Value> f(apart);
+  const Value symbols = Value(apart.symbols);
+  std::memset(run.raws, 0, raw_bytes(apart, run.count));
+  const auto split = [=](auto isa, auto straddles, size_t index, size_t word, size_t next, int place) {
+    using V = typename decltype(isa)::V;
+    const V value = load<V>(values + kSize * index);
+    const V symbol = V(((value & f.kMagnitude) >> f.shift) - isa.sides(run.origins + index));
+    isa.narrow(uint8_t{}, run.symbols + index, symbol < symbols ? symbol : V{});
+    const V field = V((value & f.kSign) | (value & f.mantissa) << f.gap);
+    store(run.raws + kSize * word, 0, V(load<V>(run.raws + kSize * word) | field >> place));
+    if constexpr (straddles) store(run.raws + kSize * next, 0, V(field << (f.kBits - place)));
+  };
+  f.template for_each<Isa>(run.count, split);
 }
 
-void split_run(Apart apart, const uint8_t* __restrict values, size_t count, uint16_t* __restrict tops,
-               uint8_t* __restrict raws) {
-  const size_t padded = padded_count(count);
-  alignas(64) uint8_t odd[kRun];
-  std::memset(odd + count, 0, padded - count);
-  std::memset(raws, 0, raw_bytes(apart, count));
-  with_types(apart, [&](auto value, auto whole) {
-    constexpr uint32_t kBits = 8 * sizeof value;
-    const uint16_t top_mask = uint16_t(0x7fff & ~0u << top_shift(apart));
-    const uint32_t dead = apart.dead, odd_shift = dead + 8 * whole_bytes(apart);
-    for (size_t i = 0; i < count; ++i) {
-      value = load<decltype(value)>(values, i);
-      tops[i] = uint16_t(value >> (kBits - 16)) & top_mask;
-      odd[i] = uint8_t(value >> odd_shift << 1 | value >> (kBits - 1));
-      if constexpr (!std::is_same_v<decltype(whole), bool>) store(raws, i, decltype(whole)(value >> dead));
-    }
-  });
-  uint8_t* __restrict const planes = raws + whole_bytes(apart) * padded;
-  for_each_odd_word(odd_bits(apart), padded,
-                    [&](size_t packed, size_t word, uint32_t place, uint32_t position, uint64_t mask) {
-                      store(planes, packed,
-                            load<uint64_t>(planes, packed) | (load<uint64_t>(odd, word) >> position & mask)
-                                                                 << place);
-                    });
+template <class Isa, class Value>
+void join_values(Apart apart, Run<const uint8_t> run, uint8_t* values) {
+  constexpr size_t kSize = sizeof(Value);
+  const Fields<Value> f(apart);
+  const Value raw = f.kSign | f.mantissa;
+  const auto join = [=](auto isa, auto straddles, size_t index, size_t word, size_t next, int place) {
+    using V = typename decltype(isa)::V;
+    V field = V(load<V>(run.raws + kSize * word) << place);
+    if constexpr (straddles) field |= load<V>(run.raws + kSize * next) >> (f.kBits - place);
+    const V bin = isa.bins(run.symbols + index, run.origins + index);
+    // Shifting with the sign leaves a copy of it on top.
+    store(values + kSize * index, 0, V(bin << f.shift ^ (V(as_signed(field) >> f.gap) & raw)));
+  };
+  f.template for_each<Isa>(run.count, join);
 }
 
-void join_run(Apart apart, const uint16_t* __restrict tops, const uint8_t* __restrict raws, size_t count,
-              uint8_t* __restrict values) {
-  const size_t padded = padded_count(count);
-  alignas(64) uint8_t odd[kRun];
-  std::memset(odd, 0, padded);
-  const uint8_t* const planes = raws + whole_bytes(apart) * padded;
-  for_each_odd_word(odd_bits(apart), padded,
-                    [&](size_t packed, size_t word, uint32_t place, uint32_t position, uint64_t mask) {
-                      store(odd, word,
-                            load<uint64_t>(odd, word) | (load<uint64_t>(planes, packed) >> place & mask)
-                                                            << position);
-                    });
-  with_types(apart, [&](auto value, auto whole) {
-    using Value = decltype(value);
-    constexpr uint32_t kBits = 8 * sizeof value;
-    const Value whole_unit = opaque_factor<Value>(apart.dead);
-    const Value odd_unit = opaque_factor<Value>(apart.dead + 8 * whole_bytes(apart));
-    for (size_t i = 0; i < count; ++i) {
-      const Value rest = odd[i];
-      value = Value(Value(tops[i]) << (kBits - 16) | (rest >> 1) * odd_unit | rest << (kBits - 1));
-      if constexpr (!std::is_same_v<decltype(whole), bool>)
-        value |= Value(load<decltype(whole)>(raws, i) * uint32_t{whole_unit});
-      store(values, i, value);
-    }
-  });
+// `Narrow` and `Wide` move vectors of 16 and of 32 bits.
+template <class Narrow, class Wide>
+void split_run(Apart apart, const uint8_t* values, Run<uint8_t> run) {
+  (apart.bits == 16 ? split_values<Narrow, uint16_t> : split_values<Wide, uint32_t>)(apart, values, run);
+}
+
+template <class Narrow, class Wide>
+void join_run(Apart apart, Run<const uint8_t> run, uint8_t* values) {
+  (apart.bits == 16 ? join_values<Narrow, uint16_t> : join_values<Wide, uint32_t>)(apart, run, values);
 }
 
 }  // namespace

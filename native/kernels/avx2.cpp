@@ -1,7 +1,7 @@
 #include <immintrin.h>
 
 #define WEIGHTSMITH_VECTOR_BYTES 32
-#include "apart.hpp"
+#include "avx2_bytes.hpp"
 #include "crc32c.hpp"
 #include "grids.hpp"
 #include "half_rounds.hpp"
@@ -37,6 +37,9 @@ struct Avx2 {
   static void narrow(uint32_t, uint8_t* data, V value) { store(data, 0, value); }
 
   static V sides(const int16_t* sides) { return V(_mm256_cvtepi16_epi32(half(sides))); }
+  static V bins(const uint8_t* symbols, const int16_t* origins) {
+    return widen(uint8_t{}, symbols) + sides(origins);
+  }
   static V gather(const uint32_t* table, V index) {
     return V(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(index), 4));
   }
@@ -62,8 +65,9 @@ struct Avx2 {
 
 }  // namespace
 
-const Kernels kAvx2 = {"avx2",   8,           nullptr,      encode_any<Avx2>, decode_any<Avx2>, expand_sides,
-                       sum_rows, sum_columns, snap_to_grid, read_off_grid,    search_scales,    split_run,
-                       join_run, crc32c};
+const Kernels kAvx2 = {
+    "avx2",   8,           nullptr,      encode_any<Avx2>, decode_any<Avx2>, expand_sides,
+    sum_rows, sum_columns, snap_to_grid, read_off_grid,    search_scales,    kApartKernels<Avx2Bytes, Avx2>,
+    crc32c};
 
 }  // namespace weightsmith

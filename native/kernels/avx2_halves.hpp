@@ -15,8 +15,6 @@ constexpr size_t kWords = 16;
 inline Words shift_left(Words w, int count) { return Words(_mm256_slli_epi16(__m256i(w), count)); }
 inline Words shift_right(Words w, int count) { return Words(_mm256_srli_epi16(__m256i(w), count)); }
 
-inline Words high_product(Words a, Words b) { return Words(_mm256_mulhi_epu16(__m256i(a), __m256i(b))); }
-
 inline Words widened(const uint8_t* bytes) { return Words(_mm256_cvtepu8_epi16(load<__m128i>(bytes))); }
 
 inline void store_narrowed(uint8_t* bytes, Words w) {
@@ -64,6 +62,15 @@ struct Halves {
             Vector(_mm256_unpackhi_epi16(__m256i(low), __m256i(high)))};
   }
 };
+
+inline Halves plus(Halves x, Words term) {
+  const Words sum = x.low + term;
+  return {sum, x.high + 1 + as_unsigned(sum >= term)};
+}
+
+inline Halves product_plus(Words a, Words b, Words term) {
+  return plus({a * b, Words(_mm256_mulhi_epu16(__m256i(a), __m256i(b)))}, term);
+}
 
 // The 16 bits of each number from `kLowest` up.
 template <int kLowest>

@@ -1,7 +1,7 @@
 #include <immintrin.h>
 
 #define WEIGHTSMITH_VECTOR_BYTES 64
-#include "apart.hpp"
+#include "avx512_bytes.hpp"
 #include "crc32c.hpp"
 #include "grids.hpp"
 #include "registers.hpp"
@@ -31,6 +31,9 @@ struct Avx512 {
   static void narrow(uint32_t, uint8_t* data, V value) { store(data, 0, value); }
 
   static V sides(const int16_t* sides) { return V(_mm512_cvtepi16_epi32(half(sides))); }
+  static V bins(const uint8_t* symbols, const int16_t* origins) {
+    return widen(uint8_t{}, symbols) + sides(origins);
+  }
   static V gather(const uint32_t* table, V index) {
     return V(_mm512_i32gather_epi32(__m512i(index), table, 4));
   }
@@ -87,8 +90,9 @@ const uint8_t* decode_any(const Model& model, Lookup lookup, Tile<uint8_t> tile,
 }  // namespace
 
 const Kernels kAvx512 = {
-    "avx512",    16,           uses_registers, encode_any,    decode_any, expand_sides, sum_rows,
-    sum_columns, snap_to_grid, read_off_grid,  search_scales, split_run,  join_run,     crc32c,
+    "avx512", 16,          uses_registers, encode_any,    decode_any,    expand_sides,
+    sum_rows, sum_columns, snap_to_grid,   read_off_grid, search_scales, kApartKernels<Avx512Bytes, Avx512>,
+    crc32c,
 };
 
 }  // namespace weightsmith

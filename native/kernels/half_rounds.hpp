@@ -14,11 +14,6 @@
 namespace weightsmith {
 namespace {
 
-inline Halves plus(Halves x, Words term) {
-  const Words sum = x.low + term;
-  return {sum, x.high + 1 + as_unsigned(sum >= term)};
-}
-
 // These pick for each lane by its kind of symbol. Nearly all vectors are of the first.
 struct AllBinned {
   Words pick(Words binned, Words, Words) const { return binned; }
@@ -88,57 +83,75 @@ class HalfRounds {
   }
 
   const uint8_t* decode(Lookup lookup, Tile<uint8_t> tile, Lanes lanes, const uint8_t* top) const {
+    if constexpr (!kIsWide) {
+      if (low_width_ == 0) return decode_rounds<true>(lookup, tile, lanes, top);
+    }
+    return decode_rounds<false>(lookup, tile, lanes, top);
+  }
+
+ private:
+  // Bare values have no raw bits unless they are escaped, so most rounds end with their symbols.
+  template <bool kIsBare>
+  const uint8_t* decode_rounds(Lookup lookup, Tile<uint8_t> tile, Lanes lanes, const uint8_t* top) const {
     const HalfRounds self = *this;
     const size_t vectors = lanes.count / kWords;
-    Halves x[kMost];
+    Halves x[kMost], raws[kMost];
     Words slots[kMost], symbols[kMost];
-    Halves raws[kMost];
-    for (size_t v = 0; v < vectors; ++v) x[v] = Halves::of(Wholes::at(lanes.states + v * kWords));
+    uint32_t wanting[kMost];
+    for (size_t v = 0; v < vectors; ++v) {
+      x[v] = Halves::of(Wholes::at(lanes.states + v * kWords));
+      slots[v] = x[v].low & splat<Words>(kSlots - 1);
+    }
 
+    // The words are a stack, so each phase takes them from the last lane down. The loops are short, and each
+    // uses only what an earlier one left, so that the processor overlaps their turns and seldom waits.
+    const auto phase = [&](auto step) {
+      WEIGHTSMITH_UNROLL(2)
+      for (size_t v = 0; v < vectors; ++v) {
+        const auto [low, high] = step(v, Halves{x[v].low, x[v].high});
+        x[v] = {low, high};
+        wanting[v] = bits_of(high == 0);
+      }
+      WEIGHTSMITH_UNROLL(2)
+      for (size_t v = vectors - 1; v < vectors; --v) {
+        const auto [low, high] = refilled(x[v], wanting[v], top);
+        x[v] = {low, high};
+        slots[v] = low & splat<Words>(kSlots - 1);
+      }
+    };
     const auto with_kinds = [&](size_t v, auto run) {
       const SignedWords shared = as_signed(symbols[v]) < int16_t(kFirstBin), escapes = symbols[v] == 0;
       return any_of(shared) ? run(Mixed{escapes, shared & ~escapes}) : run(AllBinned{});
     };
-    // The words are a stack, so each phase takes them from the last lane down. The loops are short, and each
-    // uses only what an earlier one left, so that the processor overlaps their turns and seldom waits.
-    uint32_t wanting[kMost];
     const auto take_raws = [&](Words Halves::* half, int width) {
-      for (size_t v = vectors; v-- > 0;) x[v] = refilled(x[v], wanting[v], top);
-      for (size_t v = vectors; v-- > 0;) {
-        Halves state = x[v];
+      phase([&](size_t v, Halves state) {
         with_kinds(v, [&](auto kinds) { raws[v].*half = take_raw(state, width, kinds); });
-        x[v] = state;
-        wanting[v] = bits_of(state.high == 0);
-      }
+        return state;
+      });
     };
-    for (size_t v = 0; v < vectors; ++v) slots[v] = x[v].low & splat<Words>(kSlots - 1);
     for (size_t start = 0; start < tile.count; start += lanes.count) {
       Words least = ~Words{};
-      for (size_t v = vectors; v-- > 0;) {
-        least = smaller(least, symbols[v] = take_symbol(x[v], Halves::of(look_up(lookup, slots[v]))));
-        wanting[v] = bits_of(x[v].high == 0);
-      }
-      const bool is_bare = !kIsWide && self.low_width_ == 0 && !any_of(as_signed(least) < int16_t(kFirstBin));
-      if (!is_bare) take_raws(&Halves::low, self.low_width_);
-      if constexpr (kIsWide) take_raws(&Halves::high, self.high_width_);
-      for (size_t v = vectors; v-- > 0;) {
-        x[v] = refilled(x[v], wanting[v], top);
-        slots[v] = x[v].low & splat<Words>(kSlots - 1);
-      }
-      for (size_t v = 0, index = start; v < vectors; ++v, index += kWords) {
-        if (is_bare) {
-          self.write_values(tile, index, symbols[v], Halves{}, AllBinned{});
-        } else {
-          const Halves raw{raws[v].low, kIsWide ? raws[v].high : Words{}};
-          with_kinds(v, [&](auto kinds) { self.write_values(tile, index, symbols[v], raw, kinds); });
-        }
+      phase([&](size_t v, Halves state) {
+        const Halves entry = Halves::of(look_up(lookup, slots[v]));
+        const Words symbol = symbols[v] = middle<kSlotBits>(entry) & 0xff;
+        least = smaller(least, symbol);
+        if (kIsBare) self.write_values(tile, start + v * kWords, symbol, Halves{}, AllBinned{});
+        return without_symbol(state, entry);
+      });
+      if (kIsBare && !any_of(as_signed(least) < int16_t(kFirstBin))) continue;
+      const bool has_raws = !kIsBare || any_of(least == 0);
+      if (has_raws) take_raws(&Halves::low, self.low_width_);
+      if (kIsWide) take_raws(&Halves::high, self.high_width_);
+      for (size_t v = 0; v < vectors; ++v) {
+        const Halves raw{has_raws ? raws[v].low : Words{}, kIsWide ? raws[v].high : Words{}};
+        with_kinds(v,
+                   [&](auto kinds) { self.write_values(tile, start + v * kWords, symbols[v], raw, kinds); });
       }
     }
     for (size_t v = 0; v < vectors; ++v) x[v].wholes().write(lanes.states + v * kWords);
     return top;
   }
 
- private:
   // For values of up to 16 bits, both halves are the whole.
   static Halves values_at(const uint8_t* values, size_t index) {
     if constexpr (kIsWide) return Halves::of(Wholes::at(values + 4 * index));
@@ -217,13 +230,11 @@ class HalfRounds {
     return raw;
   }
 
-  static Words take_symbol(Halves& x, Halves entry) {
-    constexpr uint16_t kMask = kSlots - 1;
-    const Words frequency = (middle<kSlotBits>(entry) & kMask) + 1;
-    const Halves q{middle<kSlotBits>(x), x.high >> kSlotBits};
-    const Words carried = high_product(q.low, frequency);
-    x = plus({q.low * frequency, q.high * frequency + carried}, entry.low & kMask);
-    return entry.high >> 8;
+  // `frequency * (x >> 12) + offset`. The share of the low half is under 16 frequencies, so it fits a word.
+  static Halves without_symbol(Halves x, Halves entry) {
+    const Words scaled = (entry.high | 15) + 1;  // 16 times the frequency
+    const Words low_share = (scaled >> 4) * (x.low >> kSlotBits) + (entry.low & splat<Words>(kSlots - 1));
+    return product_plus(scaled, x.high, low_share);
   }
 
   static void put_symbol(Halves& x, Words start, Words frequency, uint8_t*& top) {
@@ -265,9 +276,10 @@ uint8_t* encode_any(const Model& model, Lookup lookup, Tile<const uint8_t> tile,
 template <class Isa>
 const uint8_t* decode_any(const Model& model, Lookup lookup, Tile<uint8_t> tile, Lanes lanes,
                           const uint8_t* top) {
+  const auto whole = [&] { return decode<Isa>(model, lookup, tile, lanes, top); };
+  if (frequency_in(lookup[0]) == kSlots) return whole();  // 16 times that does not fit a word
   return with_halves(
-      model, tile, lanes, [&](auto rounds) { return rounds.decode(lookup, tile, lanes, top); },
-      [&] { return decode<Isa>(model, lookup, tile, lanes, top); });
+      model, tile, lanes, [&](auto rounds) { return rounds.decode(lookup, tile, lanes, top); }, whole);
 }
 
 }  // namespace

@@ -13,6 +13,8 @@ constexpr uint32_t kSlotBits = 12;  // a slot table of 16 KB leaves room in the 
 constexpr uint32_t kSlots = 1 << kSlotBits;
 constexpr uint32_t kStateFloor = 1 << 16;  // a state below this takes another 16-bit word
 constexpr size_t kMaxLanes = 256;
+constexpr size_t kTile =
+    4096;  // values that are coded at once, so that all they need stays in the first-level cache
 constexpr uint32_t kMaxSymbols = 256;
 constexpr uint32_t kFewSymbols = 64;  // so many fit in vector registers, and need no gather
 constexpr uint32_t kMaxContexts = 32;
@@ -51,8 +53,7 @@ struct Tile {
 };
 
 // Encoding looks up `context * kMaxSymbols + symbol`, and finds `start << 16 | frequency`.
-// Decoding looks up `context * kSlots + slot`, and finds `symbol << 24 | (frequency - 1) << 12 | slot -
-// start`.
+// Decoding looks up `context * kSlots + slot`, and finds `frequency - 1 << 20 | symbol << 12 | slot - start`.
 using Lookup = const uint32_t*;
 
 struct Lanes {
@@ -72,19 +73,55 @@ struct Matrix {
   uint32_t mask, shift;
 };
 
-constexpr size_t kRun = 4096;  // values whose raw bits lie together
-
 // Floats whose sign, and whose bits from `dead` up to `shift`, lie apart from the entropy coder's states.
 struct Apart {
   uint32_t bits, shift, dead;
+  uint32_t symbols;  // the first is the escape
 };
 
 // Static, since a shared copy could be the one compiled for another processor.
-static inline uint32_t top_shift(Apart apart) { return apart.shift + 16 - apart.bits; }
-static inline size_t padded_count(size_t count) { return (count + 63) / 64 * 64; }
+static inline uint32_t field_bits(Apart apart) { return apart.shift - apart.dead + 1; }
 static inline size_t raw_bytes(Apart apart, size_t count) {
-  return padded_count(count) / 8 * (apart.shift - apart.dead + 1);
+  return (count + apart.bits - 1) / apart.bits * (apart.bits / 8) * field_bits(apart);
 }
+
+// Up to a tile of such floats. A value's bin is its symbol plus its origin.
+template <class Byte>
+struct Run {
+  Byte *symbols, *raws;
+  const int16_t* origins;
+  size_t count;
+};
+
+constexpr uint32_t kByteSlots = 256, kByteSymbols = 32, kFewestByteLanesLog2 = 6;
+constexpr int32_t kMaxByteFrequency = 127;
+
+struct ByteTable {
+  using Column = uint8_t[2][kByteSymbols / 2];  // the even symbols, and the odd
+  Column frequencies, starts;
+  Column befores;                            // the slot before the start, with its top bit flipped
+  Column reciprocal_lows, reciprocal_highs;  // of 65,535 over the frequency
+
+  struct alignas(4) Slot {
+    uint8_t symbol, frequency, offset;
+  } slots[kByteSlots];
+};
+
+struct ByteLanes {
+  uint8_t* states;  // all the low bytes, and then all the high
+  size_t count;
+};
+
+// The last three take whole rounds of symbols.
+struct ApartKernels {
+  void (*split)(Apart, const uint8_t* values, Run<uint8_t>);
+  void (*join)(Apart, Run<const uint8_t>, uint8_t* values);
+  // Returns how many there are. It may scribble on a few more places.
+  size_t (*find_escapes)(const uint8_t* symbols, size_t count, uint16_t* places);
+  // As those of `Kernels`, with at most a byte a value.
+  uint8_t* (*encode)(const ByteTable&, const uint8_t* symbols, size_t count, ByteLanes, uint8_t* top);
+  const uint8_t* (*decode)(const ByteTable&, uint8_t* symbols, size_t count, ByteLanes, const uint8_t* top);
+};
 
 struct Kernels {
   const char* name;
@@ -113,9 +150,7 @@ struct Kernels {
 
   void (*search_scales)(const BlockGrid&, const BlockSearch&);
 
-  // For up to kRun values. A top is a value's top 16 bits, less those that lie apart.
-  void (*split_run)(Apart, const uint8_t* values, size_t count, uint16_t* tops, uint8_t* raws);
-  void (*join_run)(Apart, const uint16_t* tops, const uint8_t* raws, size_t count, uint8_t* values);
+  ApartKernels apart;
 
   uint32_t (*crc32c)(const uint8_t* data, size_t size);
 };

@@ -6,11 +6,19 @@
 #include "../bytes.hpp"
 #include "kernels.hpp"
 
+#if defined(__GNUC__) || defined(__clang__)
+#define WEIGHTSMITH_PRAGMA(text) _Pragma(#text)
+#define WEIGHTSMITH_UNROLL(times) WEIGHTSMITH_PRAGMA(GCC unroll times)
+#else
+#define WEIGHTSMITH_UNROLL(times)
+#endif
+
 namespace weightsmith {
 namespace {
 
 // What generic code cannot spell for itself. Each instruction set adds overloads for its vector.
 inline int32_t as_signed(uint32_t v) { return int32_t(v); }
+inline int16_t as_signed(uint16_t v) { return int16_t(v); }
 inline uint32_t as_unsigned(int32_t v) { return uint32_t(v); }
 inline uint32_t float_bits(uint32_t v) { return bit_cast<uint32_t>(float(v)); }
 
@@ -25,6 +33,8 @@ using Words = uint16_t __attribute__((vector_size(WEIGHTSMITH_VECTOR_BYTES)));
 using SignedWords = int16_t __attribute__((vector_size(WEIGHTSMITH_VECTOR_BYTES)));
 inline SignedWords as_signed(Words w) { return SignedWords(w); }
 inline Words as_unsigned(SignedWords w) { return Words(w); }
+using Bytes = uint8_t __attribute__((vector_size(WEIGHTSMITH_VECTOR_BYTES)));
+using SignedBytes = decltype(Bytes{} == 0);
 #endif
 
 template <class V>

@@ -1,10 +1,10 @@
 #include <arm_neon.h>
 
 #define WEIGHTSMITH_VECTOR_BYTES 16
-#include "apart.hpp"
 #include "crc32c.hpp"
 #include "grids.hpp"
 #include "half_rounds.hpp"
+#include "neon_bytes.hpp"
 #include "rounds.hpp"
 #include "searches.hpp"
 #include "shuffles.hpp"
@@ -33,6 +33,10 @@ struct Neon {
   static void narrow(uint32_t, uint8_t* data, V value) { store(data, 0, value); }
 
   static V sides(const int16_t* sides) { return V(vmovl_s16(vld1_s16(sides))); }
+  static V bins(const uint8_t* symbols, const int16_t* origins) {  // only their low 16 bits count
+    const uint16x4_t narrow = vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(symbols))));
+    return V(vaddl_u16(narrow, vreinterpret_u16_s16(vld1_s16(origins))));
+  }
   static V gather(const uint32_t* table, V i) {
     return V{table[i[0]], table[i[1]], table[i[2]], table[i[3]]};
   }
@@ -63,8 +67,9 @@ struct Neon {
 
 }  // namespace
 
-const Kernels kNeon = {"neon",   4,           nullptr,      encode_any<Neon>, decode_any<Neon>, expand_sides,
-                       sum_rows, sum_columns, snap_to_grid, read_off_grid,    search_scales,    split_run,
-                       join_run, crc32c};
+const Kernels kNeon = {
+    "neon",   4,           nullptr,      encode_any<Neon>, decode_any<Neon>, expand_sides,
+    sum_rows, sum_columns, snap_to_grid, read_off_grid,    search_scales,    kApartKernels<NeonBytes, Neon>,
+    crc32c};
 
 }  // namespace weightsmith

@@ -15,11 +15,6 @@ constexpr size_t kWords = 8;
 inline Words shift_left(Words w, int count) { return Words(vshlq_u16(uint16x8_t(w), vdupq_n_s16(count))); }
 inline Words shift_right(Words w, int count) { return shift_left(w, -count); }
 
-inline Words high_product(Words a, Words b) {
-  const uint32x4_t first = vmull_u16(vget_low_u16(uint16x8_t(a)), vget_low_u16(uint16x8_t(b)));
-  return Words(vuzp2q_u16(uint16x8_t(first), uint16x8_t(vmull_high_u16(uint16x8_t(a), uint16x8_t(b)))));
-}
-
 inline Words widened(const uint8_t* bytes) { return Words(vmovl_u8(vld1_u8(bytes))); }
 inline void store_narrowed(uint8_t* bytes, Words w) { vst1_u8(bytes, vmovn_u16(uint16x8_t(w))); }
 
@@ -49,6 +44,17 @@ struct Halves {
             Vector(vzip2q_u16(uint16x8_t(low), uint16x8_t(high)))};
   }
 };
+
+inline Halves plus(Halves x, Words term) {
+  const Words sum = x.low + term;
+  return {sum, x.high + 1 + as_unsigned(sum >= term)};
+}
+
+inline Halves product_plus(Words a, Words b, Words term) {
+  const uint16x8_t x = uint16x8_t(a), y = uint16x8_t(b), z = uint16x8_t(term);
+  return Halves::of({Vector(vaddw_u16(vmull_u16(vget_low_u16(x), vget_low_u16(y)), vget_low_u16(z))),
+                     Vector(vaddw_high_u16(vmull_high_u16(x, y), z))});
+}
 
 // The 16 bits of each number from `kLowest` up.
 template <int kLowest>

@@ -42,12 +42,59 @@ struct Portable {
   }
 };
 
+size_t find_escapes(const uint8_t* symbols, size_t count, uint16_t* places) {
+  size_t found = 0;
+  for (size_t start = 0; const void* escape = std::memchr(symbols + start, kEscape, count - start);) {
+    start = 1 + (places[found++] = uint16_t(static_cast<const uint8_t*>(escape) - symbols));
+  }
+  return found;
+}
+
+uint8_t* encode_symbols(const ByteTable& table, const uint8_t* symbols, size_t count, ByteLanes lanes,
+                        uint8_t* top) {
+  uint8_t *const lows = lanes.states, *const highs = lows + lanes.count;
+  for (const uint8_t* round = symbols + count; round > symbols;) {
+    round -= lanes.count;
+    for (size_t lane = 0; lane < lanes.count; ++lane) {
+      const uint32_t odd = round[lane] % 2, half = round[lane] / 2, frequency = table.frequencies[odd][half];
+      const uint32_t low = lows[lane], high = highs[lane], full = high >= frequency;
+      const uint32_t x = (high << 8 | low) >> 8 * full;
+      *top = uint8_t(low);
+      top += full;
+      lows[lane] = uint8_t(x % frequency + table.starts[odd][half]);
+      highs[lane] = uint8_t(x / frequency);
+    }
+  }
+  return top;
+}
+
+const uint8_t* decode_symbols(const ByteTable& table, uint8_t* symbols, size_t count, ByteLanes lanes,
+                              const uint8_t* top) {
+  uint8_t *const lows = lanes.states, *const highs = lows + lanes.count;
+  for (uint8_t* round = symbols; round < symbols + count; round += lanes.count) {
+    for (size_t lane = lanes.count; lane-- > 0;) {
+      const ByteTable::Slot slot = table.slots[lows[lane]];
+      const uint32_t x = slot.frequency * highs[lane] + slot.offset, wanting = x < kByteSlots;
+      top -= wanting;
+      const uint32_t refilled = x << 8 * wanting | (*top & (0 - wanting));
+      round[lane] = slot.symbol;
+      lows[lane] = uint8_t(refilled);
+      highs[lane] = uint8_t(refilled >> 8);
+    }
+  }
+  return top;
+}
+
+constexpr ApartKernels kPortableApart = {split_run<OneValue<uint16_t>, OneValue<uint32_t>>,
+                                         join_run<OneValue<uint16_t>, OneValue<uint32_t>>, find_escapes,
+                                         encode_symbols, decode_symbols};
+
 }  // namespace
 
 const Kernels kPortable = {
-    "portable",    1,         nullptr,     encode<Portable>, decode<Portable>,
-    expand_sides,  sum_rows,  sum_columns, snap_to_grid,     read_off_grid,
-    search_scales, split_run, join_run,    crc32c,
+    "portable", 1,           nullptr,      encode<Portable>, decode<Portable>, expand_sides,
+    sum_rows,   sum_columns, snap_to_grid, read_off_grid,    search_scales,    kPortableApart,
+    crc32c,
 };
 
 }  // namespace weightsmith

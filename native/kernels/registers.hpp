@@ -8,8 +8,6 @@
 
 #include "rounds.hpp"
 
-#define WEIGHTSMITH_UNROLL _Pragma("GCC unroll 8")
-
 namespace weightsmith {
 namespace {
 
@@ -91,7 +89,7 @@ class RegisterRounds {
       start -= kVectors * kWords;
       Words symbols[kVectors], widths[kVectors];
       Halves raws[kVectors];
-      WEIGHTSMITH_UNROLL
+      WEIGHTSMITH_UNROLL(8)
       for (size_t v = 0; v < kVectors; ++v) {
         const size_t index = start + v * kWords;
         if constexpr (kIsWide) {
@@ -106,10 +104,10 @@ class RegisterRounds {
         }
       }
       if constexpr (kIsWide) {
-        WEIGHTSMITH_UNROLL
+        WEIGHTSMITH_UNROLL(8)
         for (size_t v = 0; v < kVectors; ++v) put_raw(x[v], raws[v].low, widths[v], top);
       }
-      WEIGHTSMITH_UNROLL
+      WEIGHTSMITH_UNROLL(8)
       for (size_t v = 0; v < kVectors; ++v)
         put_symbol(x[v], table.start(symbols[v]), table.frequency(symbols[v]), top);
     }
@@ -128,10 +126,10 @@ class RegisterRounds {
     for (size_t start = 0; start < tile.count; start += kVectors * kWords) {
       Words symbols[kVectors], widths[kVectors], low_raws[kVectors];
       find_symbols(table, x, symbols);
-      WEIGHTSMITH_UNROLL
+      WEIGHTSMITH_UNROLL(8)
       for (size_t v = kVectors - 1; v < kVectors; --v)
         take_symbol(x[v], table.start(symbols[v]), table.frequency(symbols[v]), top);
-      WEIGHTSMITH_UNROLL
+      WEIGHTSMITH_UNROLL(8)
       for (size_t v = kVectors - 1; v < kVectors; --v) {
         const size_t index = start + v * kWords;
         const Given<Words> given = given_at(tile.sides + index);
@@ -141,7 +139,7 @@ class RegisterRounds {
           store_narrow(tile.values, index, rebuild(rule, symbols[v], low_raws[v], given, kBits));
       }
       if constexpr (kIsWide) {
-        WEIGHTSMITH_UNROLL
+        WEIGHTSMITH_UNROLL(8)
         for (size_t v = kVectors - 1; v < kVectors; --v) {
           const Halves raw{low_raws[v], get_raw(x[v], at_least_zero(widths[v] - 16), top)};
           join_wide(m, {symbols[v], Words{}}, raw, tile, start + v * kWords);
@@ -213,14 +211,14 @@ class RegisterRounds {
   // Step by step across all the vectors, so that the processor finds independent work close together.
   static void find_symbols(const RegisterTable& table, const Halves* x, Words* symbols) {
     Words slots[kVectors];
-    WEIGHTSMITH_UNROLL
+    WEIGHTSMITH_UNROLL(8)
     for (size_t v = 0; v < kVectors; ++v) {
       slots[v] = x[v].low & splat<Words>(kSlots - 1);
       symbols[v] = Words{};
     }
-    WEIGHTSMITH_UNROLL
+    WEIGHTSMITH_UNROLL(8)
     for (uint16_t step = kFewSymbols / 2; step > 0; step /= 2) {
-      WEIGHTSMITH_UNROLL
+      WEIGHTSMITH_UNROLL(8)
       for (size_t v = 0; v < kVectors; ++v) {
         const Words probe = symbols[v] | step;
         symbols[v] = table.start(probe) <= slots[v] ? probe : symbols[v];

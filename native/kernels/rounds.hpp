@@ -10,6 +10,11 @@
 namespace weightsmith {
 namespace {
 
+template <class V>
+V frequency_in(V slot_entry) {
+  return (slot_entry >> 20) + 1;
+}
+
 template <class Isa, class Rule>
 class Rounds {
   using V = typename Isa::V;
@@ -68,8 +73,8 @@ class Rounds {
       for (size_t v = 0; v < vectors; ++v) {
         const Given<V> given = given_at(m, tile, start + v * kWidth);
         const V entry = Isa::gather(lookup, rule.context(given) * kSlots + (x[v] & (kSlots - 1)));
-        x[v] = ((entry >> kSlotBits & (kSlots - 1)) + 1) * (x[v] >> kSlotBits) + (entry & (kSlots - 1));
-        symbols[v] = entry >> 24;
+        x[v] = frequency_in(entry) * (x[v] >> kSlotBits) + (entry & (kSlots - 1));
+        symbols[v] = entry >> kSlotBits & 0xff;
         widths[v] = raw_width(rule, symbols[v], given, m.bits);
         all_widths |= widths[v] + 15;
       }

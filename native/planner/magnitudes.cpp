@@ -9,32 +9,11 @@
 namespace weightsmith {
 namespace {
 
-// Two mantissa bits in the bin save 0.06 bits a value on bell-shaped data, and a third under 0.005.
-constexpr uint32_t kMantissaBitsInBin = 2;
-
 // The bins of one doubling differ in width, so sliding them past each other costs this many bits a value.
 constexpr double kCostOfLevels = 0.025;
 
 constexpr uint32_t kFewBins = kFewSymbols - kFirstBin, kManyBins = kMaxSymbols - kFirstBin;
 constexpr uint32_t kSpan = 1024;  // the bins that are counted
-
-struct Window {
-  uint32_t first, bins, inside;
-};
-
-// The run of at most `most` bins that holds the most values.
-Window best_window(const Counts& counts, uint32_t most) {
-  uint32_t first = 0, stop = kSpan;
-  while (first < stop && !counts[first]) ++first;
-  while (first < stop && !counts[stop - 1]) --stop;
-  Window best{first, 0, 0};
-  for (uint32_t end = first, inside = 0; end < stop; ++end) {
-    inside += counts[end] - (end >= first + most ? counts[end - most] : 0);
-    const uint32_t bins = std::min(most, end + 1 - first);
-    if (inside > best.inside) best = {end + 1 - bins, bins, inside};
-  }
-  return best;
-}
 
 // The sample counted by bin over a span, then its shared symbols, and then the span again for negative
 // values.

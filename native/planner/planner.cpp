@@ -21,24 +21,6 @@ size_t sample_size(const Block& block) {
   return std::clamp<size_t>(block.shape.count / 48, 4096, 16384);
 }
 
-// Apart from the states, raw bits are much faster. Zeros and escapes then have them too, to no purpose.
-bool suits_raws_apart(const Block& block, const Plan& plan) {
-  constexpr double kMostWasted = 0.0005;  // of the values' size
-  constexpr size_t kFewestValues = 4 * kRun;
-  const Model& m = plan.model;
-  if (block.number.kind != Number::kFloat || block.shape.count < kFewestValues) return false;
-  if (m.kind != ModelKind::kMagnitude || !m.sign_bits || !plan.scales.row_dead.empty()) return false;
-  const auto count = [](int32_t root) { return double(root) * root; };
-  const Sequence& roots = plan.roots[0];
-  double wasted = count(roots[kEscape]) * (17.0 + m.shift - m.bits), all = 0;
-  for (size_t symbol = 0; symbol < roots.size(); ++symbol) {
-    all += count(roots[symbol]);
-    if (symbol == kZero || symbol == kNegativeZero)
-      wasted += count(roots[symbol]) * (m.shift - plan.scales.dead);
-  }
-  return wasted < kMostWasted * m.bits * all;
-}
-
 Candidate choose_plan(const Block& block, const Sample& sample) {
   Candidate best = plan_magnitudes(block, sample);
   const auto consider = [&](Candidate other) {

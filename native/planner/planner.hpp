@@ -1,6 +1,8 @@
 // Choosing how to code a block, from a sample and with no trial encoding.
 #pragma once
 
+#include <optional>
+
 #include "sample.hpp"
 
 namespace weightsmith {
@@ -20,6 +22,7 @@ Candidate choose_plan(const Block& block, const Sample& sample);
 
 size_t sample_size(const Block& block);
 
-bool suits_raws_apart(const Block& block, const Plan& plan);
+// The plan remade for the fast mode, if that costs next to nothing in size.
+std::optional<ApartPlan> plan_apart(const Block& block, const Plan& plan);
 
 }  // namespace weightsmith

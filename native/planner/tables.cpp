@@ -11,6 +11,19 @@ double binary_entropy(double some, double all) {
   return 0 < some && some < all ? -p * std::log2(p) - (1 - p) * std::log2(1 - p) : 0;
 }
 
+Window best_window(const Counts& counts, uint32_t most) {
+  uint32_t first = 0, stop = uint32_t(counts.size());
+  while (first < stop && !counts[first]) ++first;
+  while (first < stop && !counts[stop - 1]) --stop;
+  Window best{first, 0, 0};
+  for (uint32_t end = first, inside = 0; end < stop; ++end) {
+    inside += counts[end] - (end >= first + most ? counts[end - most] : 0);
+    const uint32_t bins = std::min(most, end + 1 - first);
+    if (inside > best.inside) best = {end + 1 - bins, bins, inside};
+  }
+  return best;
+}
+
 // A count's noise is the same size everywhere on the scale of its square root, so that is what is rounded.
 Table fit_table(const Counts& counts, const Sample& sample) {
   const float total = float(std::accumulate(counts.begin(), counts.end(), uint32_t{0}));

@@ -17,4 +17,11 @@ double binary_entropy(double some, double all);
 
 Table fit_table(const Counts& counts, const Sample& sample);
 
+struct Window {
+  uint32_t first, bins, inside;
+};
+
+// The run of at most `most` bins that holds the most values.
+Window best_window(const Counts& counts, uint32_t most);
+
 }  // namespace weightsmith

@@ -202,32 +202,49 @@ def decode_lossless(data, width, count, row_length, base=None):
         colours = int.from_bytes(data[:2], "little")
         palette, rest = to_words(data[2 : 2 + colours * width], width), data[2 + colours * width :]
         return [palette[i] for i in decode_lossless(rest, 1 if colours <= 256 else 2, count, row_length)]
-    if mode == 11:
+    if mode == 12:
         return decode_apart(data, 8 * width, count, row_length)
     return decode_rounds(data, mode, width, count, row_length, base)
 
 
 def decode_apart(data, bits, count, row_length):
-    shift, dead, data = data[0], data[1], data[2:]
-    whole, left = divmod(shift - dead, 8)
-    lows = []
+    escape_count, size = to_words(data[:8], 4)
+    escapes = iter(decode_lossless(data[-size:], 2, escape_count, 4096) if size else [])
+    header = Bits(data := data[8 : len(data) - size])
+    lanes, origin, shift, dead = 1 << header.u(), header.s(), header.u(), header.u()
+    rows, columns = header.optional(ceil_div(count, row_length)), header.optional(row_length)
+    frequencies = list(accumulate(header.sequence(header.u() + 1)))
+    data, width, fields = data[ceil_div(header.position, 8) :], shift - dead + 1, []
     for start in range(0, count, 4096):
-        padded = 64 * ceil_div(min(4096, count - start), 64)
-        wholes, data = (
-            to_words(data[: whole * padded], whole) if whole else [0] * padded,
-            data[whole * padded :],
-        )
-        odd, position = [0] * padded, 0
-        for size in (size for size in (8, 4, 2, 1) if size & left + 1):
-            length = padded * size // 8
-            for i in range(padded):
-                odd[i] |= (data[i % length] >> size * (i // length)) % (1 << size) << position
-            position, data = position + size, data[length:]
-        lows += [
-            (w | o >> 1 << 8 * whole) << dead | o % 2 << bits - 1 for w, o in zip(wholes, odd, strict=True)
-        ]
-    tops = decode_rounds(data, 5, 2, count, row_length, None)
-    return [top << bits - 16 | low for top, low in zip(tops, lows, strict=False)]
+        across = ceil_div(min(4096, count - start), bits)
+        end = across * width * bits // 8
+        words, data = to_words(data[:end], bits // 8), data[end:]
+        texts = ["".join(f"{word:0{bits}b}" for word in words[column::across]) for column in range(across)]
+        fields += [int(text[row * width :][:width], 2) for row in range(bits) for text in texts]
+    values = []
+    for i, symbol in enumerate(decode_symbols(data, frequencies, lanes, count)):
+        bin = (symbol or next(escapes) - 16384) + origin + rows[i // row_length] + columns[i % row_length]
+        sign, mantissa = divmod(fields[i], 1 << width - 1)
+        values.append((bin << shift ^ mantissa << dead ^ sign << bits - 1) % (1 << bits))
+    assert next(escapes, None) is None
+    return values
+
+
+def decode_symbols(data, frequencies, lanes, count):
+    slots = [(symbol, each, offset) for symbol, each in enumerate(frequencies) for offset in range(each)]
+    stack, lows, highs = list(data[: -2 * lanes]), data[-2 * lanes : -lanes], data[-lanes:]
+    x, symbols = [256 * high + low for low, high in zip(lows, highs, strict=True)], []
+    while len(symbols) < count:
+        for lane in range(lanes):
+            symbol, frequency, offset = slots[x[lane] & 255]
+            x[lane] = frequency * (x[lane] >> 8) + offset
+            symbols.append(symbol)
+        for lane in reversed(range(lanes)):
+            if x[lane] < 256:
+                x[lane] = x[lane] << 8 | stack.pop()
+    assert not stack
+    assert set(x) == {256}
+    return symbols[:count]
 
 
 def mantissas_of_127ths():

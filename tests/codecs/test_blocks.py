@@ -1,3 +1,5 @@
+import struct
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -67,8 +69,32 @@ def test_raw_bits_apart_come_back_at_any_width_and_length(dtype, count, dead, se
 def test_raw_bits_apart_follow_the_specification(name):
     array = structured(199, 167)[name]
     block = encode_block(array.ravel(), 167, may_split=True)
-    assert block[0] == 11
+    assert block[0] == 12
     assert reference.decode_block(block, False, array.dtype, array.size, 167) == array.tobytes()
+
+
+@pytest.mark.parametrize("count", [16_384, (1 << 17) + 1, (1 << 20) - 1])  # 64, 128 and 256 lanes
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+@pytest.mark.parametrize("spread", [0, 3, 5])
+def test_raw_bits_apart_come_back_with_no_escapes_or_with_many(paths, count, dtype, spread):
+    rng = np.random.default_rng(count)
+    values = (rng.choice([-1, 1], count) * 2 ** rng.uniform(-2 - spread, spread, count)).astype(dtype)
+    blocks = set()
+    for path in paths:
+        _native.choose_kernels(path)
+        blocks.add(block := encode_block(values, 1000, may_split=True))
+        assert decode_block(block, values.dtype, count, 1000).tobytes() == values.tobytes()
+    assert len(blocks) == 1
+    assert block[0] == 12
+    assert len(block) < 1.01 * len(encode_block(values, 1000))
+
+
+def test_raw_bits_apart_cannot_be_nested():
+    values = normal(20_000, BF16)
+    inner = encode_block(values, 4096, may_split=True)
+    outer = b"\x0c" + struct.pack("<II", values.size, len(inner)) + inner
+    with pytest.raises(CorruptError, match="mode is unknown"):
+        decode_block(outer, values.dtype, values.size, 4096)
 
 
 def test_pruned_weights_keep_their_raw_bits_in_the_states_where_zeros_have_none():
@@ -176,7 +202,7 @@ def test_a_block_that_needs_a_base_is_refused_without_one():
 
 @given(st.lists(st.integers(1, 70_000), max_size=4))
 def test_blocks_are_laid_out_as_specified(shape):
-    assert block_layout(shape) == reference.layout(shape)
+    assert block_layout(tuple(shape)) == reference.layout(shape)
 
 
 @pytest.mark.parametrize("size", [0, 1, 9, 98_303, 98_304, 200_001])

@@ -18,16 +18,13 @@ MAX_ROW_LENGTH = 1 << 16
 _FLAT_ROW_LENGTH = 1024  # a long vector is cut into rows, as its scale may drift along it
 
 
-def block_layout(shape: Sequence[int]) -> tuple[int, int]:
+@lru_cache(maxsize=4096)
+def block_layout(shape: tuple[int, ...]) -> tuple[int, int]:
     """The values in each block of a tensor but its last, and the values in a row.
 
     A row is as many trailing axes as fit, but never the first axis. Blocks are whole rows, and about equal.
     """
-    return _layout(tuple(n for n in shape if n != 1))
-
-
-@lru_cache(maxsize=4096)
-def _layout(shape: tuple[int, ...]) -> tuple[int, int]:
+    shape = tuple(n for n in shape if n != 1)
     size = math.prod(shape)
     tails = (math.prod(shape[axis:]) for axis in range(1, len(shape)))
     row_length = next((n for n in tails if n <= MAX_ROW_LENGTH), min(size, _FLAT_ROW_LENGTH)) or 1

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from weightsmith.codecs import zstd
+from weightsmith.codecs import _native, zstd
 from weightsmith.codecs.blocks import decode_into, encode_block
 from weightsmith.codecs.records import Plane, Record, decode_records, encode_records, size_of
 from weightsmith.core.dtypes import Array, as_bytes, is_integer
@@ -10,7 +10,6 @@ from weightsmith.core.tensor import Tensor
 
 _ZSTD, _RECORDS = b"\x09", b"\x0a"  # modes. Those from the first on are newer than the first release.
 _SMALL = 16 << 10  # bytes, which are quick to code in every way
-_PROBES, _PROBE_BYTES, _LEAST_REPEATS = 1024, 16, 0.01
 _SAMPLED = 16 << 10  # values
 
 
@@ -21,7 +20,7 @@ def encode_smallest(values: Array, row_length: int, base: Array | None, record: 
     if not blocks or len(blocks[0]) >= len(data) or len(data) <= _SMALL or base is not None:
         blocks.insert(0, encode_block(values, row_length, base, may_split=True))
     is_plain_integer = is_integer(values.dtype) and not record
-    if len(data) <= _SMALL or is_plain_integer or _has_repeats(data, row_bytes):
+    if len(data) <= _SMALL or is_plain_integer or _native.has_repeats(data, row_bytes):
         blocks.append(_ZSTD + zstd.compress(data.data, quick=len(data) > _SMALL))
     return min(blocks, key=len)
 
@@ -62,12 +61,3 @@ def packing_of(tensor: Tensor) -> Record | None:
 def _entropy(numbers: Array) -> float:
     shares = np.bincount(numbers) / len(numbers)
     return float(-shares[shares > 0] @ np.log2(shares[shares > 0]))
-
-
-def _has_repeats(data: Array, row_bytes: int) -> bool:
-    """Whether rows recur, or a pattern does, which zstd would find and a coder of single values would not."""
-    step = max(row_bytes, _PROBE_BYTES) * -(-len(data) // max(row_bytes, _PROBE_BYTES) // _PROBES)
-    step = step if len(data) >= 64 * step else len(data) // 64
-    words = np.ndarray((len(data) // step, 2), np.uint64, data, (step - _PROBE_BYTES) // 16 * 8, (step, 8))
-    probes = np.sort(words[:, 0] * np.uint64(0x9E3779B97F4A7C15) + words[:, 1])
-    return bool(np.count_nonzero(probes[1:] == probes[:-1]) > _LEAST_REPEATS * len(probes))
