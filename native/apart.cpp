@@ -31,8 +31,11 @@ ByteTable table_of(const Sequence& frequencies) {
     set(table.starts, start);
     set(table.reciprocal_lows, 0xffff / frequency);
     set(table.reciprocal_highs, 0xffff / frequency >> 8);
-    for (uint32_t offset = 0; offset < frequency; ++offset)
-      table.slots[start++] = {uint8_t(symbol), uint8_t(frequency), uint8_t(offset)};
+    for (uint32_t offset = 0; offset < frequency; ++offset, ++start) {
+      table.slot_symbols[start] = uint8_t(symbol);
+      table.slot_frequencies[start] = uint8_t(frequency);
+      table.slot_offsets[start] = uint8_t(offset);
+    }
   }
   return table;
 }

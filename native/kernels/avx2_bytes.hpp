@@ -11,6 +11,7 @@ namespace {
 
 struct Avx2Bytes {
   using V = Words;
+  using Finder = Search<Avx2Bytes>;
 
   static void narrow(uint8_t, uint8_t* data, V value) {
     const __m256i words = __m256i(value);

@@ -11,6 +11,27 @@ namespace {
 struct Avx512Bytes {
   using V = Words;
 
+  // The slots fit in registers, and need no search.
+  class Finder {
+   public:
+    explicit Finder(const ByteTable& table)
+        : symbols_(load<Slots>(table.slot_symbols)),
+          frequencies_(load<Slots>(table.slot_frequencies)),
+          offsets_(load<Slots>(table.slot_offsets)) {}
+
+    Found at(Bytes slot) const { return {symbols_.at(slot), frequencies_.at(slot), offsets_.at(slot)}; }
+
+   private:
+    struct Slots {
+      Bytes at(Bytes slot) const {
+        const auto among = [&](size_t i) { return Bytes(_mm512_permutex2var_epi8(parts[i], __m512i(slot), parts[i + 1])); };
+        return SignedBytes(slot) < 0 ? among(2) : among(0);
+      }
+
+      __m512i parts[4];
+    } symbols_, frequencies_, offsets_;
+  };
+
   static void narrow(uint8_t, uint8_t* data, V value) {
     store(data, 0, _mm512_cvtepi16_epi8(__m512i(value)));
   }

@@ -26,6 +26,32 @@ struct Column {
   Bytes even, odd;
 };
 
+struct Found {
+  Bytes symbol, frequency, offset;
+};
+
+// Finds the symbols of slots by a binary search.
+template <class Isa>
+class Search {
+ public:
+  explicit Search(const ByteTable& table) : frequencies_(table.frequencies), befores_(table.befores) {}
+
+  Found at(Bytes slot) const {
+    slot ^= 0x80;  // since AVX2 orders only signed bytes
+    const auto is_past = [&](Bytes before) { return SignedBytes(slot) > SignedBytes(before); };
+    Bytes half{};
+    for (uint8_t step = kByteSymbols / 4; step > 0; step /= 2) {
+      const Bytes probe = half | step;
+      half = is_past(Isa::pick(befores_.even, probe)) ? probe : half;
+    }
+    const SignedBytes is_odd = is_past(Isa::pick(befores_.odd, half));
+    return {half + half - Bytes(is_odd), frequencies_.at(half, is_odd), slot + ~befores_.at(half, is_odd)};
+  }
+
+ private:
+  Column<Isa> frequencies_, befores_;
+};
+
 class States {
  public:
   explicit States(ByteLanes lanes) : vectors(lanes.count / sizeof(Bytes)), lanes_(lanes) {
@@ -77,22 +103,13 @@ uint8_t* encode_symbols(const ByteTable& table, const uint8_t* symbols, size_t c
 template <class Isa>
 const uint8_t* decode_symbols(const ByteTable& table, uint8_t* symbols, size_t count, ByteLanes lanes,
                               const uint8_t* top) {
-  // Slots are compared with their top bits flipped, since AVX2 orders only signed bytes.
-  const Column<Isa> frequencies(table.frequencies), befores(table.befores);
-  const auto is_past = [](Bytes slot, Bytes before) { return SignedBytes(slot) > SignedBytes(before); };
+  const typename Isa::Finder finder(table);
   States x(lanes);
   for (uint8_t* round = symbols; round < symbols + count; round += lanes.count) {
     for (size_t v = 0; v < x.vectors; ++v) {
-      const Bytes slot = x.lows[v] ^ 0x80;
-      Bytes half{};
-      for (uint8_t step = kByteSymbols / 4; step > 0; step /= 2) {
-        const Bytes probe = half | step;
-        half = is_past(slot, Isa::pick(befores.even, probe)) ? probe : half;
-      }
-      const SignedBytes is_odd = is_past(slot, Isa::pick(befores.odd, half));
-      store(round, v, Bytes(half + half - Bytes(is_odd)));
-      const Bytes offset = slot + ~befores.at(half, is_odd);
-      const auto [low, high] = Isa::product_plus(x.highs[v], frequencies.at(half, is_odd), offset);
+      const Found found = finder.at(x.lows[v]);
+      store(round, v, found.symbol);
+      const auto [low, high] = Isa::product_plus(x.highs[v], found.frequency, found.offset);
       x.lows[v] = low;
       x.highs[v] = high;
     }

@@ -4,7 +4,7 @@
 #include "../bytes.hpp"
 
 #ifdef __SSE4_2__
-#include <nmmintrin.h>
+#include <immintrin.h>
 #elif defined(__ARM_FEATURE_CRC32)
 #include <arm_acle.h>
 #endif
@@ -30,18 +30,47 @@ constexpr uint32_t multiply(uint32_t a, uint32_t b) {
   return product;
 }
 
-// The instruction takes three cycles and several can run at once, so stretches are summed side by side.
-constexpr size_t kStretches = 6, kStretchLog2 = 14, kStretch = size_t{1} << kStretchLog2;
-
-// What a stretch of zero bytes multiplies a sum by: x to the power of its bits.
-constexpr uint32_t stretch_factor() {
-  uint32_t power = times_x(0x80000000);
-  for (size_t i = 0; i < kStretchLog2 + 3; ++i) power = multiply(power, power);
+constexpr uint32_t x_to_the(size_t exponent) {
+  uint32_t power = 0x80000000;
+  for (uint32_t square = times_x(power); exponent; exponent /= 2, square = multiply(square, square)) {
+    if (exponent % 2) power = multiply(power, square);
+  }
   return power;
 }
 
+inline uint32_t with_bytes(uint32_t crc, const uint8_t* data, size_t size) {
+  for (; size >= 8; data += 8, size -= 8) crc = uint32_t(with_8_bytes(crc, load<uint64_t>(data)));
+  for (; size > 0; --size) crc = with_byte(crc, *data++);
+  return crc;
+}
+
+#ifdef __VPCLMULQDQ__
+
+// Each stretch is multiplied out to where the next lies, and added to it. That leaves one with the same sum.
 uint32_t crc32c(const uint8_t* data, size_t size) {
-  constexpr uint32_t factor = stretch_factor();
+  constexpr size_t kVectors = 4, kStretch = 64 * kVectors;
+  if (size < kStretch) return ~with_bytes(~0u, data, size);
+  constexpr uint32_t kFirst = x_to_the(8 * kStretch + 31), kSecond = x_to_the(8 * kStretch - 33);
+  const __m512i factors = _mm512_broadcast_i32x4(_mm_set_epi64x(kSecond, kFirst));
+  __m512i sums[kVectors];
+  for (size_t v = 0; v < kVectors; ++v) sums[v] = load<__m512i>(data, v);
+  sums[0] ^= _mm512_maskz_set1_epi32(1, -1);
+  for (data += kStretch, size -= kStretch; size >= kStretch; data += kStretch, size -= kStretch) {
+    for (size_t v = 0; v < kVectors; ++v) {
+      sums[v] = _mm512_clmulepi64_epi128(sums[v], factors, 0x00) ^ _mm512_clmulepi64_epi128(sums[v], factors, 0x11) ^ load<__m512i>(data, v);
+    }
+  }
+  uint8_t left[kStretch];
+  for (size_t v = 0; v < kVectors; ++v) store(left, v, sums[v]);
+  return ~with_bytes(with_bytes(0, left, kStretch), data, size);
+}
+
+#else
+
+// The instruction takes three cycles and several can run at once, so stretches are summed side by side.
+uint32_t crc32c(const uint8_t* data, size_t size) {
+  constexpr size_t kStretches = 6, kStretch = 1 << 14;
+  constexpr uint32_t kFactor = x_to_the(8 * kStretch);  // what a stretch of zero bytes multiplies a sum by
   uint32_t crc = ~0u;
   for (; size >= kStretches * kStretch; data += kStretches * kStretch, size -= kStretches * kStretch) {
     uint64_t sums[kStretches] = {crc};
@@ -50,12 +79,12 @@ uint32_t crc32c(const uint8_t* data, size_t size) {
         sums[s] = with_8_bytes(sums[s], load<uint64_t>(data + s * kStretch, i));
     }
     crc = uint32_t(sums[0]);
-    for (size_t s = 1; s < kStretches; ++s) crc = multiply(crc, factor) ^ uint32_t(sums[s]);
+    for (size_t s = 1; s < kStretches; ++s) crc = multiply(crc, kFactor) ^ uint32_t(sums[s]);
   }
-  for (; size >= 8; data += 8, size -= 8) crc = uint32_t(with_8_bytes(crc, load<uint64_t>(data)));
-  for (; size > 0; --size) crc = with_byte(crc, *data++);
-  return ~crc;
+  return ~with_bytes(crc, data, size);
 }
+
+#endif
 
 #else
 

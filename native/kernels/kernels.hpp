@@ -102,9 +102,8 @@ struct ByteTable {
   Column befores;                            // the slot before the start, with its top bit flipped
   Column reciprocal_lows, reciprocal_highs;  // of 65,535 over the frequency
 
-  struct alignas(4) Slot {
-    uint8_t symbol, frequency, offset;
-  } slots[kByteSlots];
+  // For each slot: its symbol, that symbol's frequency, and how far the slot lies past its start.
+  uint8_t slot_symbols[kByteSlots], slot_frequencies[kByteSlots], slot_offsets[kByteSlots];
 };
 
 struct ByteLanes {

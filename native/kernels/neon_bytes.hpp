@@ -11,6 +11,7 @@ namespace {
 
 struct NeonBytes {
   using V = Words;
+  using Finder = Search<NeonBytes>;
 
   static void narrow(uint8_t, uint8_t* data, V value) { vst1_u8(data, vmovn_u16(uint16x8_t(value))); }
   static V sides(const int16_t* sides) { return V(vld1q_s16(sides)); }

@@ -73,11 +73,12 @@ const uint8_t* decode_symbols(const ByteTable& table, uint8_t* symbols, size_t c
   uint8_t *const lows = lanes.states, *const highs = lows + lanes.count;
   for (uint8_t* round = symbols; round < symbols + count; round += lanes.count) {
     for (size_t lane = lanes.count; lane-- > 0;) {
-      const ByteTable::Slot slot = table.slots[lows[lane]];
-      const uint32_t x = slot.frequency * highs[lane] + slot.offset, wanting = x < kByteSlots;
+      const uint32_t slot = lows[lane];
+      const uint32_t x = table.slot_frequencies[slot] * highs[lane] + table.slot_offsets[slot];
+      const uint32_t wanting = x < kByteSlots;
       top -= wanting;
       const uint32_t refilled = x << 8 * wanting | (*top & (0 - wanting));
-      round[lane] = slot.symbol;
+      round[lane] = table.slot_symbols[slot];
       lows[lane] = uint8_t(refilled);
       highs[lane] = uint8_t(refilled >> 8);
     }

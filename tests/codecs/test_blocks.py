@@ -205,7 +205,7 @@ def test_blocks_are_laid_out_as_specified(shape):
     assert block_layout(tuple(shape)) == reference.layout(shape)
 
 
-@pytest.mark.parametrize("size", [0, 1, 9, 98_303, 98_304, 200_001])
+@pytest.mark.parametrize("size", [0, 1, 9, 255, 256, 511, 512, 98_303, 98_304, 200_001])
 def test_checksums_are_crc32c_on_every_path(paths, size):
     data = np.random.default_rng(size).bytes(size)
     expected = reference.crc(data)
