@@ -1,9 +1,9 @@
 """Whole commands on whole files, beside the coder alone, cp, zstd and lmz.
 
-    python benchmarks/commands.py speed /dev/shm/model.safetensors [--repeats 8]
+    python benchmarks/commands.py speed /dev/shm/model.safetensors [--repeats 15]
     python benchmarks/commands.py size model-Q4_0.gguf model-fp8.safetensors ...
 
-Outputs go beside the file, so put it in memory for speeds. The runs take turns, and each time is the least
+Outputs go beside the file, so put it in memory for speeds. The runs take turns, and each time is the median
 of its repeats, less that of the same command on a tiny file. `zstd` and `lmz` must be on the PATH.
 """
 
@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 from measuring import print_table, run_measured
@@ -38,7 +39,7 @@ TO_FILES = {
     "lmz decompress": "lmz decompress -q -j {3} {1}.lmz {2}",
     "zstd -d": "zstd -q -d {1}.zst -o {2}",
 }
-_TO_FILES_EVERY = 4  # repeats, since those are slow
+_TO_FILES_EVERY = 5  # repeats, since those are slow
 
 
 def run(command: str, file: Path, archive: Path, new: Path, threads: int) -> float:
@@ -78,13 +79,13 @@ def report_speeds(file: Path, folder: Path, repeats: int) -> None:
                     times[name, threads, each].append(run(command, each, archive, new, threads))
                     new.unlink(missing_ok=True)
     size = file.stat().st_size / 1e9
-    encode, decode = size / np.min(coder, axis=0)
+    encode, decode = size / np.median(coder, axis=0)
     print(
         f"{file.name}, {size:.2f} GB. The coder encodes at {encode:.2f} GB/s, and decodes at {decode:.2f}.\n"
     )
     rows = []
     for name in DISCARDED | TO_FILES:
-        one, two = (size / (min(times[name, n, file]) - min(times[name, n, tiny])) for n in (1, 2))
+        one, two = (size / (median(times[name, n, file]) - median(times[name, n, tiny])) for n in (1, 2))
         share = f"{one / (encode if name.startswith('pack') else decode):.0%}" if name in DISCARDED else ""
         rows.append([name, f"{one:.2f}", f"{two:.2f}", f"{two / one:.2f}x", share])
     print_table(["GB/s", "one thread", "two", "gain", "of the coder"], rows)
@@ -104,7 +105,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("measure", choices=["size", "speed"])
     parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--repeats", type=int, default=8)
+    parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.files[0].parent) as folder:
         if options.measure == "size":

@@ -4,6 +4,7 @@
 
 #include "apart.hpp"
 #include "bytes.hpp"
+#include "dispatch.hpp"
 #include "palette.hpp"
 #include "planner/planner.hpp"
 #include "rans.hpp"
@@ -155,6 +156,14 @@ size_t encode_block(const Block& block, uint8_t* out) {
 void decode_block(const uint8_t* data, size_t size, Shape shape, const uint8_t* base, uint8_t* values) {
   if (size > 0 && *data == kApart) return decode_apart(data + 1, size - 1, shape, values);
   decode_inner_block(data, size, shape, base, values);
+}
+
+bool decode_checked(const uint8_t* data, size_t size, Shape shape, Checksums sums, uint8_t* values) try {
+  if (kernels().crc32c(data, size) != sums.stored) return false;
+  decode_block(data, size, shape, nullptr, values);
+  return kernels().crc32c(values, shape.bytes()) == sums.content;
+} catch (const Corrupt&) {
+  return false;
 }
 
 void decode_inner_block(const uint8_t* data, size_t size, Shape shape, const uint8_t* base, uint8_t* values) {

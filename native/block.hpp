@@ -40,7 +40,14 @@ size_t encode_block(const Block& block, uint8_t* out);
 // `base` may be null if the block does not use one. Throws Corrupt.
 void decode_block(const uint8_t* data, size_t size, Shape shape, const uint8_t* base, uint8_t* values);
 
-// The same for a block inside another, which never has its raw bits apart.
+struct Checksums {
+  uint32_t stored, content;
+};
+
+// Whether a block with no base decoded, and both it and its values have their checksums.
+bool decode_checked(const uint8_t* data, size_t size, Shape shape, Checksums sums, uint8_t* values);
+
+// As `decode_block`, for a block inside another, which never has its raw bits apart.
 void decode_inner_block(const uint8_t* data, size_t size, Shape shape, const uint8_t* base, uint8_t* values);
 
 }  // namespace weightsmith

@@ -26,8 +26,8 @@ std::vector<const Kernels*> detect() {
       !has(saved, 0x06)) {
     return {&kPortable};
   }
-  const bool is_wide =
-      has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) && has(c, bit_AVX512VBMI | bit_AVX512VBMI2 | bit_VPCLMULQDQ);
+  const bool is_wide = has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
+                       has(c, bit_AVX512VBMI | bit_AVX512VBMI2 | bit_VPCLMULQDQ);
   if (is_wide && has(saved, 0xe6)) return {&kPortable, &kAvx2, &kAvx512};
   return {&kPortable, &kAvx2};
 }

@@ -14,7 +14,6 @@
 #include "golomb.hpp"
 #include "planes.hpp"
 #include "repeats.hpp"
-#include "scratch.hpp"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -87,21 +86,15 @@ void prefer_huge_pages([[maybe_unused]] uint8_t* data, [[maybe_unused]] size_t s
 // The bytes that `write(out)` makes in at most `room`. It runs without the GIL, and returns their size.
 template <class Write>
 nb::bytes written(size_t room, Write write) {
-  const auto run = [&](uint8_t* out) {
-    nb::gil_scoped_release unlocked;
-    return write(out);
-  };
-  // Small results are copied to a size that the allocator can reuse. Large ones are made in place.
-  if (room < 12 << 20) {
-    thread_local Scratch<uint8_t> scratch;
-    uint8_t* const out = scratch.reserve(room);
-    return nb::bytes(out, run(out));
-  }
   nb::object whole = nb::steal(PyBytes_FromStringAndSize(nullptr, Py_ssize_t(room)));
   if (!whole.is_valid()) throw nb::python_error();
   uint8_t* const out = reinterpret_cast<uint8_t*>(PyBytes_AS_STRING(whole.ptr()));
-  prefer_huge_pages(out, room);
-  const size_t size = run(out);
+  if (room >= 12 << 20) prefer_huge_pages(out, room);
+  size_t size;
+  {
+    nb::gil_scoped_release unlocked;
+    size = write(out);
+  }
   PyObject* result = whole.release().ptr();
   if (_PyBytes_Resize(&result, Py_ssize_t(size)) != 0) throw nb::python_error();
   return nb::steal<nb::bytes>(result);
@@ -132,6 +125,27 @@ void bind_blocks(nb::module_& m) {
         decode_block(data.data(), data.size(), shape, base ? base->data() : nullptr, values.data());
       },
       "data"_a, "width"_a, "row_length"_a, "base"_a.none(), "values"_a.noconvert(), Unlocked());
+
+  // A record is a block's size and its checksums, as stored and as decoded. A shape is its bytes, width and
+  // row length. Returns the offsets in `values` of the blocks that failed.
+  m.def(
+      "decode_checked",
+      [](const Bytes& data, const Flat<const uint32_t>& records,
+         const nb::ndarray<const uint32_t, nb::shape<-1, 3>, nb::c_contig>& shapes, const Room& values) {
+        check(records.size() == shapes.size(), "the sizes differ");
+        std::vector<size_t> failed;
+        for (size_t i = 0, read = 0, written = 0; i < shapes.shape(0);
+             read += records(3 * i), written += shapes(i++, 0)) {
+          const Shape shape = block_shape(shapes(i, 0), shapes(i, 1), shapes(i, 2), std::nullopt);
+          check(read + records(3 * i) <= data.size() && written + shape.bytes() <= values.size(),
+                "the sizes differ");
+          const Checksums sums{records(3 * i + 1), records(3 * i + 2)};
+          if (!decode_checked(data.data() + read, records(3 * i), shape, sums, values.data() + written))
+            failed.push_back(written);
+        }
+        return failed;
+      },
+      "data"_a, "records"_a, "shapes"_a, "values"_a.noconvert(), Unlocked());
 
   m.def("encode_frames",
         [](Bytes prefix, Bytes values, size_t width, Number::Kind kind, uint32_t mantissa_bits,

@@ -24,7 +24,9 @@ struct Avx512Bytes {
    private:
     struct Slots {
       Bytes at(Bytes slot) const {
-        const auto among = [&](size_t i) { return Bytes(_mm512_permutex2var_epi8(parts[i], __m512i(slot), parts[i + 1])); };
+        const auto among = [&](size_t i) {
+          return Bytes(_mm512_permutex2var_epi8(parts[i], __m512i(slot), parts[i + 1]));
+        };
         return SignedBytes(slot) < 0 ? among(2) : among(0);
       }
 

@@ -57,7 +57,8 @@ uint32_t crc32c(const uint8_t* data, size_t size) {
   sums[0] ^= _mm512_maskz_set1_epi32(1, -1);
   for (data += kStretch, size -= kStretch; size >= kStretch; data += kStretch, size -= kStretch) {
     for (size_t v = 0; v < kVectors; ++v) {
-      sums[v] = _mm512_clmulepi64_epi128(sums[v], factors, 0x00) ^ _mm512_clmulepi64_epi128(sums[v], factors, 0x11) ^ load<__m512i>(data, v);
+      sums[v] = _mm512_clmulepi64_epi128(sums[v], factors, 0x00) ^
+                _mm512_clmulepi64_epi128(sums[v], factors, 0x11) ^ load<__m512i>(data, v);
     }
   }
   uint8_t left[kStretch];

@@ -13,8 +13,9 @@ from weightsmith.archive.blocks import Held, decode_range, values_of
 from weightsmith.archive.container import damaged, read_contents
 from weightsmith.archive.identity import Hasher
 from weightsmith.archive.index import SKELETON_BLOCK_BYTES, BaseLink, FileEntry, TensorEntry
+from weightsmith.archive.stretches import Stretches
 from weightsmith.codecs import zstd
-from weightsmith.codecs.blocks import CorruptError, crc32c
+from weightsmith.codecs.blocks import CorruptError, crc32c, decode_checked
 from weightsmith.core.blob import Blob
 from weightsmith.core.dtypes import Array, as_bytes
 from weightsmith.core.errors import InputError
@@ -64,7 +65,7 @@ class Archive(Tree):
         block_size = min(SKELETON_BLOCK_BYTES, size - start + skipped)
         return self._recent_skeleton(entry.skeleton[number], block_size)[skipped : skipped + stop - start]
 
-    def tensor_bytes(self, entry: TensorEntry, start: int, stop: int, room: Array | None = None) -> Array:
+    def tensor_bytes(self, entry: TensorEntry, start: int, stop: int, room: Array) -> Array:
         """Bytes from `start` of a tensor: up to `stop`, or to the end of their block.
 
         A whole block may be decoded into the start of `room`.
@@ -73,6 +74,15 @@ class Archive(Tree):
         if not skipped and stop >= min(start + entry.block_size, entry.size):
             return self._tensor_block(entry, number, room)
         return self._recent_tensor(entry, number)[skipped : skipped + stop - start]
+
+    def fill_stretch(self, first: int, shapes: Array, room: Array) -> list[int]:
+        """Decode consecutive blocks into the start of `room`.
+
+        Returns where in it those start that are left for `tensor_bytes`: a zstd frame, or a damaged block.
+        """
+        start, stop = self._offsets[first], self._offsets[first + len(shapes)]
+        records = self._blocks[first : first + len(shapes)].view(np.uint32)
+        return decode_checked(self.file.array(int(start), int(stop - start)), records, shapes, room)
 
     def held(self, entry: TensorEntry, number: int) -> Held:
         """One of a tensor's blocks, as its codec holds it."""
@@ -144,10 +154,13 @@ class Member(Blob):
     def fill(self, offset: int, out: memoryview) -> None:
         target = np.asarray(out)
         while len(target):
-            run = self._run_at(offset, offset + len(target), target)
-            if not np.may_share_memory(run, target):
-                target[: len(run)] = run
-            offset, target = offset + len(run), target[len(run) :]
+            if stretch := self._stretches.within(offset, offset + len(target)):
+                first, shapes, done = stretch
+                for left in self.archive.fill_stretch(first, shapes, target):
+                    self._fill_one(offset + left, target[left:])
+            else:
+                done = self._fill_one(offset, target)
+            offset, target = offset + done, target[done:]
 
     def cuts(self, offset: int, size: int) -> Iterable[int]:
         first, last = bisect.bisect_right(self._ends, offset), bisect.bisect_left(self._ends, offset + size)
@@ -156,10 +169,10 @@ class Member(Blob):
     def checked_chunks(self, threads: int | None) -> Iterator[Array]:
         """The whole file, decoded on several threads. Raises at the end if its hash is wrong."""
         hasher = Hasher()
-        for runs in ordered_map(self._runs_of, self._batches(), threads):
-            for run in runs:
-                hasher.update(run.data)
-                yield run
+        with self.archive.file.kept_open():
+            for chunk in ordered_map(lambda batch: self.array(*batch), self._batches(), threads):
+                hasher.update(chunk.data)
+                yield chunk
         if hasher.hexdigest() != self.entry.hash:
             raise damaged(self.archive.label, f"{self.entry.path!r} does not match its recorded hash")
 
@@ -175,7 +188,18 @@ class Member(Blob):
     def _ends(self) -> list[int]:
         return sorted(set(self._block_ends()))
 
-    def _run_at(self, start: int, stop: int, room: Array | None = None) -> Array:
+    @cached_property
+    def _stretches(self) -> Stretches:
+        return Stretches(self.entry.tensors)
+
+    def _fill_one(self, offset: int, target: Array) -> int:
+        """Fill the target's start, as far as one block reaches. Returns how far."""
+        run = self._run_at(offset, offset + len(target), target)
+        if not np.may_share_memory(run, target):
+            target[: len(run)] = run
+        return len(run)
+
+    def _run_at(self, start: int, stop: int, room: Array) -> Array:
         """Bytes from `start` that lie in one block, up to `stop` at most."""
         starts, before = self._layout
         following = bisect.bisect_right(starts, start)
@@ -184,20 +208,12 @@ class Member(Blob):
         shift, stop = before[following], min(stop, starts[following])
         return self.archive.skeleton_bytes(self.entry, self.size - before[-1], start - shift, stop - shift)
 
-    def _runs_of(self, batch: tuple[int, int]) -> list[Array]:
-        runs = []
-        start, stop = batch
-        while start < stop:
-            runs.append(self._run_at(start, stop))
-            start += len(runs[-1])
-        return runs
-
     def _batches(self) -> Iterator[tuple[int, int]]:
-        """Ranges that cover the file and end where blocks do."""
+        """Offsets and sizes that cover the file and end where blocks do."""
         start = 0
         for end in self._ends:
             if end - start >= BATCH_BYTES or end == self.size > start:
-                yield start, end
+                yield start, end - start
                 start = end
 
     def _block_ends(self) -> Iterator[int]:

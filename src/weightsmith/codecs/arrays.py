@@ -20,7 +20,7 @@ from weightsmith.codecs.blocks import (
 from weightsmith.codecs.grid import Grid, decode_snapped, encode_snapped, snap
 from weightsmith.core.dtypes import DTYPES, Array, DType, as_bytes, is_supported, name_of
 from weightsmith.core.errors import InputError
-from weightsmith.core.parallel import ordered_map, thread_count
+from weightsmith.core.parallel import keep_freed_blocks, ordered_map, thread_count
 
 _MAGIC = b"WSA"
 _VERSION = 2  # which added a mode of lossless blocks, so arrays of grid blocks stay at 1
@@ -35,6 +35,7 @@ def encode_lossless(array: ArrayLike, threads: int | None) -> bytes:
     dtype, shape = coded_as(array.dtype, array.shape)
     block_values, row_length = block_layout(shape)
     header = _header(array.dtype, array.shape, False, block_values, row_length)
+    keep_freed_blocks()
     return _native.encode_frames(
         header, as_bytes(array), *number_type(dtype), row_length, block_values, thread_count(threads)
     )

@@ -12,6 +12,7 @@ from weightsmith.core.dtypes import Array, DType, as_bytes, bits_of, is_float
 
 CorruptError = _native.CorruptError
 crc32c = _native.crc32c
+decode_checked = _native.decode_checked
 
 MAX_BLOCK_VALUES = 1 << 20
 MAX_ROW_LENGTH = 1 << 16

@@ -3,6 +3,7 @@
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,6 +36,10 @@ class Blob(ABC):
                 f"{self.label} is truncated or damaged: it has {self.size:,} bytes but refers to byte "
                 f"{offset + size:,}. Copy or download it again."
             )
+
+    def kept_open(self) -> AbstractContextManager[object]:
+        """A span of many reads, for which it may hold on to what each would otherwise acquire."""
+        return nullcontext()
 
     def cuts(self, offset: int, size: int) -> Iterable[int]:
         """Where to start the parts of a range, to fill them side by side with no work done twice."""

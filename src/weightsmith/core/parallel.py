@@ -37,7 +37,7 @@ def thread_count(threads: int | None) -> int:
 def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int | None) -> Iterator[R]:
     """As `map`, with a few calls running ahead on other threads."""
     count = thread_count(threads)
-    _keep_freed_blocks()
+    keep_freed_blocks()
     if count == 1:
         yield from map(function, items)
         return
@@ -55,7 +55,7 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int | N
 
 
 @cache
-def _keep_freed_blocks() -> None:
+def keep_freed_blocks() -> None:
     """Fresh pages cost as much as coding them, so the memory of one block should serve for the next.
 
     glibc hands large pieces back to the system, but keeps those up to the largest size that it has seen freed

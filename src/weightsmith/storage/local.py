@@ -2,6 +2,9 @@
 
 import os
 import stat
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -23,6 +26,14 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+class _Descriptor:
+    """It closes when its last reader lets go, so no thread ever reads a number that has been reused."""
+
+    def __init__(self, path: Path) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number)
+
+
 class FileBlob(Blob):
     """A file that is opened for each read, so that any number of them need no descriptors and no closing.
 
@@ -41,14 +52,28 @@ class FileBlob(Blob):
         self._path = path.absolute()
         self._identity = _identity(status)
         self.version = str(status.st_mtime_ns)
+        self._kept: _Descriptor | None = None
+
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        if hasattr(os, "preadv"):
+            with suppress(OSError):  # which the first read will report
+                self._kept = _Descriptor(self._path)
+        try:
+            yield
+        finally:
+            self._kept = None
 
     def fill(self, offset: int, out: memoryview) -> None:
         try:
-            with open(self._path, "rb", buffering=0) as file:
-                file.seek(offset)
-                while out and (count := file.readinto(out)):
-                    out = out[count:]
-                changed = bool(out) or _identity(os.fstat(file.fileno())) != self._identity
+            if (kept := self._kept) and os.preadv(kept.number, [out], offset) == len(out):
+                changed = _identity(os.stat(self._path)) != self._identity
+            else:
+                with open(self._path, "rb", buffering=0) as file:
+                    file.seek(offset)
+                    while out and (count := file.readinto(out)):
+                        out = out[count:]
+                    changed = bool(out) or _identity(os.fstat(file.fileno())) != self._identity
         except OSError as error:
             raise _unreadable(self._path, error) from None
         if changed:

@@ -53,7 +53,8 @@ def _parts(
 ) -> Iterator[Part]:
     for piece in pieces:
         if isinstance(piece, Span):
-            yield from _split(piece, storages.get(piece.blob, ()))
+            with piece.blob.kept_open():
+                yield from _split(piece, storages.get(piece.blob, ()))
         elif isinstance(piece, Window):  # one rank's chunk of a change
             change = piece.source
             own = change.within(piece) if isinstance(change, FollowingTensor) else GridWindow.of(piece)
