@@ -1,16 +1,20 @@
 #include "planes.hpp"
 
+#include <algorithm>
+#include <functional>
 #include <type_traits>
+#include <utility>
 
 #include "bytes.hpp"
 
 namespace weightsmith {
 namespace {
 
-// Bytes go a word at a time, so a shift moves bits into their neighbours, and a mask takes them out again.
+// Bytes go a word at a time, so a shift moves bits into their neighbours. This mask takes them out again:
+// it has the low `bits` of each `every`.
 template <class Word>
-Word in_each_byte(size_t bits) {
-  return Word(~uint64_t{0} / 255 * ((1u << bits) - 1));
+constexpr Word in_each(size_t every, size_t bits) {
+  return Word((~uint64_t{0} >> (64 - bits)) * (~uint64_t{0} / ((uint64_t{1} << every) - 1)));
 }
 
 // Calls `visit(zero, bits, packed, first, step)` with the places of each word of the plane and of its
@@ -35,24 +39,71 @@ void for_each_word(Records records, Plane plane, Visit visit) {
   (plane.bits == 8 ? plane.size : plane.stride) % 8 ? with_bits(uint8_t{}) : with_bits(uint64_t{});
 }
 
+// With a stride of 1, a byte's numbers are neighbours, and fill a word. Calls `visit(zero, packed, index)`.
+template <class Visit>
+void for_each_byte(Records records, Plane plane, Visit visit) {
+  const uint32_t* const end = records.order + records.count;
+  if (records.count && plane.size == records.size &&
+      std::adjacent_find(records.order, end, std::greater_equal{}) == end) {
+    plane.size *= std::exchange(records.count, 1);  // one long loop, which vectorises
+  }
+  const auto walk = [=](auto word) {
+    for (size_t i = 0; i < records.count; ++i) {
+      const size_t start = records.order[i] * records.size + plane.offset;
+      for (size_t at = 0; at < plane.size; ++at) visit(word, start + at, i * plane.size + at);
+    }
+  };
+  plane.bits == 1 ? walk(uint64_t{}) : plane.bits == 2 ? walk(uint32_t{}) : walk(uint16_t{});
+}
+
+// A byte's halves move apart, then their halves, and so on.
+template <class Word>
+Word spread(Word word) {
+  for (size_t gap = 4 * sizeof word, bits = 4; gap >= 8; gap /= 2, bits /= 2) {
+    word = Word(word | word << (gap - bits)) & in_each<Word>(gap, bits);
+  }
+  return word;
+}
+
+template <class Word>
+uint8_t gathered(Word word) {
+  for (size_t gap = 8, bits = 8 / sizeof word; bits < 8; gap *= 2, bits *= 2) {
+    word &= in_each<Word>(gap, bits);
+    word |= word >> (gap - bits);
+  }
+  return uint8_t(word);
+}
+
 }  // namespace
 
 void unpack_plane(const uint8_t* data, Records records, Plane plane, uint8_t* numbers) {
+  if (plane.stride == 1 && plane.bits < 8) {
+    return for_each_byte(records, plane, [=](auto word, size_t packed, size_t index) {
+      using Word = decltype(word);
+      store(numbers, index, Word(load<Word>(numbers, index) | spread<Word>(data[packed]) << plane.shift));
+    });
+  }
   for_each_word(records, plane, [=](auto word, auto bits, size_t packed, size_t first, size_t step) {
     using Word = decltype(word);
     word = load<Word>(data + packed);
     for (size_t low = 0; low < 8; low += bits, first += step) {
-      const Word part = Word((word >> low & in_each_byte<Word>(bits)) << plane.shift);
+      const Word part = Word((word >> low & in_each<Word>(8, bits)) << plane.shift);
       store(numbers + first, 0, Word(load<Word>(numbers + first) | part));
     }
   });
 }
 
 void pack_plane(const uint8_t* numbers, Records records, Plane plane, uint8_t* data) {
+  if (plane.stride == 1 && plane.bits < 8) {
+    return for_each_byte(records, plane, [=](auto word, size_t packed, size_t index) {
+      using Word = decltype(word);
+      data[packed] = gathered(Word(load<Word>(numbers, index) >> plane.shift));
+    });
+  }
   for_each_word(records, plane, [=](auto word, auto bits, size_t packed, size_t first, size_t step) {
     using Word = decltype(word);
     for (size_t low = 0; low < 8; low += bits, first += step) {
-      word |= Word((load<Word>(numbers + first) >> plane.shift & in_each_byte<Word>(bits)) << low);
+      word |= Word((load<Word>(numbers + first) >> plane.shift & in_each<Word>(8, bits)) << low);
     }
     store(data + packed, 0, word);
   });

@@ -122,3 +122,14 @@ def test_a_block_of_another_length_is_refused(edit):
     block = edit(encode_records(data.ravel(), RECORDS["Q4_0"], 36))
     with pytest.raises(CorruptError):
         decode_records(data.ravel(), np.frombuffer(block, np.uint8), RECORDS["Q4_0"], 36)
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4])
+@pytest.mark.parametrize("record_size", [3, 5])
+def test_neighbouring_numbers_of_any_width_follow_the_specification(bits, record_size):
+    record = ((Plane(0, 3, bits),), (Plane(3, 2, 16),))[: record_size // 2]
+    data = np.random.default_rng(bits).integers(256, size=90 * record_size, dtype=np.uint8)
+    block = encode_records(data, record, 9 * record_size)
+    assert reference.decode_records(block, record, data.size, 9 * record_size) == data.tobytes()
+    decode_records(back := np.empty_like(data), np.frombuffer(block, np.uint8), record, 9 * record_size)
+    assert (back == data).all()

@@ -51,13 +51,15 @@ def packing_of(tensor: Tensor) -> Record | None:
         return None
     start = max(0, tensor.size - _SAMPLED) // 2
     sample = as_bytes(tensor.read(start, min(tensor.size, start + _SAMPLED)))
-    lowest, highest = _entropy(sample[::width]), _entropy(sample[width - 1 :: width])
+    counts = np.stack([np.bincount(sample[place::width], minlength=256) for place in range(width)])
+    lowest, highest = _entropy(counts[0]), _entropy(counts[-1])
     if highest < 0.9 * lowest or highest < 1:
         return None
-    are_nibbles = _entropy(sample) > 1.99 * _entropy(np.concatenate([sample & 15, sample >> 4]))
+    pairs = counts.sum(0).reshape(16, 16)
+    are_nibbles = _entropy(pairs) > 1.99 * _entropy(pairs.sum(0) + pairs.sum(1))
     return ((Plane(0, width, 4 if are_nibbles else 8),),)
 
 
-def _entropy(numbers: Array) -> float:
-    shares = np.bincount(numbers) / len(numbers)
-    return float(-shares[shares > 0] @ np.log2(shares[shares > 0]))
+def _entropy(counts: Array) -> float:
+    shares = counts[counts > 0] / counts.sum()
+    return float(-shares @ np.log2(shares))

@@ -25,6 +25,22 @@ class HeaderReader:
         self.position += size
         self._stream.seek(self.position)
 
+    def skip_sized(self, count: int, code: str, limit: int) -> int:
+        """Pass over runs of bytes that each follow their size, as a tokenizer's many strings do.
+
+        Returns how many are left, if the next would end past `limit` or the blob.
+        """
+        size, end = struct.Struct(self._byte_order + code), min(limit, self.blob.size)
+        read, position = self._stream.read, self.position
+        while count and position + size.size <= end:
+            (length,) = size.unpack(read(size.size))
+            if position + size.size + length > end:
+                break
+            read(length)
+            position, count = position + size.size + length, count - 1
+        self.position = self._stream.seek(position)
+        return count
+
     def unpack(self, layout: str) -> tuple[Any, ...]:
         """The next fields, given a `struct` format with no byte order."""
         layout = self._byte_order + layout

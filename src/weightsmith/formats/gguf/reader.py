@@ -214,8 +214,8 @@ class _Header:
         check_limit(depth, MAX_NESTING, "nesting", self._blob.label)
         kind, count = self._reader.integer("I"), self._size()
         if kind == _STRING:
-            for _ in range(count):
-                self._reader.take(self._size())
+            if self._reader.skip_sized(count, self._size_code, MAX_HEADER_BYTES):
+                self._size()  # which says what is wrong with the next
         elif kind == _ARRAY:
             for _ in range(count):
                 self._array(depth + 1)
