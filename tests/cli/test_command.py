@@ -191,3 +191,11 @@ def test_what_a_job_tells_goes_to_stderr_once(cli, store, monkeypatch, flags, sa
     monkeypatch.setattr("weightsmith.jobs.verify.thread_count", lambda _: tell("This needs \x1b[1m2 GB."))
     archive = ws.pack(store).output
     assert [cli("verify", archive, "--json", *flags).stderr for _ in range(2)] == [said, said]
+
+
+def test_a_log_gets_lines_of_progress_from_long_work_alone(cli, store, monkeypatch):
+    archive = ws.pack(store).output
+    assert cli("verify", archive).stderr == ""
+    monkeypatch.setattr("weightsmith.render.terminal._SECONDS_BETWEEN_LINES", 0)
+    assert cli("verify", archive).stderr.splitlines() == ["Verifying: 33%", "Verifying: 67%"]
+    assert cli("verify", archive, "--quiet").stderr == ""

@@ -122,6 +122,7 @@ def test_with_no_data_it_writes_its_own_and_with_an_adapter_that_is_merged_first
     base = make_model(tmp_path / "base", "llama", max_position_embeddings=128)
     reference = adapted(base, tmp_path / "lora", spread=0.3)
     report = ws.quantize(tmp_path / "base", adapter=tmp_path / "lora", precision="q8_0")
+    assert report.adapter == str(tmp_path / "lora")
     assert report.calibration == report.judged_on == "the model's own samples"
     assert (
         llama_kl(tmp_path / "base_Q8_0.gguf", reference)

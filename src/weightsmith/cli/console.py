@@ -33,7 +33,7 @@ def run(
     from weightsmith.render import terminal
 
     try:
-        display = terminal.progress_bar if sys.stderr.isatty() and not quiet else None
+        display = None if quiet else terminal.progress_bar if sys.stderr.isatty() else terminal.progress_lines
         with system_errors_explained(), shown_by(display), nullcontext() if quiet else _messages_shown():
             report = job()
         with redirect_stdout(sys.stderr) if is_piped else nullcontext():

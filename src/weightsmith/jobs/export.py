@@ -50,7 +50,7 @@ def export(
         raise UsageError(
             "--cache writes a folder, with the config and the tokenizer. Name one, as in -o model/."
         )
-    require_extra("torch", "Exporting", "torch", "transformers")
+    require_extra("torch,onnx", "Exporting", "torch", "transformers")
     from weightsmith.torch.export.entry import export_pretrained
     from weightsmith.torch.export.pipeline import Settings
 

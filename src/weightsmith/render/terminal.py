@@ -1,8 +1,9 @@
 """Reports, messages and progress in a terminal. Text from files is shown, never interpreted."""
 
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich import box
 from rich.console import Console
@@ -15,6 +16,7 @@ from weightsmith.render.view import Table, view_of
 from weightsmith.storage.urls import redact
 
 _PIPED_WIDTH = 10_000  # a pipe or a log gets whole lines
+_SECONDS_BETWEEN_LINES = 30
 
 
 def printable(text: str) -> str:
@@ -54,6 +56,22 @@ def progress_bar(activity: str, total: int) -> Iterator[Advance]:
     with Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(printable(activity), total=total)
         yield lambda done: bar.advance(task, done)
+
+
+@contextmanager
+def progress_lines(activity: str, total: int) -> Iterator[Advance]:
+    """For a log, which cannot redraw a bar. Short work says nothing."""
+    told, so_far = time.monotonic(), 0
+
+    def advance(done: int) -> None:
+        nonlocal told, so_far
+        so_far += done
+        if so_far < total and time.monotonic() - told >= _SECONDS_BETWEEN_LINES:
+            told = time.monotonic()
+            with suppress(OSError):  # no reason to give up the job
+                print_message(f"{activity}: {so_far / total:.0%}")
+
+    yield advance
 
 
 def _print_table(console: Console, table: Table) -> None:

@@ -97,7 +97,10 @@ def _rooms(model: LanguageModel, tokens: int, notes: list[str]) -> tuple[float, 
         )
         tell(notes[-1])
     else:
-        tell(f"Writing {plural(tokens, 'token')} takes up to {format_bytes(size + cache)} of memory.")
+        tell(
+            f"With no --text, the model writes {plural(tokens, 'token')} of its own, which is slow on a CPU. "
+            f"That takes up to {format_bytes(size + cache)} of memory."
+        )
     return spare - cache, cache
 
 

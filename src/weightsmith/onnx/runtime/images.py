@@ -33,6 +33,10 @@ _STEPS = (
     "do_reduce_labels",
 )
 _CONVNEXT_WARPS_FROM = 384
+_SAY_NORMALISATION = (
+    "their normalisation, as in --image-mean 0.485,0.456,0.406 --image-std 0.229,0.224,0.225 "
+    "(for values from 0 to 1, give 0 and 1)"
+)
 
 
 @dataclass(frozen=True)
@@ -146,18 +150,19 @@ def _preparation_for(session: Session, inputs: Inputs) -> Preparation:
         channels_last=channels_last,
     )
     fixed = (sides[0], sides[1]) if isinstance(sides[0], int) and isinstance(sides[1], int) else None
-    if inputs.image_size or not origin.startswith(_CONFIG):
-        if not (crop := inputs.image_size or fixed):
-            raise UsageError(f"{session.label} takes images of any size. Choose one, as in --image-size 640.")
+    is_configured, crop = origin.startswith(_CONFIG), inputs.image_size or fixed
+    lacking = [] if crop else ["their size, as in --image-size 224"]
+    if is_float(expected.dtype) and not (found.mean and found.std):
+        lacking.append(_SAY_NORMALISATION)
+    if lacking and not is_configured:
+        raise UsageError(
+            f"{session.label} has no {_CONFIG} beside it, so say how its images are prepared. "
+            f"Give {', and '.join(lacking)}."
+        )
+    if inputs.image_size or not is_configured:
         found = replace(found, size=None, shorter_side=None, longer_side=None, crop=crop, covers_crop=True)
     if not is_float(expected.dtype):
         return replace(found, factor=1, mean=None, std=None)
-    if not (found.mean and found.std) and not origin.startswith(_CONFIG):
-        raise UsageError(
-            f"{session.label} has no {_CONFIG} beside it, so say how its pixels are normalised, as in "
-            "--image-mean 0.485,0.456,0.406 --image-std 0.229,0.224,0.225. For values from 0 to 1, give 0 "
-            "and 1."
-        )
     if max(len(found.mean or ()), len(found.std or ())) > found.channels:
         raise UsageError(f"{session.label} takes grey images, so give one --image-mean and one --image-std.")
     return found

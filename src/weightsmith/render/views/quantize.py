@@ -71,6 +71,7 @@ def _gguf_view(report: GgufReport) -> View:
     size = format_resize(report.source_bytes, report.output_bytes)
     size += f", {report.bits_per_weight:.2f} bits a weight"
     facts = [("size", size), ("calibrated", f"on {report.calibration}" if report.calibration else "no")]
+    facts[1:1] = [("adapter", f"{report.adapter}, merged")] if report.adapter else []
     facts[:0] = ruin_facts(report.run.outputs if report.run else [])
     if (run := report.run) and run.tokens:
         (logits,) = run.outputs

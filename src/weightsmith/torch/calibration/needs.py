@@ -49,7 +49,8 @@ class Needs:
         return Needs(_LIBRARIES + memory, 4 * tokens * width * (len(model.blocks) + 4) + 2 * sum(squares))
 
     def __str__(self) -> str:
-        return f"It takes about {format_bytes(self.memory)} of memory and {format_bytes(self.disk)} of disk."
+        memory, disk = format_bytes(self.memory), format_bytes(self.disk)
+        return f"Calibrating takes about {memory} of memory and {disk} of disk."
 
     def require_memory(self, device: torch.device) -> None:
         if self.memory - _LIBRARIES > (free := free_memory(device)):

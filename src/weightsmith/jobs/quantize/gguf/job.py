@@ -115,6 +115,7 @@ def quantize_to_gguf(
     lacking = [name for name in menu.types if not all(each in statistics for each in matrices[name].sources)]
     return GgufReport(
         source=source.label,
+        adapter=source.adapter.label if source.adapter else None,
         output=output.location,
         precision=target.precision,
         budget=str(target.budget) if target.budget else None,

@@ -10,6 +10,7 @@ from weightsmith.shrink.drift import Run
 @dataclass(frozen=True, kw_only=True)
 class GgufReport(Report):
     source: str
+    adapter: str | None  # that was merged into it
     output: str
     precision: str | None
     budget: str | None
