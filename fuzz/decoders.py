@@ -61,6 +61,8 @@ def mutated(data, rng, keep_size=False):
             break
         # Headers steer the decoder, so most changes go there.
         at = rng.randrange(min(len(data), rng.choice([4, 24, 200, len(data)])))
+        if rng.random() < 0.2:  # states and escapes lie at the end
+            at = len(data) - 1 - rng.randrange(min(len(data), 1000))
         match rng.randrange(2 if keep_size else 5):
             case 0:
                 data[at] ^= 1 << rng.randrange(8)
