@@ -72,6 +72,6 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native native/module.cpp)
+nanobind_add_module(_native native/python/lossless.cpp native/python/lossy.cpp native/python/module.cpp)
 target_link_libraries(_native PRIVATE codecs)
 install(TARGETS _native LIBRARY DESTINATION weightsmith/codecs)
