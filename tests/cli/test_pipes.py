@@ -1,6 +1,7 @@
 """`-o -` writes an archive or a single file to stdout, and the report to stderr."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -54,6 +55,44 @@ def test_a_folder_is_refused(model):
     done = piped("unpack folder.wsz -o -")
     assert (done.returncode, done.stdout) == (2, b"")
     assert b"writes one file" in done.stderr
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        [*COMMAND, "pack", "m.safetensors", "-o", "-"],
+        [*COMMAND, "unpack", "m.safetensors.wsz", "-o", "-"],
+        [*COMMAND, "inspect", "m.safetensors", "--json"],
+        [sys.executable, "-c", "import weightsmith as ws; ws.pack('m.safetensors', '-')"],
+    ],
+    ids=["pack", "unpack", "report", "library"],
+)
+def test_a_last_write_that_falls_short_is_a_failure(command, unbuffered, model):
+    resource = pytest.importorskip("resource")
+    ws.pack(model)
+    room = len(subprocess.run(command, capture_output=True, check=True).stdout) - 20
+    with open("out", "wb") as out:
+        done = subprocess.run(
+            command,
+            stdout=out,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+            check=False,
+        )
+    assert done.returncode == 1
+    assert b"cannot be written to stdout: File too large" in done.stderr
+
+
+def test_a_closed_stdout_is_a_failure(model):
+    done = subprocess.run(
+        [*COMMAND, "pack", model, "-o", "-"],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: os.close(1),
+        check=False,
+    )
+    assert (done.returncode, b"which is closed" in done.stderr) == (1, True)
 
 
 def test_damage_and_a_reader_that_leaves_are_failures(model):

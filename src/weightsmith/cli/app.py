@@ -1,13 +1,12 @@
 """The `weightsmith` command."""
 
-import io
 import sys
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from weightsmith.cli.console import abandon_stdout, open_closed_streams
+from weightsmith.cli.console import abandon_stdout, prepare_streams
 from weightsmith.core.signals import unwind_on_sigterm
 
 # Each is a module of this package with a function of the same name.
@@ -61,9 +60,7 @@ def _root(
 
 
 def main() -> None:
-    open_closed_streams()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names may be outside the terminal's encoding
+    prepare_streams()
     unwind_on_sigterm()
     try:
         app(prog_name="weightsmith")

@@ -1,5 +1,6 @@
 """Running a job for a command: progress, the report and the exit status."""
 
+import io
 import logging
 import os
 import sys
@@ -66,11 +67,16 @@ def run(
         raise Exit(CheckError.exit_status)
 
 
-def open_closed_streams() -> None:
-    """Python has None for a stream that was closed at the start, and an output would get its descriptor."""
+def prepare_streams() -> None:
+    # Python has None for a stream that was closed at the start, and an output would get its descriptor.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
+    if isinstance(stdout := sys.stdout, io.TextIOWrapper):
+        if isinstance(stdout.buffer, io.RawIOBase):  # under `python -u`, where a short write loses the rest
+            buffer = io.BufferedWriter(stdout.buffer)
+            sys.stdout = stdout = io.TextIOWrapper(buffer, stdout.encoding, line_buffering=True)
+        stdout.reconfigure(errors="backslashreplace")  # names may be outside the terminal's encoding
 
 
 def abandon_stdout() -> None:

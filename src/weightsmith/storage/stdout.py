@@ -14,15 +14,17 @@ from weightsmith.storage.rules import Chunks
 
 class StdoutWriter:
     def check(self) -> None:
+        if sys.__stdout__ is None:
+            raise OutputError("The result cannot be written to stdout, which is closed.")
         if sys.stdout.isatty():
             raise UsageError("`-o -` writes to stdout, which is a terminal. Pipe it to a program or a file.")
 
     @contextmanager
     def file(self) -> Iterator[BinaryIO]:
-        with _explained():
+        """Not `sys.stdout.buffer`, which under `python -u` may take only a part of what it is given."""
+        with _explained(), open(sys.stdout.fileno(), "wb", closefd=False) as stream:
             sys.stdout.flush()
-            yield sys.stdout.buffer
-            sys.stdout.buffer.flush()
+            yield stream
 
     @contextmanager
     def held_back(self) -> Iterator[BinaryIO]:
