@@ -21,12 +21,14 @@ std::vector<const Kernels*> detect() {
   const auto has = [](unsigned found, unsigned wanted) { return (found & wanted) == wanted; };
   unsigned a, b, c, d, saved;  // `saved` has the kinds of register that the system keeps
   if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_SSE4_2 | bit_POPCNT)) return {&kPortable};
+  const bool has_carryless_products = has(c, bit_PCLMUL);
   asm volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2 | bit_BMI | bit_BMI2) ||
       !has(saved, 0x06)) {
     return {&kPortable};
   }
-  const bool is_wide = has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
+  const bool is_wide = has_carryless_products &&
+                       has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
                        has(c, bit_AVX512VBMI | bit_AVX512VBMI2 | bit_VPCLMULQDQ);
   if (is_wide && has(saved, 0xe6)) return {&kPortable, &kAvx2, &kAvx512};
   return {&kPortable, &kAvx2};

@@ -44,11 +44,11 @@ struct Avx2Bytes {
 
   // The instruction takes `frequency` as signed, which is why the format holds it under 128.
   static Pair product_plus(Bytes high, Bytes frequency, Bytes offset) {
-    constexpr uint8_t kApart[] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+    constexpr uint8_t kSplit[] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
     const Pair terms{high, offset}, factors{frequency, Bytes{} + 1};
-    const Bytes first = pick(Bytes(_mm256_maddubs_epi16(firsts(terms), firsts(factors))), repeated(kApart));
+    const Bytes first = pick(Bytes(_mm256_maddubs_epi16(firsts(terms), firsts(factors))), repeated(kSplit));
     const Bytes second =
-        pick(Bytes(_mm256_maddubs_epi16(seconds(terms), seconds(factors))), repeated(kApart));
+        pick(Bytes(_mm256_maddubs_epi16(seconds(terms), seconds(factors))), repeated(kSplit));
     return {Bytes(_mm256_unpacklo_epi64(__m256i(first), __m256i(second))),
             Bytes(_mm256_unpackhi_epi64(__m256i(first), __m256i(second)))};
   }

@@ -61,11 +61,11 @@ struct Avx512Bytes {
   }
 
   static Pair product_plus(Bytes high, Bytes frequency, Bytes offset) {
-    constexpr uint8_t kApart[] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+    constexpr uint8_t kSplit[] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
     const Pair terms{high, offset}, factors{frequency, Bytes{} + 1};
-    const Bytes first = pick(Bytes(_mm512_maddubs_epi16(firsts(terms), firsts(factors))), repeated(kApart));
+    const Bytes first = pick(Bytes(_mm512_maddubs_epi16(firsts(terms), firsts(factors))), repeated(kSplit));
     const Bytes second =
-        pick(Bytes(_mm512_maddubs_epi16(seconds(terms), seconds(factors))), repeated(kApart));
+        pick(Bytes(_mm512_maddubs_epi16(seconds(terms), seconds(factors))), repeated(kSplit));
     return {Bytes(_mm512_unpacklo_epi64(__m512i(first), __m512i(second))),
             Bytes(_mm512_unpackhi_epi64(__m512i(first), __m512i(second)))};
   }

@@ -44,7 +44,7 @@ inline uint32_t with_bytes(uint32_t crc, const uint8_t* data, size_t size) {
   return crc;
 }
 
-#ifdef __VPCLMULQDQ__
+#if defined(__VPCLMULQDQ__) && defined(__AVX512F__)
 
 // Each stretch is multiplied out to where the next lies, and added to it. That leaves one with the same sum.
 uint32_t crc32c(const uint8_t* data, size_t size) {

@@ -34,7 +34,7 @@ using SignedWords = int16_t __attribute__((vector_size(WEIGHTSMITH_VECTOR_BYTES)
 inline SignedWords as_signed(Words w) { return SignedWords(w); }
 inline Words as_unsigned(SignedWords w) { return Words(w); }
 using Bytes = uint8_t __attribute__((vector_size(WEIGHTSMITH_VECTOR_BYTES)));
-using SignedBytes = decltype(Bytes{} == 0);
+using SignedBytes = int8_t __attribute__((vector_size(WEIGHTSMITH_VECTOR_BYTES)));
 #endif
 
 template <class V>
