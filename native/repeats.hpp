@@ -6,7 +6,9 @@
 
 namespace weightsmith {
 
-// Whether rows recur, or a pattern does. `size` is at least a kibibyte.
-bool has_repeats(const uint8_t* data, size_t size, size_t row_bytes);
+constexpr size_t kFewestRepeatBytes = 16 << 10;
+
+// Whether rows recur, or a pattern does, or values do. `size` is at least `kFewestRepeatBytes`.
+bool has_repeats(const uint8_t* data, size_t size, size_t width, size_t row_bytes);
 
 }  // namespace weightsmith

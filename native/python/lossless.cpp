@@ -101,9 +101,10 @@ void bind_blocks(nb::module_& m) {
       },
       "data"_a, "width"_a, "row_length"_a, "block_values"_a, "threads"_a, "values"_a.noconvert(), Unlocked());
 
-  m.def("has_repeats", [](const Bytes& data, size_t row_bytes) {
-    check(data.size() >= 1024, "too few bytes");
-    return has_repeats(data.data(), data.size(), row_bytes);
+  m.def("has_repeats", [](const Bytes& data, size_t width, size_t row_length) {
+    const Shape shape = shape_of(data.size(), width, row_length);
+    check(data.size() >= kFewestRepeatBytes, "too few bytes");
+    return has_repeats(data.data(), data.size(), width, shape.row_length * width);
   });
 
   m.def("crc32c", [](const Bytes& data) { return kernels().crc32c(data.data(), data.size()); }, Unlocked());

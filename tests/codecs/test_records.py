@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.archive import reference
 from tests.codecs.shapes import BF16, normal, quantised, structured
+from weightsmith.codecs import _native
 from weightsmith.codecs.blocks import CorruptError, encode_block
 from weightsmith.codecs.extended import decode_any, encode_smallest, packing_of
 from weightsmith.codecs.records import Plane, decode_records, encode_records, is_sound, size_of
@@ -80,6 +81,18 @@ REPEATING = {
     "tiled": np.tile(normal(1000, BF16), 100).reshape(-1, 500),
     "shifted rows": np.stack([np.roll(normal(64), row) for row in range(900)]),
     "triangle": np.tril(np.ones((300, 300), np.float32)),
+    "rotary cache": np.tile(np.cos(np.outer(range(2048), 0.87 ** np.arange(64))), 2).astype(BF16),
+    "many rows twice": np.repeat(normal((2048, 64)), 2, axis=0),
+    "long rows twice": np.repeat(normal((8, 20_000), BF16), 2, axis=0),
+    "columns twice": np.repeat(normal((200, 256), BF16), 2, axis=1),
+    "inflated kernels": np.repeat(normal((64, 64, 1, 3, 3)), 3, axis=2).reshape(64, -1),
+    "odd period": np.resize(normal(10_007), (300, 1024)),
+    "distances": (np.abs(np.subtract.outer(range(500), range(500))) * -0.7071).astype(np.float32),
+    "dequantised": np.rint(normal((2048, 128)) * 100) * normal((2048, 1), seed=1),
+    "hashes": np.random.default_rng(0).choice(normal(400).view(np.int64), (300, 300)),
+    "few integers": np.random.default_rng(0).choice(
+        np.random.default_rng(1).integers(2**32, size=200, dtype=np.uint32), (300, 300)
+    ),
     "positions": np.arange(50_000).reshape(100, -1),
 }
 
@@ -88,6 +101,20 @@ REPEATING = {
 def test_no_array_is_larger_than_in_zstd(name):
     array = (REPEATING | structured(191, 173))[name]
     assert coded(array) <= 1 + len(zstandard.compress(array.tobytes(), 3))
+
+
+def test_packed_codes_whose_last_row_is_short_are_no_larger_than_in_zstd():
+    codes = np.rint(normal(1 << 17) * 45 + 8).clip(0, 15).astype(np.uint8)
+    packed = (codes[::2] | codes[1::2] << 4).view(np.int32)[:-8]
+    block = encode_smallest(packed, 1024, None, packing_of(ArrayTensor(packed)))
+    assert len(block) <= 1 + len(zstandard.compress(packed.tobytes(), 3))
+
+
+@pytest.mark.parametrize(("dtype", "share_of_zeros"), [(BF16, 0), (np.float32, 0), (BF16, 0.5)])
+def test_ordinary_weights_are_spared_a_try_with_zstd(dtype, share_of_zeros):
+    weights = normal((512, 576), dtype).ravel()
+    weights[np.random.default_rng(1).random(weights.size) < share_of_zeros] = 0
+    assert not _native.has_repeats(weights.view(np.uint8), weights.itemsize, 576)
 
 
 def test_ordinary_weights_get_a_plain_block():

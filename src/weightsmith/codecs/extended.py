@@ -17,10 +17,10 @@ def encode_smallest(values: Array, row_length: int, base: Array | None, record: 
     data, row_bytes, blocks = as_bytes(values), row_length * values.itemsize, []
     if record and row_bytes % size_of(record) == 0 and len(data) % row_bytes == 0:
         blocks.append(_RECORDS + encode_records(data, record, row_bytes))
+    is_plain_integer = is_integer(values.dtype) and not blocks
     if not blocks or len(blocks[0]) >= len(data) or len(data) <= _SMALL or base is not None:
         blocks.insert(0, encode_block(values, row_length, base, may_split=True))
-    is_plain_integer = is_integer(values.dtype) and not record
-    if len(data) <= _SMALL or is_plain_integer or _native.has_repeats(data, row_bytes):
+    if len(data) <= _SMALL or is_plain_integer or _native.has_repeats(data, values.itemsize, row_length):
         blocks.append(_ZSTD + zstd.compress(data.data, quick=len(data) > _SMALL))
     return min(blocks, key=len)
 
@@ -50,12 +50,15 @@ def packing_of(tensor: Tensor) -> Record | None:
     if not is_integer(tensor.dtype) or width == 1 or tensor.nbytes <= _SMALL:
         return None
     start = max(0, tensor.size - _SAMPLED) // 2
-    sample = as_bytes(tensor.read(start, min(tensor.size, start + _SAMPLED)))
+    values = tensor.read(start, min(tensor.size, start + _SAMPLED))
+    sample = as_bytes(values)
     counts = np.stack([np.bincount(sample[place::width], minlength=256) for place in range(width)])
     lowest, highest = _entropy(counts[0]), _entropy(counts[-1])
     if highest < 0.9 * lowest or highest < 1:
         return None
     pairs = counts.sum(0).reshape(16, 16)
+    if 8 * len(encode_smallest(values, len(values), None, None)) < 0.97 * len(sample) * _entropy(pairs):
+        return None  # the bytes of a value go together, as those of a hash that recurs
     are_nibbles = _entropy(pairs) > 1.99 * _entropy(pairs.sum(0) + pairs.sum(1))
     return ((Plane(0, width, 4 if are_nibbles else 8),),)
 
