@@ -4,7 +4,8 @@
     python benchmarks/lossless.py speed hf://timm/resnet50.a1_in1k/model.safetensors ...
 
 Sizes are shares of the tensor bytes. Ours is the whole archive. A peer's is its coded tensors alone, as one
-buffer or tensor by tensor, whichever is smaller. Speeds are the best of several runs, in memory.
+buffer or tensor by tensor, whichever is smaller, and zstd takes what is not a float if it does better.
+Speeds are the best of several runs, in memory.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import gguf
 import numpy as np
 import openzl.ext as zl
 import zstandard
@@ -27,6 +29,7 @@ from weightsmith.codecs import _native
 
 SLOW = ("pcodec", "portable")  # timed once
 FLOATS = ("bfloat16", "float16", "float32")
+BYTES = "float8_e4m3fn"  # ZipNN's only type of one byte
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,13 @@ def zipnn(dtype):
 
 
 def openzl(dtype, entropy_coder):
-    """Its float-splitting node, storing sign and mantissa and coding the exponent."""
+    """Its float-splitting node, storing sign and mantissa and coding the exponent. Bytes are coded whole."""
     nodes = (zl.nodes.BFloat16Deconstruct, zl.nodes.Float16Deconstruct, zl.nodes.Float32Deconstruct)
     compressor = zl.Compressor()
-    graph = nodes[FLOATS.index(dtype)]()(compressor, zl.graphs.Store(), entropy_coder())
+    if dtype == BYTES:
+        graph = entropy_coder()(compressor)
+    else:
+        graph = nodes[FLOATS.index(dtype)]()(compressor, zl.graphs.Store(), entropy_coder())
     compressor.select_starting_graph(graph)
     compressor.set_parameter(zl.CParam.FormatVersion, zl.MAX_FORMAT_VERSION)
     compressor.set_parameter(zl.CParam.PermissiveCompression, 1)
@@ -76,22 +82,32 @@ def peers(dtype):
         "OpenZL Huffman": openzl(dtype, zl.graphs.Huffman),
         "OpenZL FSE": openzl(dtype, zl.graphs.Fse),
         "pcodec": Codec(
-            lambda floats: standalone.simple_compress(floats, ChunkConfig()),
+            lambda numbers: standalone.simple_compress(numbers, ChunkConfig(enable_8_bit=True)),
             standalone.simple_decompress,
-            lambda array: array.reshape(-1).view(f"f{array.itemsize}"),  # it has no bfloat16
+            lambda array: array.reshape(-1).view(
+                "u1" if dtype == BYTES else f"f{array.itemsize}"
+            ),  # it has no bfloat16
         ),
         "zstd -3": Codec(zstandard.compress, zstandard.decompress, raw),
     }
 
 
-def load(source):
-    """The tensors of the commonest float type, that type's name, and the other tensors."""
-    arrays = list(ws.load(source).values())
-    sizes = Counter()
-    for array in arrays:
-        sizes[array.dtype.name] += array.nbytes
-    dtype = max(FLOATS, key=sizes.__getitem__)
-    return [a for a in arrays if a.dtype.name == dtype], dtype, [a for a in arrays if a.dtype.name != dtype]
+def by_type(source):
+    """The tensors of each float type. All others are bytes, as the file has them."""
+    groups = defaultdict(list)
+    is_gguf = source.endswith(".gguf")  # which `load` would dequantise
+    for array in (t.data for t in gguf.GGUFReader(source).tensors) if is_gguf else ws.load(source).values():
+        is_float = array.dtype.name in FLOATS
+        groups[array.dtype.name if is_float else BYTES].append(array if is_float else raw(array).copy())
+    return groups
+
+
+def bytes_in(arrays):
+    return sum(array.nbytes for array in arrays)
+
+
+def smallest(codec, arrays):
+    return min(sum(len(codec.encode(codec.prepare(a))) for a in way) for way in (arrays, joined(arrays)))
 
 
 def joined(arrays):
@@ -105,16 +121,17 @@ def short(source):
 def report_sizes(sources, base):
     rows = []
     for source in sources:
-        arrays, dtype, others = load(source)
-        total = sum(array.nbytes for array in arrays + others)
+        groups = by_type(source)
+        total = sum(map(bytes_in, groups.values()))
         with tempfile.TemporaryDirectory() as folder:
             report = ws.pack(source, Path(folder, "a.wsz"), base=base)
             assert ws.verify(report.output, against=source).passed
-        sizes = {"Weightsmith": report.output_bytes}
-        rest = len(zstandard.compress(b"".join(array.tobytes() for array in others)))
-        for name, codec in peers(dtype).items():
-            ways = (arrays, joined(arrays))
-            sizes[name] = rest + min(sum(len(codec.encode(codec.prepare(a))) for a in way) for way in ways)
+        sizes = Counter(Weightsmith=report.output_bytes)
+        for dtype, arrays in groups.items():
+            each = {name: smallest(codec, arrays) for name, codec in peers(dtype).items()}
+            sizes.update(
+                {name: min(size, each["zstd -3"]) if dtype == BYTES else size for name, size in each.items()}
+            )
         rows.append([short(source), *(f"{100 * size / total:.2f}" for size in sizes.values())])
     print_table(["model", *sizes], rows)
 
@@ -128,8 +145,8 @@ def timed(function, items):
 
 
 def report_speeds(source, repeats):
-    arrays, dtype, _ = load(source)
-    total = sum(array.nbytes for array in arrays)
+    dtype, arrays = max(by_type(source).items(), key=lambda group: bytes_in(group[1]))
+    total = bytes_in(arrays)
     fastest, *slower = reversed(_native.usable_kernels())
     contenders = [("Weightsmith", ours(), fastest), ("Weightsmith, 2 threads", ours(2), fastest)]
     contenders += [(f"Weightsmith, {path}", ours(), path) for path in slower]

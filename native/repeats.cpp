@@ -70,7 +70,7 @@ bool has_repeats(const uint8_t* data, size_t size, size_t width, size_t row_byte
   probes.add(hash_of(middle));
   bool recurs = false;
   for (size_t away = width; away < step; away += width) {
-    recurs |= probes.has(hash_of(middle - away)) | probes.has(hash_of(middle + away));
+    for (const uint8_t* at : {middle - away, middle + away}) recurs |= probes.has(hash_of(at));
   }
   return recurs || neighbours_are_equal(data + size / 4 / width * width, width);
 }

@@ -48,7 +48,7 @@ struct Fields {
         for (; i < length / kTurn * kTurn; i += kTurn) {
           for (size_t lane = 0; lane < kTurn; lane += kLanes) at(Isa{}, i + lane);
         }
-        for (; i < length; ++i) at(OneValue<Value>{}, i);
+        for (; kTurn > 1 && i < length; ++i) at(OneValue<Value>{}, i);
       };
       bit % kBits + width > kBits ? walk(std::true_type{}) : walk(std::false_type{});
     }
