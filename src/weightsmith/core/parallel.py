@@ -35,23 +35,41 @@ def thread_count(threads: int | None) -> int:
 
 
 def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int | None) -> Iterator[R]:
-    """As `map`, with a few calls running ahead on other threads."""
+    """As `map`, with a few calls running ahead. The caller's thread is one of those that make them."""
     count = thread_count(threads)
     keep_freed_blocks()
     if count == 1:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(count)
-    pending: deque[Future[R]] = deque()
+    pool = ThreadPoolExecutor(count - 1)
+    pending: deque[tuple[Future[R], T]] = deque()
+
+    def next_result() -> R:
+        # A thread that slept here would be woken for each result, and would take a core from one that works.
+        for place, (future, item) in enumerate(list(pending)):
+            if not pending[0][0].done() and future.cancel():
+                pending[place] = _called(function, item), item
+        return pending.popleft()[0].result()
+
     try:
         for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > count + 1:
-                yield pending.popleft().result()
+            pending.append((pool.submit(function, item), item))
+            if len(pending) > 2 * count + 2:
+                yield next_result()
         while pending:
-            yield pending.popleft().result()
+            yield next_result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _called(function: Callable[[T], R], item: T) -> Future[R]:
+    """An error waits for its turn, as a result does."""
+    future: Future[R] = Future()
+    try:
+        future.set_result(function(item))
+    except Exception as error:
+        future.set_exception(error)
+    return future
 
 
 @cache
