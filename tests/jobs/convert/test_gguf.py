@@ -241,10 +241,10 @@ def test_generation_stops_where_the_generation_config_says(folder):
     model = make_model(folder, "llama")
     tokenizer = make_tokenizer("llama-bpe")
     first = int(transformers_logits(model, tokenizer.encode("The"))[-1].argmax())
-    greedy = ("-p", "The", "-n", 4, "--temp", 0, "-t", 1, "-no-cnv", "-fit", "off")
-    assert "[end of text]" not in run("llama-completion", "-m", converted(folder), *greedy)
+    # llama-completion prints from a thread of its own, and now and then exits before that has.
+    assert not run("llama-simple", "-m", converted(folder), "-n", 4, "The").endswith("The\n")
     edit(folder / "generation_config.json", eos_token_id=[tokenizer.eos_token_id, first])
-    assert "[end of text]" in run("llama-completion", "-m", converted(folder), *greedy)
+    assert run("llama-simple", "-m", converted(folder), "-n", 4, "The").endswith("The\n")
 
 
 def test_the_chat_templates_are_those_that_transformers_uses(folder):

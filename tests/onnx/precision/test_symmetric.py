@@ -8,7 +8,6 @@ import weightsmith as ws
 from tests.onnx.building import Builder, run
 from tests.onnx.precision.models import (
     correlated,
-    error,
     finished,
     language_model,
     lower,
@@ -21,6 +20,13 @@ from weightsmith.core.errors import InputError, UsageError
 
 SYMMETRIC = {"symmetric": True}
 WEIGHTED = ("Conv", "ConvTranspose", "MatMul")
+
+
+def error(original, lowered, **feeds):
+    """By the standard's arithmetic. Without VNNI, onnxruntime's saturates with these weights."""
+    expected = run(original, **feeds)[0]
+    actual = ReferenceEvaluator(onnx.version_converter.convert_version(lowered, 19)).run(None, feeds)[0]
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def mobile_network():
@@ -100,9 +106,7 @@ def test_the_graph_keeps_tensorrts_rules_and_the_report_gives_the_standards_drif
     onnx.checker.check_model(lowered, full_check=True)
     assert_keeps_tensorrts_rules(lowered)
     held_out = {name: values[3::4] for name, values in inputs.items()}
-    expected = run(make(), **held_out)[0]
-    actual = ReferenceEvaluator(onnx.version_converter.convert_version(lowered, 19)).run(None, held_out)[0]
-    drift = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    drift = error(make(), lowered, **held_out)
     assert drift == pytest.approx(report.outputs[0].relative_error, rel=0.05)
     assert drift < 0.06
 
