@@ -111,7 +111,7 @@ def test_a_signal_ends_a_batch_and_its_workers_in_good_order(tmp_path, stop, lin
         wait_for(lambda: any(tmp_path.glob("out/*.safetensors")))
         os.killpg(process.pid, stop)
         said = process.communicate(timeout=120)[1]
-        assert (len(said.splitlines()), process.returncode) == (lines, 128 + stop)
+        assert (len(said.splitlines()), process.returncode) == (lines, 128 + stop), said.decode()
 
 
 @pytest.mark.parametrize(("name", "hints"), [("acme/model-0.5B", True), ("models/last.pt", False)])

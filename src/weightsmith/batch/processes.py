@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -58,28 +57,37 @@ def in_processes(tasks: Sequence[Task], count: int) -> Iterator[tuple[int, Outco
     waiting = list(enumerate(tasks))[::-1]
     workers: list[_Worker] = []
     idle: list[_Worker] = []
-    busy: dict[Future[Outcome | None], tuple[_Worker, int]] = {}
-    with ThreadPoolExecutor(count) as threads:
+    # Not futures: a signal that lands while their locks are held leaves a thread waiting for ever.
+    finished: SimpleQueue[tuple[_Worker, int, Outcome | BaseException | None]] = SimpleQueue()
+    busy = 0
+
+    def attend(worker: _Worker, index: int, task: Task) -> None:
         try:
-            while waiting or busy:
-                while waiting and len(busy) < count:
-                    if not idle:
-                        workers.append(_Worker(tasks[0].threads))
-                    worker, (index, task) = idle.pop() if idle else workers[-1], waiting.pop()
-                    busy[threads.submit(worker.perform, task)] = worker, index
-                for future in wait(busy, return_when=FIRST_COMPLETED).done:
-                    worker, index = busy.pop(future)
-                    if outcome := future.result():
-                        idle.append(worker)
-                    else:
-                        worker.stop()
-                        outcome = tasks[index].failure(
-                            "its process died, perhaps for want of memory. Run again."
-                        )
-                    yield index, outcome
-        finally:
-            for worker in workers:
+            finished.put((worker, index, worker.perform(task)))
+        except BaseException as error:
+            finished.put((worker, index, error))
+
+    try:
+        while waiting or busy:
+            while waiting and busy < count:
+                if not idle:
+                    workers.append(_Worker(tasks[0].threads))
+                worker = idle.pop() if idle else workers[-1]
+                threading.Thread(target=attend, args=(worker, *waiting.pop()), daemon=True).start()
+                busy += 1
+            worker, index, outcome = finished.get()
+            busy -= 1
+            if isinstance(outcome, BaseException):
+                raise outcome
+            if outcome:
+                idle.append(worker)
+            else:
                 worker.stop()
+                outcome = tasks[index].failure("its process died, perhaps for want of memory. Run again.")
+            yield index, outcome
+    finally:
+        for worker in workers:
+            worker.stop()
 
 
 def serve() -> None:
