@@ -24,3 +24,15 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossyReport(Report):
+    """The report of a job that gives up accuracy. A result that is unusable never passes."""
+
+    unusable: list[str] = field(default_factory=list)  # why the result is unfit to use, a sentence each
+    passed: bool | None = None  # None if it is not known to be unusable, and there was no budget to meet
+
+    def __post_init__(self) -> None:
+        if self.unusable:
+            object.__setattr__(self, "passed", False)
