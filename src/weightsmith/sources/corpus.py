@@ -13,7 +13,7 @@ class Corpus:
     """A part of a `file`, or else the model's own samples, or with `blend`, as much of each."""
 
     file: Location | None = None
-    blend: bool = False
+    blend: bool | None = None
     tokens: int | None = None
     span: tuple[float, float] = (0.0, 1.0)  # of the file's bytes
     seed: int = 0  # of the samples

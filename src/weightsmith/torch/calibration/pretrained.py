@@ -53,7 +53,7 @@ def calibrate_pretrained(
     if samples_itself:
         require_causal(model)
     tokens = text.tokens or tokens_for(model) * (_OWN_TEXT_FACTOR if samples_itself else 1)
-    own_tokens = tokens if text.file is None else max(2, tokens // 2) * text.blend
+    own_tokens = tokens if text.file is None else max(2, tokens // 2) * bool(text.blend)
     windows = (
         []
         if text.file is None
