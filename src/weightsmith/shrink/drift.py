@@ -16,7 +16,7 @@ _LEAST_PROBABILITY = 1e-12  # one that was rounded to zero would make the diverg
 _RUINOUS_KL, _RUINOUS_SHARE, _NEARLY_DEAD, _NOTICEABLE = 1.0, 0.5, 0.7, 0.05
 _ENOUGH_ROWS = 8  # to tell how an output varies
 _ENOUGH_SAMPLES = 30
-_NOT_FINITE = "one model gives NaN or infinity where the other does not"
+NOT_FINITE = "one model gives NaN or infinity where the other does not"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class OutputDrift:
         is_far = error > _RUINOUS_SHARE or (error > _NOTICEABLE and (self.centred_error or 0) > _NEARLY_DEAD)
         if self.kl is not None and self.top1_agreement is not None:
             return self.kl > _RUINOUS_KL or (is_far and self.top1_agreement < _RUINOUS_SHARE)
-        return is_far or self.problem == _NOT_FINITE
+        return is_far or self.problem == NOT_FINITE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,7 +191,7 @@ def _obstacle(expected: Any, actual: Any) -> str | None:
         return f"its shapes differ: {list(expected.shape)} and {list(actual.shape)}"
     unusual = ~(np.isfinite(expected) & np.isfinite(actual))
     if unusual.any() and not np.array_equal(expected[unusual], actual[unusual], equal_nan=True):
-        return _NOT_FINITE
+        return NOT_FINITE
     return None
 
 

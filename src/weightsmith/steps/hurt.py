@@ -1,8 +1,9 @@
-"""Which tensors a lossy step has ruined. An error over the whole model would hide them."""
+"""The one rule for when a lossy result is unusable: by its outputs, or by tensors that a mean would hide."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from weightsmith.core.units import format_share, plural, some_of
+from weightsmith.shrink.drift import NOT_FINITE, OutputDrift
 from weightsmith.shrink.error import Error
 
 # Relative errors. Rounding normal weights to 2 bits gives about 0.3, and erasing them gives 1.
@@ -11,6 +12,44 @@ _ERASED = 0.9
 _OUTSTANDING = 2  # times the whole model's error
 _MOST_VANISHED = 0.25
 _LEAST_KEPT = 0.2  # of the share that pruning was asked to keep
+_NEARLY_DEAD, _NOTICEABLE = 0.7, 0.05  # an output's error over its variation, and over its norm
+_LEAST_AGREEMENT = 0.5
+_LOWEST_LIMIT = 0.1  # of KL and of relative error, however many bits there are
+
+
+def unusable(
+    hurt: Mapping[str, str] | None = None, outputs: Sequence[OutputDrift] = (), bits: float | None = None
+) -> list[str]:
+    """Say why a result is unfit to use, in a sentence for each cause, or give none.
+
+    The more `bits` a weight has, the less error is to be expected, and so the less is allowed. A result that
+    met the user's own budget is usable, and is not to be asked about.
+    """
+    reasons = [
+        f"Output {output.name!r} is no longer like the original's: {flaw}."
+        for output in outputs
+        if (flaw := _flaw(output, bits or 0))
+    ]
+    if hurt:
+        reasons.append(f"Badly hurt: {plural(len(hurt), 'tensor')}, {describe_hurt(hurt)}.")
+    return reasons
+
+
+def _flaw(output: OutputDrift, bits: float) -> str | None:
+    if output.problem == NOT_FINITE:
+        return NOT_FINITE
+    most_kl = min(1, max(_LOWEST_LIMIT, 2 ** (4.5 - bits)))
+    most_error = min(_GRAVE, max(_LOWEST_LIMIT, 2 ** (7 - bits)))
+    error = output.relative_error or 0
+    is_dead = error > _NOTICEABLE and (output.centred_error or 0) > _NEARLY_DEAD
+    is_far = is_dead or not error <= most_error  # so that NaN is far
+    if output.kl is None or output.top1_agreement is None:
+        return f"its relative error is {format_share(error)}" if is_far else None
+    if not output.kl <= most_kl:
+        return f"its KL divergence is {output.kl:.3g}, over the limit of {most_kl:.2g}"
+    if is_far and output.top1_agreement < _LEAST_AGREEMENT:
+        return f"it has the same top class only {format_share(output.top1_agreement)} of the time"
+    return None
 
 
 def hurt_by_rounding(errors: Mapping[str, Error]) -> dict[str, str]:
