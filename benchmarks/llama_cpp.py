@@ -67,22 +67,21 @@ class Bench:
 
     def ours(self, marked: str, peer: Path, with_text: bool) -> Path:
         args, type, tag = self.args, marked.rstrip("*"), "blend" if with_text else "own"
-        data = ("--text", args.calibration, "--blend") if with_text else ()
+        data = ("--text", args.calibration) if with_text else ()
         statistics = self.made(
             f"{tag}.stats", COMMAND, "calibrate", args.model, *data, "--threads", args.threads, "-o"
         )
         tensors = gguf.GGUFReader(peer).tensors
         bits = 8 * sum(each.n_bytes for each in tensors) / sum(each.n_elements for each in tensors)
         size = ("--precision", type) if marked != type else ("--bits", math.floor(1e4 * bits) / 1e4)
-        # The report's own figure is not used here, so it is taken on a few words.
-        (words := args.work / "words.txt").write_text("The quick brown fox jumps over the lazy dog.")
-        options = "--calibration", statistics, "--text", words, "--threads", args.threads
+        options = "--calibration", statistics, "--threads", args.threads
         path = self.made(f"{tag}-{type}.gguf", COMMAND, "quantize", args.model, *size, *options, "-o")
         assert path.stat().st_size <= peer.stat().st_size
         return path
 
     def divergence(self, path: Path, kind: str, text: str) -> float:
         amount = "-c", WINDOW, "-b", WINDOW, "--chunks", SCORED_WINDOWS, "-f", text
+        amount += ("--lora", self.args.lora) if self.args.lora else ()
         threads = "-t", self.args.threads
         base = self.made(
             f"{kind}.logits", "llama-perplexity", "-m", self.floats, *amount, *threads, "--kl-divergence-base"
@@ -147,6 +146,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--types", nargs="+", default=["IQ4_NL*", "IQ4_XS", "Q4_K_M"])
     parser.add_argument("--with-text", nargs="+", default=[], metavar="TYPE", help="also give ours the text")
+    parser.add_argument("--lora", type=Path, help="a GGUF adapter that llama.cpp applies to every file")
     parser.add_argument("--peer-only", action="store_true")
     parser.add_argument("--speed", action="store_true", help="time each file's generation with llama-bench")
     parser.add_argument("--threads", type=int, default=2)

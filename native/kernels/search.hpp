@@ -32,7 +32,6 @@ struct BlockSearch {
   float* targets;           // [inputs, outputs]: the values wanted, which turn into their levels
   float* errors;            // [inputs, outputs]: the weights, which turn into their errors
   float *scales, *offsets;  // [outputs]: the units, which turn into the values chosen
-  const float* gains;       // [inputs]: what each input's weights are multiplied by before they are stored
   const float* costs;       // [inputs]: of a unit of squared error
   const float* shares;      // row j has the share that j takes of each earlier error; null for no feedback
   size_t inputs, outputs, share_stride;

@@ -32,7 +32,6 @@ inline float stored(float wanted, float unit, Storable storable) {
   return (-4e6f < shortened && shortened < 4e6f ? whole(shortened) : shortened) * unit;
 }
 
-// One row's block, as it is stored: its weights and targets are multiplied by the gains.
 struct BlockRow {
   size_t length;
   float weights[kLongestBlock], targets[kLongestBlock], costs[kLongestBlock];
@@ -106,26 +105,25 @@ void search_row(const BlockGrid& grid, const BlockSearch& search, const BlockRow
     search.offsets[output] = tried.offsets[best];
     for (size_t j = 0; j < row.length; ++j) {
       search.targets[j * search.outputs + output] = tried.levels[j][best];
-      search.errors[j * search.outputs + output] = tried.errors[j][best] / search.gains[j];
+      search.errors[j * search.outputs + output] = tried.errors[j][best];
     }
   }
 }
 
 void search_scales(const BlockGrid& grid, const BlockSearch& search) {
-  const float* const gains = search.gains;
   BlockRow row;
   row.length = search.inputs;
   row.has_feedback = search.shares != nullptr;
   for (size_t j = 0; j < row.length; ++j) {
-    row.costs[j] = search.costs[j] / (gains[j] * gains[j]);
+    row.costs[j] = search.costs[j];
     for (size_t k = 0; row.has_feedback && k < j; ++k) {
-      row.shares[j][k] = search.shares[j * search.share_stride + k] * gains[j] / gains[k];
+      row.shares[j][k] = search.shares[j * search.share_stride + k];
     }
   }
   for (size_t output = 0; output < search.outputs; ++output) {
     for (size_t j = 0; j < row.length; ++j) {
-      row.targets[j] = search.targets[j * search.outputs + output] * gains[j];
-      row.weights[j] = search.errors[j * search.outputs + output] * gains[j];
+      row.targets[j] = search.targets[j * search.outputs + output];
+      row.weights[j] = search.errors[j * search.outputs + output];
     }
     search_row(grid, search, row, output);
   }

@@ -134,26 +134,25 @@ void bind_search(nb::module_& m) {
   m.def(
       "search_scales",
       [](const OwnedGrid& owned, const Stack<float>& targets, const Stack<float>& errors,
-         const Stack<float>& sides, const Stack<const float>& columns,
+         const Stack<float>& sides, const Stack<const float>& costs,
          const std::optional<Stack<const float>>& shares, size_t start, size_t stop) {
         const size_t groups = targets.shape(0), inputs = targets.shape(1), outputs = targets.shape(2);
         check(errors.size() == targets.size() && sides.size() == groups * 2 * outputs &&
-                  columns.size() == groups * 2 * inputs &&
+                  costs.size() == groups * inputs &&
                   (!shares || shares->size() == groups * inputs * inputs),
               "the sizes differ");
         check(start < stop && stop <= inputs && stop - start <= kLongestBlock, "bad block");
         for (size_t group = 0; group < groups; ++group) {
           const size_t row = group * inputs + start;
           float* const scales = sides.data() + 2 * group * outputs;
-          const float* const gains = columns.data() + 2 * group * inputs + start;
           kernels().search_scales(owned.grid, {targets.data() + row * outputs, errors.data() + row * outputs,
-                                               scales, scales + outputs, gains, gains + inputs,
+                                               scales, scales + outputs, costs.data() + row,
                                                shares ? shares->data() + row * inputs + start : nullptr,
                                                stop - start, outputs, inputs});
         }
       },
       "grid"_a, "targets"_a.noconvert(), "errors"_a.noconvert(), "sides"_a.noconvert(),
-      "columns"_a.noconvert(), "shares"_a.noconvert().none(), "start"_a, "stop"_a, Unlocked());
+      "costs"_a.noconvert(), "shares"_a.noconvert().none(), "start"_a, "stop"_a, Unlocked());
 }
 
 }  // namespace

@@ -88,7 +88,7 @@ def search_scales(
     targets: Array,
     errors: Array,
     sides: Array,
-    columns: Array,
+    costs: Array,
     shares: Array | None,
     start: int,
     stop: int,

@@ -43,7 +43,7 @@ class BlockPlan:
             )
         importance, order = statistics.importance(matrices), None
         if size:
-            strengths = np.einsum("gii->gi", statistics.covariance) * column_power(matrices, importance)
+            strengths = np.einsum("gii->gi", statistics.covariance) * _column_power(matrices, importance)
             order = strongest_first(strengths.sum(axis=0), size)
         if statistics.coupling is not None:
             stages = Stages.of(statistics, (importance * row_power)[0]).weighted(np.sqrt(importance[0]))
@@ -63,7 +63,7 @@ def squares_of(matrices: Array) -> Iterator[tuple[slice, Array]]:
         yield rows, np.square(matrices[:, rows], dtype=np.float32)
 
 
-def column_power(matrices: Array, importance: Array) -> Array:
+def _column_power(matrices: Array, importance: Array) -> Array:
     """[groups, inputs]: the squared weights of each input, summed by the importance of their outputs."""
     return np.asarray(
         sum(np.einsum("go,goi->gi", importance[:, rows], each) for rows, each in squares_of(matrices))
@@ -76,32 +76,28 @@ def round_blocks(
     statistics: LayerStatistics | None = None,
     *,
     smoothing: Array | None = None,
-    row_factors: Array | None = None,
     least_scales: Array | None = None,
 ) -> Codes:
     """Round [groups, outputs, inputs]: each weight alone, or given `statistics`, with error feedback.
 
-    `smoothing` multiplies the weights of each input first, for a layer whose input will be divided by it.
-    `row_factors` multiply the outputs, and stay in the result. `least_scales` bounds the scales of whole
-    rows.
+    Two options are for formats with a scale for each whole row. `smoothing` multiplies the weights of each
+    input first, for a layer whose input will be divided by it, and `least_scales` bounds the scales.
     """
     plan = BlockPlan.of(matrices, format.size, statistics)
     feedback, stages = plan.feedback, plan.stages
     parts: list[Codes] = []
 
     def round_stage(stage: Array, _: Array, wanted: Array) -> Array:
-        factors = np.float32(1) if row_factors is None else row_factors[:, stage, None]
         if format.size:
-            parts.append(search_scales(wanted * factors, format, feedback, smoothing))
+            parts.append(search_scales(wanted, format, feedback))
         else:
             least = (
                 _LEAST_SCALE
                 if least_scales is None
                 else np.maximum(least_scales[:, stage, None], _LEAST_SCALE)
             )
-            parts.append(_round_rows(wanted * factors, format, feedback, smoothing, least))
-        rounded: Array = parts[-1].values() / factors
-        return rounded
+            parts.append(_round_rows(wanted, format, feedback, smoothing, least))
+        return parts[-1].values()
 
     stages.round(lambda stage: matrices[:, stage].astype(np.float32, copy=False), round_stage)
     return _joined(parts, stages.outputs)

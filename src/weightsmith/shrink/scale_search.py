@@ -21,29 +21,28 @@ _BEYOND, _SHORT = 1.3, 0.8
 _TRIALS, _SPANS, _SHIFTS = 32, 16, 6
 
 
-def search_scales(wanted: Array, format: BlockFormat, feedback: Feedback, smoothing: Array | None) -> Codes:
+def search_scales(wanted: Array, format: BlockFormat, feedback: Feedback) -> Codes:
     """Round [groups, outputs, inputs]. The feedback's order must take one block after another."""
     assert format.size
     (groups, outputs, inputs), size, order = wanted.shape, format.size, feedback.order
-    gains = np.ones((groups, 1, inputs), np.float32) if smoothing is None else smoothing
     # Only ratios of costs matter, and float32 must hold their products with squared weights.
     costs = feedback.pivots / feedback.pivots.mean(axis=1, keepdims=True)
-    columns = np.ascontiguousarray(np.stack([gains[:, 0], costs], axis=1)[..., order], np.float32)
+    costs = np.ascontiguousarray(costs[:, order], np.float32)
     sides = np.full((-(-inputs // size), groups, 2, outputs), _least_unit(format), np.float32)
     units = None
     if format.super_block:
-        units = _units(wanted * gains, format)
+        units = _units(wanted, format)
         sides[:] = np.repeat(units, format.super_block.size // size, axis=3).transpose(3, 1, 0, 2)
     grid, shares = _grid_of(format), feedback.shares if feedback.shares.size else None
 
     def round_block(targets: Array, errors: Array, start: int, stop: int) -> None:
         _native.search_scales(
-            grid, targets, errors, sides[order[start] // size], columns, shares, start, stop
+            grid, targets, errors, sides[order[start] // size], costs[None], shares, start, stop
         )
 
     levels = in_turn(wanted, feedback, round_block, size).astype(np.int8)
     scales, offsets = sides.transpose(2, 1, 3, 0)
-    return Codes(format, levels, scales, smoothing, offsets if format.has_offset else None, units)
+    return Codes(format, levels, scales, offsets=offsets if format.has_offset else None, units=units)
 
 
 def _least_unit(format: BlockFormat) -> float:

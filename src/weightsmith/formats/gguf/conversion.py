@@ -22,8 +22,6 @@ __all__ = ["Conversion", "Converted", "convert_to_gguf"]
 class Conversion:
     architecture: str
     tensors: dict[str, Converted]  # by GGUF name, in file order
-    heads: int
-    key_value_heads: int
     notes: list[str]
     left_out: list[str]  # tensors of the checkpoint that the language model does not need
     metadata: Mapping[str, GGUFValue]
@@ -45,6 +43,4 @@ def convert_to_gguf(checkpoint: Checkpoint, tree: Tree, folder: str, label: str)
         name = f"{TENSOR_NAMES[MODEL_TENSOR.ROPE_FREQS]}.weight"
         tensors[name] = Converted(ArrayTensor(divisors), (), None, False)
     add_tokenizer(writer, files, sizes.vocabulary, label, notes)
-    return Conversion(
-        family.architecture, tensors, sizes.heads, sizes.key_value_heads, notes, left_out, writer.kv_data[0]
-    )
+    return Conversion(family.architecture, tensors, notes, left_out, writer.kv_data[0])

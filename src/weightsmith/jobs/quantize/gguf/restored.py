@@ -14,7 +14,7 @@ from weightsmith.jobs.quantize.gguf.quantizer import Matrix, Quantizer
 
 
 def restored(original: Checkpoint, quantizer: Quantizer, types: Mapping[str, BlockType]) -> Checkpoint:
-    """The blocks are decoded by the gguf package, and the rescaling of channels is undone."""
+    """The blocks are decoded by the gguf package."""
     parts: dict[str, list[Matrix]] = defaultdict(list)
     for name in types:
         for matrix in quantizer.matrices[name]:
@@ -53,9 +53,8 @@ class _Restored(Tensor):
             target = stack[converted.source_of(matrix.expert)[1]]
             target = target.T if converted.is_transposed else target
             places = np.arange(matrix.outputs) if converted.rows is None else converted.rows
-            gains, divisors, width = quantizer.gains(matrix), quantizer.divisors(matrix), blocks.shape[1]
+            width = blocks.shape[1]
             for start, stop in blocks.ranges(width):
                 rows = slice(start // width, stop // width)
-                decoded = gguf.dequantize(blocks.read(start, stop).reshape(-1, width), type.id)
-                target[places[rows]] = decoded * divisors[rows, None] / gains
+                target[places[rows]] = gguf.dequantize(blocks.read(start, stop).reshape(-1, width), type.id)
         return values.reshape(self.shape)
