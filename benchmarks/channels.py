@@ -48,7 +48,9 @@ def main() -> None:
         for share in args.shares:
             for channels, done in ((False, "weights zeroed"), (True, "channels removed")):
                 path = models[f"{share:.0%} of {done}"] = Path(folder, f"{len(models)}.onnx")
-                weightsmith.prune(args.model, path, sparsity=share, channels=channels)
+                weightsmith.prune(
+                    args.model, path, sparsity=share, channels=channels, no_calibration=channels
+                )
         sizes = [path.stat().st_size for path in models.values()]
         seconds = median_seconds(list(models.values()), feeds, args.threads, args.runs)
 

@@ -198,13 +198,14 @@ def test_two_models_with_one_output_name_are_caught_before_any_work(tmp_path, cl
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["a_pruned.onnx", "m_pruned.onnx"]
 
 
-def test_removing_channels_reports_the_weights_removed_and_warns_of_accuracy(tmp_path, cli):
+def test_removing_channels_reports_the_weights_removed(tmp_path, cli):
     nodes = [node("Conv", ["x", "a"], ["h"]), node("Relu", ["h"], ["r"]), node("Conv", ["r", "b"], ["y"])]
     proto = b.model(nodes, [b.raw("a", b.weights(64, 3, 1, 1)), b.raw("b", b.weights(5, 64, 1, 1))])
     proto.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("x", 1, [1, 3, 2, 2]))
-    outcome = cli("prune", b.save(proto, tmp_path / "m.onnx"), "--channels", "--sparsity", 0.5)
+    outcome = cli(
+        "prune", b.save(proto, tmp_path / "m.onnx"), "--channels", "--no-calibration", "--sparsity", 0.5
+    )
     assert "256 of 512 weights (50.0%)" in outcome.stdout
-    assert "Accuracy falls without further training" in outcome.stdout
     assert run(tmp_path / "m_pruned.onnx", b.weights(1, 3, 2, 2)).shape == (1, 5, 2, 2)
 
 
@@ -218,5 +219,7 @@ def test_removing_channels_needs_a_graph(path):
 def test_a_name_that_promises_another_format_is_refused(tmp_path, name, channels):
     conv_then_matmul(tmp_path / "m.onnx")
     with pytest.raises(UsageError, match="keeps the source's format, onnx"):
-        ws.prune(tmp_path / "m.onnx", tmp_path / name, sparsity=0.5, channels=channels)
+        ws.prune(
+            tmp_path / "m.onnx", tmp_path / name, sparsity=0.5, channels=channels, no_calibration=channels
+        )
     assert not (tmp_path / name).exists()

@@ -58,7 +58,7 @@ def tensors(path):
     ids=str,
 )
 def test_statistics_cut_the_drift_on_other_inputs(home, tmp_path, options):
-    ws.prune(home / "model.onnx", tmp_path / "plain.onnx", **options)
+    ws.prune(home / "model.onnx", tmp_path / "plain.onnx", no_calibration="channels" in options, **options)
     report = ws.prune(home / "model.onnx", tmp_path / "fitted.onnx", calibration=home / "stats", **options)
     assert drift(tmp_path / "fitted.onnx") < drift(tmp_path / "plain.onnx") / 4
     assert report.corrected_biases

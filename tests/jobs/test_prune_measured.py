@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,7 @@ from tests.onnx.precision.models import branching, correlated, perceptron, upsam
 from weightsmith.core.errors import NothingToDoError
 
 X = correlated(200, 64)
+NOISE = 10 * np.random.default_rng(0).standard_normal((200, 64), np.float32)  # which no few weights explain
 MODEL = perceptron((64, 128, 128, 16), output="hidden")
 
 
@@ -30,7 +33,7 @@ def error_of(report, model=MODEL, x=X[3::4]):
 
 @pytest.mark.parametrize("how", [{"sparsity": 0.5}, {"sparsity": 0.5, "channels": True}, {"pattern": "2:4"}])
 def test_it_calibrates_by_itself_and_reports_the_drift_of_the_file_on_other_samples(prune, how):
-    plain = error_of(prune(inputs=None, **how))
+    plain = error_of(prune(no_calibration=True, **how))
     report = prune(**how)
     assert report.run.samples == 50
     assert report.run.outputs[0].relative_error == pytest.approx(error_of(report), rel=1e-3)
@@ -42,7 +45,9 @@ def test_it_calibrates_by_itself_and_reports_the_drift_of_the_file_on_other_samp
 def test_a_transposed_convolution_is_refitted(prune, group, how):
     model, x = upsampling(group), correlated(16, 4, 8, 8)
     plain = error_of(
-        prune(model, x, inputs=None, include=None if "channels" in how else "ConvTranspose*", **how), model, x
+        prune(model, x, no_calibration=True, include=None if "channels" in how else "ConvTranspose*", **how),
+        model,
+        x,
     )
     report = prune(model, x, include=None if "channels" in how else "ConvTranspose*", **how)
     assert report.uncalibrated == {}
@@ -113,16 +118,51 @@ def test_a_budget_that_only_the_original_meets_writes_nothing(prune, cli, tmp_pa
     assert (result.status, (tmp_path / "out.onnx").exists()) == (3, False)
 
 
-@pytest.mark.parametrize(("sparsity", "is_ruined"), [(0.05, False), (0.995, True)])
-def test_a_ruined_result_leads_the_report(prune, cli, tmp_path, sparsity, is_ruined):
+@pytest.mark.parametrize("channels", [False, True])
+@pytest.mark.parametrize(("sparsity", "passed"), [(0.05, None), (0.995, False)])
+def test_a_result_whose_outputs_are_ruined_does_not_pass(prune, channels, sparsity, passed):
+    report = prune(x=NOISE, sparsity=sparsity, channels=channels)
+    assert (report.passed, error_of(report, x=NOISE[3::4]) > 0.5) == (passed, passed is False)
+    assert any("'hidden' is no longer like" in reason for reason in report.unusable) == (passed is False)
+
+
+def test_a_budget_that_is_met_says_what_is_acceptable(prune):
+    report = prune(x=NOISE, sparsity=0.995, budget="error=10")
+    assert error_of(report, x=NOISE[3::4]) > 0.5
+    assert (report.passed, report.unusable) == (True, [])
+
+
+def test_a_budget_on_kl_does_not_excuse_an_output_that_it_leaves_unbounded(prune):
+    model = perceptron((64, 128, 128, 16), output="hidden")
+    model.graph.node.append(onnx.helper.make_node("Identity", ["hidden"], ["logits"]))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("logits", 1, ["n", 16]))
+    report = prune(model, sparsity=0.995, budget="kl=1000")
+    assert (report.passed, [reason.split()[1] for reason in report.unusable]) == (False, ["'hidden'"])
+
+
+def test_channels_go_only_with_data_or_the_word_to_do_without(prune, tmp_path):
+    with pytest.raises(ws.UsageError, match=r"--inputs or --calibration, or --no-calibration"):
+        prune(inputs=None, channels=True, sparsity=0.3)
+    assert not (tmp_path / "m_pruned.onnx").exists()
+    unmeasured = prune(inputs=None, channels=True, sparsity=0.3, no_calibration=True)
+    written = Path(unmeasured.output).read_bytes()
+    measured = prune(channels=True, sparsity=0.3, no_calibration=True)
+    assert (measured.calibration, measured.run.samples) == (None, 50)
+    assert Path(measured.output).read_bytes() == written
+
+
+@pytest.mark.parametrize("options", [{"calibration": "m.stats"}, {"inputs": None}])
+def test_no_calibration_is_refused_where_it_contradicts_or_means_nothing(prune, options):
+    with pytest.raises(ws.UsageError, match="--no-calibration"):
+        prune(sparsity=0.3, no_calibration=True, **options)
+
+
+def test_a_ruined_model_in_a_target_dir_gives_status_3(prune, cli, tmp_path):
     prune(sparsity=0.1)
-    result = cli(
-        "prune", tmp_path / "m.onnx", "--force", "--inputs", tmp_path / "x.npz", "--sparsity", sparsity
-    )
-    facts = [line.split()[0] for line in result.stdout.splitlines() if line.startswith("  ")]
-    assert [each for each in facts if each in ("RUINED", "size", "speed", "drift")] == [
-        "RUINED"
-    ] * is_ruined + ["size", "speed", "drift"]
+    flags = "--ops", "MatMul,Gemm", "--percent", 0.995, "--force", "-q"
+    outcome = cli("prune", "--target_dir", tmp_path, *flags)
+    assert outcome.status == 3
+    assert "m_pruned.onnx: Badly hurt" in outcome.stderr
 
 
 def test_a_folder_and_external_data_come_out_whole(tmp_path):
@@ -138,4 +178,4 @@ def test_a_folder_and_external_data_come_out_whole(tmp_path):
 
 def test_layers_in_a_branch_are_given_as_the_reason_that_no_channel_goes(prune):
     with pytest.raises(NothingToDoError, match="lie inside the If"):
-        prune(branching(), inputs=None, channels=True, sparsity=0.5)
+        prune(branching(), inputs=None, no_calibration=True, channels=True, sparsity=0.5)

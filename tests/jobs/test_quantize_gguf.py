@@ -53,18 +53,20 @@ def wide(tmp_path_factory, text):
     """A model whose rows fit every type, and the options that calibrate it without running it again."""
     folder = tmp_path_factory.mktemp("wide") / "model"
     model = make_model(folder, "llama", width=256, inner=256)
-    return folder, model, {"calibration": ws.calibrate(folder, text=text).output, "text": text}
+    return folder, model, {"calibration": ws.calibrate(folder, text=text, blend=False).output, "text": text}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_runs_with_its_channels_rescaled_and_loses_what_the_report_says(tmp_path, text, family):
+def test_each_family_runs_and_loses_what_the_report_says(tmp_path, text, family):
     model = make_model(tmp_path / "model", family)
-    fine = ws.quantize(tmp_path / "model", tmp_path / "fine.gguf", precision="q8_0", text=text)
+    fine = ws.quantize(tmp_path / "model", tmp_path / "fine.gguf", precision="q8_0", text=text, blend=False)
     assert fine.uncalibrated == {}
     assert llama_kl(tmp_path / "fine.gguf", model) < (
         0.02 if family == "mixtral" else 0.003
     )  # routing may flip
-    coarse = ws.quantize(tmp_path / "model", tmp_path / "coarse.gguf", precision="q4_0", text=text)
+    coarse = ws.quantize(
+        tmp_path / "model", tmp_path / "coarse.gguf", precision="q4_0", text=text, blend=False
+    )
     assert llama_kl(tmp_path / "coarse.gguf", model) == pytest.approx(coarse.run.outputs[0].kl, rel=0.6)
 
 
@@ -108,10 +110,10 @@ def test_a_budget_is_met_narrowly_or_nothing_is_written(wide, tmp_path):
     assert not (tmp_path / "b.gguf").exists()
 
 
-def test_rows_that_do_not_fit_get_the_nearest_type_and_the_report_says_so(tmp_path, text, cli):
+def test_rows_that_do_not_fit_get_the_nearest_type_and_the_report_says_so(tmp_path, cli):
     make_model(tmp_path / "model", "llama", width=64, inner=256)
     shown = cli(
-        "quantize", tmp_path / "model", "-o", tmp_path / "a.gguf", "--precision", "q4_k", "--text", text
+        "quantize", tmp_path / "model", "-o", tmp_path / "a.gguf", "--precision", "q4_k", "--no-calibration"
     ).stdout
     types = types_in(tmp_path / "a.gguf")
     assert (types["blk.0.ffn_down.weight"], types["blk.0.ffn_up.weight"]) == ("Q4_K", "IQ4_NL")
@@ -135,26 +137,64 @@ def test_with_no_data_it_writes_its_own_and_with_an_adapter_that_is_merged_first
     ]
 
 
-def test_without_torch_it_uses_statistics_or_says_what_they_would_gain(wide, tmp_path):
+def test_what_is_installed_does_not_change_what_is_written(wide, tmp_path, cli):
     folder, model, options = wide
     program = "import sys; sys.modules['torch'] = None; from weightsmith.cli.app import main; main()"
+
+    def without_torch(*flags):
+        command = [sys.executable, "-c", program, "quantize", folder, "-o", tmp_path / "a.gguf", "--force"]
+        return subprocess.run([*command, *flags], capture_output=True, text=True)
+
+    refused = without_torch()
+    assert (refused.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert all(word in refused.stderr for word in ("[torch]", "--no-calibration"))
     losses = []
-    for more in ([], ["--calibration", options["calibration"]]):
-        command = [
-            sys.executable,
-            "-c",
-            program,
-            "quantize",
-            folder,
-            "-o",
-            tmp_path / "a.gguf",
-            "--force",
-            "--json",
-        ]
-        report = json.loads(subprocess.run([*command, *more], capture_output=True, check=True).stdout)
-        assert (report["run"], "needs torch" in " ".join(report["notes"])) == (None, not more)
+    for flags in (["--no-calibration"], ["--calibration", options["calibration"]]):
+        assert without_torch(*flags).returncode == 0
+        cli("quantize", folder, "-o", tmp_path / "b.gguf", "--force", "--text", options["text"], *flags)
+        assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
         losses.append(llama_kl(tmp_path / "a.gguf", model))
     assert losses[1] < losses[0] < 0.1
+
+
+def test_no_calibration_runs_the_model_only_to_measure(wide, tmp_path):
+    plain = ws.quantize(wide[0], tmp_path / "a.gguf", no_calibration=True)
+    assert (plain.run, plain.calibration, plain.passed) == (None, None, None)
+    measured = ws.quantize(wide[0], tmp_path / "b.gguf", no_calibration=True, text=wide[2]["text"])
+    assert (measured.calibration, measured.judged_on) == (None, str(wide[2]["text"]))
+
+
+def test_text_is_blended_unless_that_is_declined(tmp_path, text, cli):
+    make_model(tmp_path / "model", "llama", max_position_embeddings=128)
+    command = "quantize", tmp_path / "model", "-o", tmp_path / "a.gguf", "--text", text, "--force", "--json"
+    assert "own samples" in cli(*command).json["calibration"]
+    assert "own samples" not in cli(*command, "--no-blend").json["calibration"]
+
+
+def test_a_loss_that_is_too_large_for_its_bits_is_unusable_unless_a_budget_allows_it(tmp_path, text, cli):
+    """In every block, a weight that its input never reaches sets the scale, and the rest become coarse."""
+    make_model(folder := tmp_path / "model", "llama")
+    tensors = load_file(path := folder / "model.safetensors")
+    tensors["model.layers.0.input_layernorm.weight"][::32] = 0
+    tensors["model.layers.0.self_attn.v_proj.weight"][:, ::32] = 30
+    save_file(tensors, path)
+    command = "quantize", folder, "-o", tmp_path / "a.gguf", "--no-calibration", "--text", text, "--force"
+    outcome = cli(*command, "--precision", "q8_0", "--json")
+    assert 0.1 < outcome.json["run"]["outputs"][0]["kl"] < 1
+    assert (outcome.status, "KL divergence" in outcome.stderr) == (3, True)
+    assert cli(*command, "--budget", "kl=2", "--json").json["passed"] is True
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "said"),
+    [("model.layers.0.mlp.up_proj.weight", 1e-9, "up_proj"), ("model.norm.weight", np.nan, "output_norm")],
+)
+def test_with_no_run_the_weights_show_what_is_unusable(tmp_path, name, factor, said):
+    make_model(tmp_path / "model", "llama")
+    tensors = load_file(path := tmp_path / "model/model.safetensors")
+    save_file(tensors | {name: tensors[name] * factor}, path)
+    report = ws.quantize(tmp_path / "model", tmp_path / "a.gguf", precision="q8_0", no_calibration=True)
+    assert (report.passed, [said in each for each in report.hurt]) == (False, [True])
 
 
 def test_a_batch_names_each_file_after_its_model(wide, tmp_path):
@@ -176,7 +216,7 @@ def test_llama_server_answers_a_chat_and_stops_at_the_end_of_its_turn(tmp_path, 
         optimizer.step()
     model.save_pretrained(folder)
     edit(folder / "generation_config.json", eos_token_id=[tokenizer.convert_tokens_to_ids("<|turn|>")])
-    ws.quantize(folder, tmp_path / "a.gguf", precision="q5_0", text=text)
+    ws.quantize(folder, tmp_path / "a.gguf", precision="q5_0", text=text, blend=False)
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -224,6 +264,9 @@ def answer_of(server, request):
         (["--precision", "q4_k_x"], 2, "q4_k_m"),
         (["--precision", "q4_0", "--bits", "4"], 2, "Give one of"),
         (["--blend"], 2, "--text"),
+        (["--no-calibration", "--calibration", "m.stats"], 2, "contradicts"),
+        (["--no-calibration", "--text", "a.txt", "--blend"], 2, "in place of"),
+        (["--no-calibration", "--device", "cpu"], 2, "--device"),
         (["--inputs", "x.npz"], 2, "--text"),
     ],
 )
@@ -242,6 +285,8 @@ def test_a_weight_that_no_scale_reaches_is_named_and_can_be_left_in_floats(tmp_p
     tensors["model.layers.0.mlp.up_proj.weight"][0, 0] = 1e6
     save_file(tensors, path)
     with pytest.raises(ws.WeightsmithError, match=r"layers\.0\.mlp\.up_proj"):
-        ws.quantize(tmp_path / "model", tmp_path / "a.gguf", text=text)
-    ws.quantize(tmp_path / "model", tmp_path / "a.gguf", text=text, exclude="layers.0.mlp.up_proj")
+        ws.quantize(tmp_path / "model", tmp_path / "a.gguf", no_calibration=True)
+    ws.quantize(
+        tmp_path / "model", tmp_path / "a.gguf", text=text, exclude="layers.0.mlp.up_proj", blend=False
+    )
     assert types_in(tmp_path / "a.gguf")["blk.0.ffn_up.weight"] == "F32"

@@ -6,6 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import weightsmith
+from tests.jobs.matmul_graph import save_matmul
 from tests.onnx.building import Builder, linear
 from tests.onnx.precision.models import (
     correlated,
@@ -184,3 +185,22 @@ def test_a_model_with_an_operator_that_onnxruntime_lacks_is_not_written(tmp_path
     outcome = cli("quantize", tmp_path / "custom.onnx", "--precision", "int8")
     assert (outcome.status, "onnxruntime cannot load" in outcome.stderr) == (1, True)
     assert not (tmp_path / "custom_int8.onnx").exists()
+
+
+def test_an_overflow_on_made_up_inputs_makes_float16_unusable(tmp_path, cli):
+    save_matmul(tmp_path / "m.onnx", np.full((64, 64), 2000))
+    outcome = cli("quantize", tmp_path / "m.onnx", "--precision", "float16", "-q")
+    assert (outcome.status, "NaN or infinity" in outcome.stderr) == (3, True)
+
+
+def test_int8_whose_held_out_samples_are_ruined_is_unusable(files):
+    x = correlated(40, 64)
+    x[3::4] *= 100  # far beyond the ranges that the others give
+    np.savez(files[1], x=x)
+    assert weightsmith.quantize(files[0], precision="int8", inputs=files[1]).passed is False
+
+
+@pytest.mark.parametrize("options", [{"precision": "int8"}, {"scale": 256}])
+def test_no_calibration_is_for_gguf_alone(files, options):
+    with pytest.raises(UsageError, match="--no-calibration"):
+        weightsmith.quantize(files[0], no_calibration=True, **options)

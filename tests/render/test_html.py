@@ -64,6 +64,16 @@ def test_each_report_draws_its_charts_and_tables_offline(browser, tmp_path, verb
             assert page.locator(drawn).count() > 1
 
 
+def test_an_unusable_result_has_a_red_banner_alone_and_in_a_batch(browser, tmp_path):
+    model = make_model(tmp_path / "in/m.safetensors", ["a.weight"])
+    reports = run_batch("quantize", model, tmp_path / "out", scale=0.01), ws.quantize(model, scale=0.01)
+    for number, report in enumerate(reports):
+        write_page(report, path := tmp_path / f"{number}.html")
+        with opened(browser, path) as page:
+            expect(page.get_by_role("alert")).to_contain_text("is unusable. Badly hurt: 1 tensor, a.weight")
+            expect(page.get_by_role("alert")).to_have_css("background-color", "rgb(179, 38, 30)")
+
+
 def test_tables_sort_by_quantity_and_filter(browser, tmp_path):
     model = tmp_path / "m.safetensors"
     sizes = {"large": 2_000_000, "middle": 30_000, "small": 900} | {f"t{n}": n + 1 for n in range(20)}

@@ -11,7 +11,7 @@ from weightsmith.jobs.survey import SurveyReport, SurveyRow
 from weightsmith.jobs.survey.job import uncounted
 from weightsmith.jobs.survey.spreadsheet import rows_as_csv
 from weightsmith.sources.expansion import expand
-from weightsmith.steps.hurt import hurt_notes
+from weightsmith.steps.hurt import unusable
 from weightsmith.storage.outputs import output_at
 
 
@@ -46,7 +46,7 @@ def survey_in_batch(
         hurt=hurt,
         output=output.location if output and rows else None,
         seconds=batch.seconds,
-        notes=[*hurt_notes(hurt, "a larger --scale"), *batch.notes, *skipped, *uncounted(rows)],
+        notes=[*unusable(hurt), *batch.notes, *skipped, *uncounted(rows)],
     )
 
 

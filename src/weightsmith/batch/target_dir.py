@@ -12,7 +12,7 @@ from weightsmith.batch.runner import failures_in, perform_all
 from weightsmith.batch.tasks import NothingToDo, Task
 from weightsmith.core.errors import InputError, OutputError, UsageError
 from weightsmith.core.parallel import thread_count
-from weightsmith.core.report import Failure, Report
+from weightsmith.core.report import Failure, LossyReport
 from weightsmith.jobs.prune import PruneReport
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import Location, is_remote
@@ -27,7 +27,7 @@ class Skipped:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PruneFolderReport(Report):
+class PruneFolderReport(LossyReport):
     source: str
     seconds: float
     models: list[PruneReport]
@@ -67,6 +67,7 @@ def prune_folder(
         models=models,
         skipped=skipped + [Skipped(source=each.source, reason=each.error) for each in idle],
         failures=[failure for each in outcomes if each not in idle for failure in failures_in(each)],
+        unusable=[f"{model.output}: {reason}" for model in models for reason in model.unusable],
         notes=list(dict.fromkeys(note for model in models for note in model.notes)),
     )
 

@@ -32,6 +32,7 @@ def run(
     If a result `is_piped` to stdout, the report goes to stderr.
     """
     from weightsmith.render import terminal
+    from weightsmith.render.view import view_of
 
     try:
         display = None if quiet else terminal.progress_bar if sys.stderr.isatty() else terminal.progress_lines
@@ -43,6 +44,10 @@ def run(
         if json or quiet or not sys.stdout.isatty():  # or else the report has just shown them
             for failure in failures:
                 terminal.print_error(failure.error)
+        if has_failed_check := getattr(report, "passed", None) is False:
+            view = view_of(report)
+            for line in view.alarms or ([view.headline] if quiet and not failures else []):
+                terminal.print_error(line)
         if keep:
             keep(report)
         if unshown:
@@ -59,11 +64,7 @@ def run(
         raise Exit(_INTERRUPTED) from None
     if failures:
         raise Exit(1)
-    if getattr(report, "passed", None) is False:
-        if quiet:
-            from weightsmith.render.view import view_of
-
-            terminal.print_error(view_of(report).headline)
+    if has_failed_check:
         raise Exit(CheckError.exit_status)
 
 

@@ -83,6 +83,7 @@ def prune(
     calibration: str | None = option(
         "STATS", "From `calibrate`: choose by effect on the output, and refit the rest."
     ),
+    no_calibration: bool = flag("Choose channels by the weights alone, for a model to be trained again."),
     inputs: str | None = option(
         "X.npz|DIR", "Samples for an ONNX model: calibrate on most, judge on the rest."
     ),

@@ -1,3 +1,5 @@
+from typer import Option
+
 from weightsmith.cli.command import command
 from weightsmith.cli.options import (
     Adapter,
@@ -37,13 +39,19 @@ def quantize(
     text: str | None = option(
         "FILE", "Text or JSONL to calibrate on. For GGUF, the model writes its own by default."
     ),
-    blend: bool = flag("For GGUF: calibrate on the model's own samples as well as on --text."),
+    blend: bool | None = Option(
+        None,
+        "--blend/--no-blend",
+        help="For GGUF: calibrate on the model's own samples as well as on --text, as is the default.",
+        show_default=False,
+    ),
     device: str | None = option("cpu|cuda", "For GGUF: where the model's blocks run, one at a time."),
     inputs: str | None = option("X.npz|DIR", "Real inputs by name, or a folder of them, to calibrate on."),
     image_size: ImageSize = None,
     image_mean: ImageMean = None,
     image_std: ImageStd = None,
     calibration: str | None = option("STATS", "From `calibrate`: round by these statistics."),
+    no_calibration: bool = flag("For GGUF: round by the weights alone, which needs no torch but loses more."),
     budget: str | None = option("kl=X|error=X", "Find the smallest result that meets this, or exit with 3."),
     adapter: Adapter = None,
     member: Member = None,

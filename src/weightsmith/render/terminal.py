@@ -28,6 +28,8 @@ def print_report(report: Report) -> None:
     view = view_of(report)
     console = Console(highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
     console.print(Text(printable(view.headline), "bold"), soft_wrap=True)
+    for alarm in view.alarms:
+        console.print(Text(printable(alarm), "bold red"), soft_wrap=True)
     width = max((len(label) for label, _ in view.facts), default=0)
     for label, value in view.facts:
         line = Text.assemble((f"  {printable(label):{width}}  ", "dim"), printable(value))

@@ -1,10 +1,10 @@
 """What people see of a report, before it is drawn for a terminal or a page."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 
-from weightsmith.core.report import Report
+from weightsmith.core.report import LossyReport, Report
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class View:
     headline: str
     facts: Sequence[tuple[str, str]] = ()
     tables: Sequence[Table] = ()
+    alarms: Sequence[str] = ()  # why a result must not be used, which is shown in red, and on stderr
 
 
 def view_of(report: Report) -> View:
@@ -32,4 +33,8 @@ def view_of(report: Report) -> View:
     layer, module = type(report).__module__.split(".")[1:3]
     module = layer if module == "report" else module
     view: View = import_module(f"weightsmith.render.views.{module}").view(report)
+    if isinstance(report, LossyReport) and report.passed is False:
+        result = getattr(report, "output", "A result")
+        alarms = [f"{result} is unusable. {reason}" for reason in report.unusable]
+        return replace(view, alarms=alarms or [f"{result} does not meet the budget."])
     return view

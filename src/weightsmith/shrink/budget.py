@@ -75,6 +75,10 @@ class Budget:
     def is_met(self, run: Run) -> bool:
         return bool(run.accepted) if self.rule else self.spent(run) <= 1
 
+    def unbounded(self, run: Run) -> list[OutputDrift]:
+        """Return the outputs that the budget says nothing of, such as boxes under a limit on KL alone."""
+        return [] if self.rule else [output for output in run.outputs if self._share(output) is None]
+
     def __str__(self) -> str:
         if self.rule:
             return getattr(self.rule, "__name__", "a function")

@@ -13,7 +13,6 @@ from weightsmith.shrink.error import Error, array_error
 
 _BLOCK = 1 << 16  # the float64 temporaries of a block stay in the cache
 _LEAST_PROBABILITY = 1e-12  # one that was rounded to zero would make the divergence infinite
-_RUINOUS_KL, _RUINOUS_SHARE, _NEARLY_DEAD, _NOTICEABLE = 1.0, 0.5, 0.7, 0.05
 _ENOUGH_ROWS = 8  # to tell how an output varies
 _ENOUGH_SAMPLES = 30
 NOT_FINITE = "one model gives NaN or infinity where the other does not"
@@ -31,14 +30,6 @@ class OutputDrift:
     problem: str | None = None
     distributions: int | None = None  # that those two are means of
     centred_error: float | None = None  # over the norm of the original less its mean row. A dead model has 1.
-
-    @property
-    def is_ruined(self) -> bool:
-        error = self.relative_error or 0
-        is_far = error > _RUINOUS_SHARE or (error > _NOTICEABLE and (self.centred_error or 0) > _NEARLY_DEAD)
-        if self.kl is not None and self.top1_agreement is not None:
-            return self.kl > _RUINOUS_KL or (is_far and self.top1_agreement < _RUINOUS_SHARE)
-        return is_far or self.problem == NOT_FINITE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +53,7 @@ class Run:
             f"The drift of {output.name!r} is not known, as {output.problem}. Check the result in another "
             "way."
             for output in self.outputs[:1]
-            if output.problem
+            if output.problem not in (None, NOT_FINITE)
         ]
         if self.tokens is not None or self.samples >= _ENOUGH_SAMPLES or notes:
             return notes

@@ -1,6 +1,6 @@
 """The one rule for when a lossy result is unusable: by its outputs, or by tensors that a mean would hide."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from weightsmith.core.units import format_share, plural, some_of
 from weightsmith.shrink.drift import NOT_FINITE, OutputDrift
@@ -11,27 +11,37 @@ _GRAVE = 0.5
 _ERASED = 0.9
 _OUTSTANDING = 2  # times the whole model's error
 _MOST_VANISHED = 0.25
+_PAST_EPSILON = 1e-4  # ten times what a normalisation usually adds to a variance
 _LEAST_KEPT = 0.2  # of the share that pruning was asked to keep
 _NEARLY_DEAD, _NOTICEABLE = 0.7, 0.05  # an output's error over its variation, and over its norm
 _LEAST_AGREEMENT = 0.5
 _LOWEST_LIMIT = 0.1  # of KL and of relative error, however many bits there are
+_MOST_NAMED = 3
 
 
 def unusable(
-    hurt: Mapping[str, str] | None = None, outputs: Sequence[OutputDrift] = (), bits: float | None = None
+    hurt: Mapping[str, str] | None = None,
+    outputs: Sequence[OutputDrift] = (),
+    bits: float | None = None,
+    remedy: str = "",
 ) -> list[str]:
     """Say why a result is unfit to use, in a sentence for each cause, or give none.
 
-    The more `bits` a weight has, the less error is to be expected, and so the less is allowed. A result that
-    met the user's own budget is usable, and is not to be asked about.
+    The more `bits` a weight has, the less error is to be expected, and so the less is allowed. What a budget
+    has bounded is the user's to decide, and is not to be asked about. The `remedy` follows the last cause.
     """
     reasons = [
         f"Output {output.name!r} is no longer like the original's: {flaw}."
         for output in outputs
         if (flaw := _flaw(output, bits or 0))
     ]
+    if rest := reasons[_MOST_NAMED:]:
+        reasons[_MOST_NAMED:] = [f"The same goes for {plural(len(rest), 'other output')}."]
     if hurt:
-        reasons.append(f"Badly hurt: {plural(len(hurt), 'tensor')}, {describe_hurt(hurt)}.")
+        named = some_of([f"{name} ({what})" for name, what in hurt.items()], _MOST_NAMED)
+        reasons.append(f"Badly hurt: {plural(len(hurt), 'tensor')}, {named}.")
+    if reasons and remedy:
+        reasons[-1] += f" {remedy}"
     return reasons
 
 
@@ -59,30 +69,32 @@ def hurt_by_rounding(errors: Mapping[str, Error]) -> dict[str, str]:
     for name, error in sorted(errors.items(), key=lambda item: -item[1].relative_error):
         if error.relative_error >= limit:
             hurt[name] = f"{format_share(error.relative_error)} error"
-        elif not error.is_signed and error.vanished > _MOST_VANISHED * error.count:
+        elif not error.is_signed and error.vanished > _most_vanished(name, error):
             # Variances and scales multiply or divide, so the small ones matter as much as the large.
             hurt[name] = f"{format_share(error.vanished, error.count)} of its values became 0"
     return hurt
 
 
-def hurt_by_pruning(outcomes: Mapping[str, tuple[float, float]], sparsity: float) -> dict[str, str]:
-    """From each tensor's share of zeros and relative error. Errors are large by design, so zeros decide."""
+def _most_vanished(name: str, error: Error) -> float:
+    """One running variance that falls to 0 blows its channel up, unless epsilon hides the change."""
+    is_variance = name.endswith(("running_var", "moving_variance"))
+    return 0 if is_variance and error.max_abs > _PAST_EPSILON else _MOST_VANISHED * error.count
+
+
+def hurt_by_pruning(
+    outcomes: Mapping[str, tuple[float, float]], sparsity: float, refitted: Container[str] = ()
+) -> dict[str, str]:
+    """Say what happened to each tensor that was all but erased, from its share of zeros and relative error.
+
+    Errors are large by design, above all in the tensors that were `refitted`, so zeros mostly decide.
+    """
     return {
         name: f"{format_share(zeros)} zeros"
         for name, (zeros, error) in sorted(outcomes.items(), key=lambda item: -item[1][0])
-        if error >= _GRAVE and 1 - zeros < _LEAST_KEPT * (1 - sparsity)
+        if (error >= _GRAVE and 1 - zeros < _LEAST_KEPT * (1 - sparsity))
+        or (error >= _ERASED and name not in refitted)
     }
 
 
-def describe_hurt(hurt: Mapping[str, str]) -> str:
-    return some_of([f"{name} ({what})" for name, what in hurt.items()], 3)
-
-
 def hurt_notes(hurt: Mapping[str, str], remedy: str) -> list[str]:
-    """To go before any other note. `remedy` is what would help besides --exclude."""
-    if not hurt:
-        return []
-    return [
-        f"Badly hurt: {plural(len(hurt), 'tensor')}, {describe_hurt(hurt)}. Check the outputs before you "
-        f"rely on the result, or use --exclude or {remedy}."
-    ]
+    return unusable(hurt, remedy=f"Use --exclude or {remedy}.")

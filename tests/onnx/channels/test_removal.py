@@ -91,7 +91,7 @@ def test_weights_that_are_not_chosen_keep_their_values(options, widths, reason):
 def test_a_pattern_that_matches_nothing_offers_near_names(tmp_path):
     onnx.save(chain(3, 16, 5), tmp_path / "m.onnx")
     with pytest.raises(InputError, match=r"Did you mean 'layers\."):
-        ws.prune(tmp_path / "m.onnx", channels=True, sparsity=0.5, exclude="layer.0")
+        ws.prune(tmp_path / "m.onnx", channels=True, no_calibration=True, sparsity=0.5, exclude="layer.0")
 
 
 @pytest.mark.parametrize("share", [-0.1, 1, 30, float("nan")])

@@ -18,10 +18,6 @@ from weightsmith.sources.source import open_source
 from weightsmith.steps.results import output_in_kind
 from weightsmith.storage.locations import Location, label_of
 
-_UNMEASURED = (
-    "Accuracy falls without further training, often sharply. --inputs lessens that, and measures it."
-)
-
 
 def prune(
     src: Location,
@@ -32,6 +28,7 @@ def prune(
     pattern: str | None = None,
     channels: bool = False,
     calibration: Location | None = None,
+    no_calibration: bool = False,
     inputs: Location | None = None,
     image_size: Numbers | None = None,
     image_mean: Numbers | None = None,
@@ -52,7 +49,9 @@ def prune(
     strictly below it become zero. With `scope="tensor"`, each tensor has its own. A `pattern` such as "2:4"
     keeps the two largest of each four along the input axis. `ops` names the ONNX operators whose weights are
     pruned, and with `transforms` a Fourier basis or mel filters count as such weights. `channels` instead
-    removes the share `sparsity` of the channels of an ONNX model's layers.
+    removes the share `sparsity` of the channels of an ONNX model's layers. It needs `inputs` or
+    `calibration`, or else `no_calibration` to choose by the weights alone, which often ruins a model until it
+    is trained again.
 
     With the statistics file `calibration`, what goes is chosen by its effect on the output, and the weights
     that stay and their biases are refitted.
@@ -60,6 +59,8 @@ def prune(
     An ONNX model is calibrated on most of `inputs`, unless it has `calibration`, and judged on the rest. With
     a `budget` such as "kl=0.05", or a function of the two models' outputs, as much goes as keeps to it, up to
     any `sparsity`. If nothing can, that raises CheckError.
+
+    A result that is found unfit to use is written, but has not `passed`, and `unusable` says why.
     """
     started = time.perf_counter()
     names, limits = Filter.of(include, exclude, also), Budget.of(budget)
@@ -67,10 +68,19 @@ def prune(
     samples = Inputs.of(inputs, image_size, image_mean, image_std)
     if limits and not samples:
         raise UsageError("--budget is checked by running the model, so it needs --inputs.")
+    if no_calibration and calibration is not None:
+        raise UsageError("--no-calibration contradicts --calibration. Give one.")
+    if no_calibration and not (channels or samples):
+        raise UsageError("--no-calibration goes with --channels or --inputs. Without those, drop it.")
     source = open_source(src)
     model = source.model(member)
     if channels or samples:
         model.require_graph("--channels" if channels else "--inputs")
+    if channels and not (samples or calibration or no_calibration):
+        raise UsageError(
+            "Removing channels by the weights alone often ruins a model. Give --inputs or --calibration, or "
+            "--no-calibration if you will train the result again."
+        )
     # Without some channels, a model's shapes no longer fit any configuration in its folder.
     output = output_in_kind(
         source, model, dst, force, tag="pruned", alone=channels, read=[calibration, inputs]
@@ -81,10 +91,10 @@ def prune(
         require_extra("onnx", "Running a model on --inputs")
         from weightsmith.jobs.prune.measured import prune_measured
 
-        report = prune_measured(source, model, output, options, samples, limits, method)
+        calibrates = options.statistics is None and not no_calibration
+        report = prune_measured(source, model, output, options, samples, limits, method, calibrates)
     else:
         report = method(source, model, output, options)
-        report.notes.extend([_UNMEASURED] if channels and report.weights_removed else [])
     if pattern is not None and scope != "global":
         report.notes.append("--scope had no effect: a pattern compares only the weights of each run.")
     return replace(

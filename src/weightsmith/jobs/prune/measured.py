@@ -16,6 +16,7 @@ from weightsmith.onnx.runtime.sessions import Session
 from weightsmith.shrink.budget import Budget
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.source import Source, open_source
+from weightsmith.steps.hurt import unusable
 from weightsmith.steps.results import write_result
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.outputs import Output
@@ -37,11 +38,12 @@ def prune_measured(
     inputs: Inputs,
     budget: Budget | None,
     method: Callable[[Source, Model, Output, Options], PruneReport],
+    calibrates: bool,
 ) -> PruneReport:
     """The result that is written is the very one that was run. Raises CheckError if none meets the budget."""
     jury = Jury(Session(model, threads=options.threads), inputs, budget)
     notes = list(jury.notes)
-    if options.statistics is None:
+    if calibrates:
         split = jury.split
         statistics, remarks = calibrate_graph(
             model, jury.original, split.calibration("Calibrating"), split.calibration_samples
@@ -68,13 +70,16 @@ def prune_measured(
             as_folder=as_folder,
             empty_folders=tree.empty_folders(),
         )
-    assert best.report.run
-    notes = best.report.notes + notes + best.report.run.caveats()
+    run = best.report.run
+    assert run
+    hurt, outputs = (None, budget.unbounded(run)) if budget else (best.report.hurt, run.outputs)
     return replace(
         best.report,
         output=output.location,
         budget=str(budget) if budget else None,
-        notes=notes,
+        unusable=unusable(hurt, outputs, remedy="Prune less, or bound the loss with --budget."),
+        passed=True if budget else None,
+        notes=best.report.notes + notes + run.caveats(),
         calibration=str(inputs) if options.statistics else None,
     )
 

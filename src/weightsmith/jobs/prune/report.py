@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from weightsmith.core.report import Report
+from weightsmith.core.report import LossyReport
 from weightsmith.shrink.channel_costs import ChannelGroup
 from weightsmith.shrink.drift import Run
 
@@ -19,7 +19,7 @@ class PrunedTensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PruneReport(Report):
+class PruneReport(LossyReport):
     source: str
     output: str
     source_bytes: int

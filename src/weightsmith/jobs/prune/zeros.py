@@ -20,7 +20,7 @@ from weightsmith.shrink.axes import input_axes
 from weightsmith.shrink.error import Error, array_error
 from weightsmith.shrink.magnitudes import keep_largest, threshold_for, zero_below
 from weightsmith.sources.source import Source
-from weightsmith.steps.hurt import hurt_by_pruning, hurt_notes
+from weightsmith.steps.hurt import hurt_by_pruning, unusable
 from weightsmith.steps.results import write_changed
 from weightsmith.steps.selection import Selection, overruled_notes
 from weightsmith.storage.outputs import Output
@@ -37,7 +37,7 @@ def zero_weights(source: Source, model: Model, output: Output, options: Options)
     changed = {row.name: changes[row.name] for row in rows if row.zeroed}
     output_bytes = write_changed(source, model, changed | fitted.biases, output)
     outcomes = {row.name: (row.zeros / row.weights, row.relative_error) for row in rows}
-    hurt = hurt_by_pruning(outcomes, options.sparsity)
+    hurt = hurt_by_pruning(outcomes, options.sparsity, fitted.weights)
     return PruneReport(
         source=source.label,
         output=output.location,
@@ -53,9 +53,10 @@ def zero_weights(source: Source, model: Model, output: Output, options: Options)
         tensors=sorted(rows, key=lambda row: -row.relative_error),
         left=selection.left,
         hurt=hurt,
+        unusable=unusable(hurt, remedy="Prune less, or use --scope tensor or --exclude."),
         uncalibrated=fitted.uncalibrated,
         corrected_biases=list(fitted.biases),
-        notes=[*hurt_notes(hurt, "--scope tensor"), *model.notes, *fitted.notes, *_notes(model, selection)],
+        notes=[*model.notes, *fitted.notes, *_notes(model, selection)],
     )
 
 

@@ -13,7 +13,7 @@ from weightsmith.core.dtypes import DTYPES, name_of
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.patterns import Filter
 from weightsmith.core.progress import announced
-from weightsmith.core.report import Report
+from weightsmith.core.report import LossyReport
 from weightsmith.core.tensor import ArrayTensor, map_values
 from weightsmith.formats.model import Model
 from weightsmith.formats.table import FORMATS, Format
@@ -21,7 +21,7 @@ from weightsmith.shrink.error import tensor_error
 from weightsmith.shrink.fixed_point import Extent, check_extents, extents_of, quantize_values, to_integers
 from weightsmith.sources.source import Source
 from weightsmith.steps.destination import Destination
-from weightsmith.steps.hurt import hurt_by_rounding, hurt_notes
+from weightsmith.steps.hurt import hurt_by_rounding, unusable
 from weightsmith.steps.losses import Loss, TensorLoss, tensor_losses, total_loss
 from weightsmith.steps.names import beside, format_for_integers
 from weightsmith.steps.results import output_in_kind, write_changed
@@ -33,7 +33,7 @@ _DTYPES_KEY = "weightsmith.dtypes"
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeReport(Report):
+class QuantizeReport(LossyReport):
     source: str
     output: str
     format: str
@@ -73,7 +73,7 @@ def quantize_at_scale(
         for name, tensor in announced("Measuring", originals.items(), total, lambda item: item[1].size)
     }
     hurt = hurt_by_rounding(errors)
-    notes = hurt_notes(hurt, "a larger --scale") + model.notes + overruled_notes(selection.overruled)
+    notes = model.notes + overruled_notes(selection.overruled)
     notes += [] if originals else ["No tensor was rounded."]
     if destination and whole_numbers is not None:
         size = destination.write(whole_numbers, threads).size
@@ -93,6 +93,7 @@ def quantize_at_scale(
         tensors=tensor_losses(originals, errors),
         left=selection.left,
         hurt=hurt,
+        unusable=unusable(hurt, remedy="Use a larger --scale, or --exclude."),
         seconds=time.perf_counter() - start,
         notes=notes,
     )

@@ -32,10 +32,11 @@ def quantize(
     image_mean: Numbers | None = None,
     image_std: Numbers | None = None,
     calibration: Location | None = None,
+    no_calibration: bool = False,
     budget: str | Rule | None = None,
     bits: float | None = None,
     text: Location | None = None,
-    blend: bool = False,
+    blend: bool | None = None,
     device: str | None = None,
     trust_remote_code: bool = False,
     adapter: Location | None = None,
@@ -48,7 +49,8 @@ def quantize(
 ) -> QuantizeReport | PrecisionReport | GgufReport:
     """Write round(x * scale) / scale in the source's own format and dtypes, or with `integers`, the int32s.
 
-    Nothing is written if a value overflows.
+    Nothing is written if a value overflows. In every form, a result that is found unfit to use is written,
+    but has not `passed`, and `unusable` says why.
 
     With a `precision` of "float16", "int8" or "int4" instead, write an ONNX model that runs in it, fitted to
     `inputs` or `text`, to the statistics file `calibration`, or both. A folder from `export(cache=True)`
@@ -58,8 +60,9 @@ def quantize(
 
     For llama.cpp, write a transformers model as a .gguf file. `precision` is then a type such as "iq4_nl" or
     a size such as "q4_k_m", the default; or give `bits` for each weight, or a `budget`. It calibrates on
-    `text`, or on the model's own samples, or with `blend` on both, unless it has `calibration`. An `adapter`
-    is merged in first.
+    the model's own samples and on any `text`, or with `blend=False` on the text alone, unless it has
+    `calibration`. That needs torch. With `no_calibration` it rounds by the weights alone. An `adapter` is
+    merged in first.
     """
     names, threads = Filter.of(include, exclude, also), thread_count(threads)
     samples, shapes = Inputs.of(inputs, image_size, image_mean, image_std), parse_shapes(shape or ())
@@ -74,16 +77,17 @@ def quantize(
         from weightsmith.jobs.quantize.gguf.job import Evidence, quantize_to_gguf  # gguf is slow to import
         from weightsmith.jobs.quantize.gguf.menu import Target
 
+        evidence = Evidence(text, blend, calibration, no_calibration)
         target, source = Target.of(precision, bits, budget), open_source(src, adapter=adapter)
         original, runner = (
             Contender(source, true_model(source, member)),
             Runner(trust_remote_code, device, threads),
         )
-        return quantize_to_gguf(
-            original, dst, target, Evidence(text, blend, calibration), names, runner, force
+        return quantize_to_gguf(original, dst, target, evidence, names, runner, force)
+    if blend or no_calibration or (bits, device) != (None, None):
+        raise UsageError(
+            "--bits, --blend, --no-calibration and --device are for a GGUF output: -o model.gguf."
         )
-    if blend or (bits, device) != (None, None):
-        raise UsageError("--bits, --blend and --device are for a GGUF output: -o model.gguf.")
     if precision is not None:
         if scale is not None or integers or also:
             raise UsageError(

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from weightsmith.core.errors import UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.patterns import Filter
-from weightsmith.core.report import Report
+from weightsmith.core.report import LossyReport
 from weightsmith.core.tensor import Role
 from weightsmith.formats.model import Model
 from weightsmith.formats.statistics import open_statistics
 from weightsmith.formats.table import ONNX
 from weightsmith.shrink.allocation import Allotment, WideNode
 from weightsmith.shrink.budget import Budget
-from weightsmith.shrink.drift import OutputDrift, Run
+from weightsmith.shrink.drift import NOT_FINITE, OutputDrift, Run
 from weightsmith.sources.generators import (
     Pair,
     is_generating_folder,
@@ -25,6 +25,7 @@ from weightsmith.sources.generators import (
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import description_of
 from weightsmith.sources.source import Source
+from weightsmith.steps.hurt import unusable
 from weightsmith.steps.results import output_in_kind
 from weightsmith.steps.selection import REBUILD, SHRINK, nodes_named_by, select_tensors
 from weightsmith.steps.texts import CALIBRATION_TOKENS, inputs_of_text
@@ -39,10 +40,11 @@ _WHAT_INPUTS_GAIN = {
     "int4": ["measure which layers are fragile"],
 }
 _WHAT_STATISTICS_GAIN = ["correct each rounding error"]
+_BITS = {"float16": 16, "int8": 7, "int4": 4.5}  # int8 weights keep within ±64, so that sums cannot saturate
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrecisionReport(Report):
+class PrecisionReport(LossyReport):
     source: str
     output: str
     precision: str
@@ -156,8 +158,18 @@ def quantize_graph(
         output_run_seconds=run.seconds_b if run else None,
         per_token=bool(run and run.per_token),
         seconds=time.perf_counter() - start,
+        unusable=_unusable(wanted, run) if run else [],
+        passed=True if wanted.budget else None,
         notes=notes,
     )
+
+
+def _unusable(wanted: Precision, run: Run) -> list[str]:
+    if not wanted.has_samples:  # on made-up inputs, an error means nothing unless it is an overflow
+        overflown = [output for output in run.outputs if output.problem == NOT_FINITE]
+        return unusable(outputs=overflown, remedy="Give --inputs, which show the values that overflow.")
+    outputs = wanted.budget.unbounded(run) if wanted.budget else run.outputs
+    return unusable(outputs=outputs, bits=_BITS[wanted.name], remedy="Bound it with --budget.")
 
 
 def _is_for_folder(source: Source, model: Model, dst: Location | None, wanted: Precision) -> bool:

@@ -18,7 +18,7 @@ from weightsmith.jobs.survey.tally import GolombCode, SurveyRow, tally
 from weightsmith.shrink.fixed_point import check_extents, check_scale, extents_of
 from weightsmith.sources.expansion import expand
 from weightsmith.sources.source import open_source
-from weightsmith.steps.hurt import hurt_by_rounding, hurt_notes
+from weightsmith.steps.hurt import hurt_by_rounding, unusable
 from weightsmith.steps.selection import FIXED_POINT, select_tensors
 from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.outputs import output_at
@@ -86,7 +86,7 @@ def survey(
         hurt=hurt,
         output=output.location if output and rows else None,
         seconds=time.perf_counter() - start,
-        notes=[*hurt_notes(hurt, "a larger --scale"), *found.notes, *uncounted(rows)],
+        notes=[*unusable(hurt), *found.notes, *uncounted(rows)],
     )
 
 

@@ -227,6 +227,10 @@ function addTable(parent, { title, columns, rows, text_columns }) {
 
 async function addReport(parent, report) {
   element(parent, "h1", report.headline, report.failed ? "failed" : "");
+  if (report.alarms.length) {
+    const banner = Object.assign(element(parent, "div", "", "alarm"), { role: "alert" });
+    for (const alarm of report.alarms) element(banner, "p", alarm);
+  }
   const facts = element(parent, "dl");
   for (const [label, value] of report.facts) {
     element(facts, "dt", label);
@@ -239,7 +243,7 @@ async function addReport(parent, report) {
   for (const table of report.tables) addTable(cards, table);
   for (const [source, model] of report.models) {
     const details = element(parent, "details");
-    element(details, "summary", source);
+    element(details, "summary", source, model.failed ? "failed" : "");
     details.addEventListener("toggle", () => addReport(details, model), { once: true });
   }
   await plotlyLoaded;

@@ -55,6 +55,7 @@ def _section(report: Report) -> dict[str, Any]:
     return {
         "headline": view.headline,
         "failed": bool(failures) or getattr(report, "passed", None) is False,
+        "alarms": view.alarms,
         "facts": view.facts,
         "charts": [chart for chart in figures.charts if chart],
         "failures": Table(["source", "error"], failures, "Failed", text_columns=2) if failures else None,

@@ -36,7 +36,19 @@ def view(report: BatchReport) -> View:
         ),
         Table(["source", "note"], _notes(done) if writes else [], text_columns=2, most_rows=_MOST_OUTPUTS),
     ]
-    return View(f"{report.verb.capitalize()}: {outcome}", facts, tables)
+    return View(f"{report.verb.capitalize()}: {outcome}", facts, tables, _alarms(unmet) if writes else [])
+
+
+def _alarms(unmet: list[BatchItem]) -> list[str]:
+    return [
+        f"{item.source}: {alarm}"
+        for item in unmet
+        for alarm in (
+            view_of(item.report).alarms
+            if item.report
+            else [f"{item.output} is up to date, but did not pass when it was written."]
+        )
+    ]
 
 
 def _outputs(items: list[BatchItem]) -> Table:

@@ -3,6 +3,7 @@ from weightsmith.jobs.compare import CompareReport, TensorDifference
 from weightsmith.render.view import Table, View
 from weightsmith.render.views.drift import outputs_table, run_facts
 from weightsmith.render.views.losses import format_relative
+from weightsmith.steps.hurt import unusable
 
 _MOST_ROWS = 40
 
@@ -47,7 +48,7 @@ def view(report: CompareReport) -> View:
 def _headline(report: CompareReport) -> str:
     if report.passed is None and report.run:
         is_same = report.run.is_within(0)
-        is_ruined = any(output.is_ruined for output in report.run.outputs)
+        is_ruined = unusable(outputs=report.run.outputs)
         return f"The outputs {'are identical' if is_same else 'differ widely' if is_ruined else 'differ'}"
     if report.passed is None:
         return "The tensors are identical" if report.identical else "The tensors differ"

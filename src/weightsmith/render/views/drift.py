@@ -3,18 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from weightsmith.core.units import format_share, plural, some_of
+from weightsmith.core.units import format_share, plural
 from weightsmith.render.view import Table
 from weightsmith.shrink.drift import OutputDrift, Run
 
 _MOST_COUNTED = 1000  # a share of fewer looks surer than it is
-
-
-def ruin_facts(outputs: Sequence[OutputDrift]) -> list[tuple[str, str]]:
-    ruined = [each.name for each in outputs if each.is_ruined]
-    return [
-        ("RUINED", f"{some_of(ruined, 3)} is no longer like the original's. Do not use this model.")
-    ] * bool(ruined)
 
 
 def speed_facts(before: float | None, after: float | None, unit: str = "a run") -> list[tuple[str, str]]:

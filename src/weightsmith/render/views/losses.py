@@ -4,13 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from weightsmith.render.view import Table
-from weightsmith.steps.hurt import describe_hurt
 from weightsmith.steps.losses import Loss, TensorLoss
-
-
-def hurt_facts(hurt: Mapping[str, str]) -> list[tuple[str, str]]:
-    """To go before any other fact."""
-    return [("BADLY HURT", describe_hurt(hurt))] if hurt else []
 
 
 def describe_loss(loss: Loss) -> str:

@@ -2,13 +2,7 @@ from weightsmith.core.units import format_bytes, format_resize, format_share, pl
 from weightsmith.jobs.pack.report import LossyPacking, PackReport
 from weightsmith.render.view import Table, View
 from weightsmith.render.views.drift import outputs_table
-from weightsmith.render.views.losses import (
-    describe_loss,
-    hurt_facts,
-    left_table,
-    loss_table,
-    uncalibrated_table,
-)
+from weightsmith.render.views.losses import describe_loss, left_table, loss_table, uncalibrated_table
 
 
 def view(report: PackReport) -> View:
@@ -16,7 +10,6 @@ def view(report: PackReport) -> View:
     saving = f", saving {format_bytes(before - after)}" if after < before else ""
     repeats = f", of which {report.repeats:,} repeat others" if report.repeats else ""
     facts = [
-        *hurt_facts(report.rounding.hurt if report.rounding else {}),
         ("size", format_resize(before, after) + saving),
         (
             "holds",

@@ -3,8 +3,8 @@
 from weightsmith.core.units import format_resize, format_share, plural, some_of
 from weightsmith.jobs.prune import PruneReport
 from weightsmith.render.view import Table, View
-from weightsmith.render.views.drift import drift_facts, ruin_facts, speed_facts
-from weightsmith.render.views.losses import format_relative, hurt_facts, left_table, uncalibrated_table
+from weightsmith.render.views.drift import drift_facts, speed_facts
+from weightsmith.render.views.losses import format_relative, left_table, uncalibrated_table
 
 _MOST_ROWS = 10
 
@@ -39,7 +39,6 @@ def _zeros(report: PruneReport) -> View:
     return View(
         f"Pruned {report.source} to {report.output}",
         [
-            *hurt_facts(report.hurt),
             *_outcome(report),
             ("zeroed", f"{_removed(report)} in {plural(len(report.tensors), 'tensor')}"),
             ("rule", rule),
@@ -88,7 +87,6 @@ def _outcome(report: PruneReport) -> list[tuple[str, str]]:
     if not (run := report.run):
         return [size]
     return [
-        *ruin_facts(run.outputs),
         size,
         *speed_facts(run.seconds_a, run.seconds_b, "a token" if run.per_token else "a run"),
         *drift_facts(run.outputs, plural(run.samples, "sample")),

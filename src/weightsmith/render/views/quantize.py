@@ -5,14 +5,8 @@ from weightsmith.core.units import format_resize, format_share, plural
 from weightsmith.jobs.quantize import PrecisionReport, QuantizeReport
 from weightsmith.jobs.quantize.gguf.report import GgufReport
 from weightsmith.render.view import Table, View
-from weightsmith.render.views.drift import describe_data, drift_facts, ruin_facts, speed_facts
-from weightsmith.render.views.losses import (
-    describe_loss,
-    hurt_facts,
-    left_table,
-    loss_table,
-    uncalibrated_table,
-)
+from weightsmith.render.views.drift import describe_data, drift_facts, speed_facts
+from weightsmith.render.views.losses import describe_loss, left_table, loss_table, uncalibrated_table
 from weightsmith.shrink.allocation import Allotment
 
 
@@ -25,7 +19,6 @@ def view(report: QuantizeReport | PrecisionReport | GgufReport) -> View:
 def _scale_view(report: QuantizeReport) -> View:
     form = ", written as int32" if report.integers else ""
     facts = [
-        *hurt_facts(report.hurt),
         ("scale", f"{report.scale:.10g}, so steps of {1 / report.scale:g}{form}"),
         ("rounded", f"{plural(report.error.values, 'value')} in {plural(len(report.tensors), 'tensor')}"),
         ("error", describe_loss(report.error)),
@@ -39,7 +32,6 @@ def _scale_view(report: QuantizeReport) -> View:
 def _precision_view(report: PrecisionReport) -> View:
     forms = Counter(layer.form for layer in report.layers)
     facts = [
-        *ruin_facts(report.outputs),
         ("size", format_resize(report.source_bytes, report.output_bytes)),
         *speed_facts(
             report.source_run_seconds, report.output_run_seconds, "a token" if report.per_token else "a run"
@@ -72,7 +64,6 @@ def _gguf_view(report: GgufReport) -> View:
     size += f", {report.bits_per_weight:.2f} bits a weight"
     facts = [("size", size), ("calibrated", f"on {report.calibration}" if report.calibration else "no")]
     facts[1:1] = [("adapter", f"{report.adapter}, merged")] if report.adapter else []
-    facts[:0] = ruin_facts(report.run.outputs if report.run else [])
     if (run := report.run) and run.tokens:
         (logits,) = run.outputs
         drift = (

@@ -1,7 +1,7 @@
 from weightsmith.core.units import format_bytes, format_share, plural
 from weightsmith.jobs.survey import SurveyReport, SurveyRow
 from weightsmith.render.view import Table, View
-from weightsmith.render.views.losses import format_relative, hurt_facts
+from weightsmith.render.views.losses import format_relative
 
 _COLUMNS = ("source", "scale", "values", "raw", "file", "zeros", "integers")
 _CODED_COLUMNS = ("source", "scale", "entropy", "Exp-Golomb", "our coder", "relative", "max error")
@@ -11,7 +11,7 @@ _FORMS = {"h264": "signed as in H.264 (h264)", "sign-bit": "magnitude then a sig
 def view(report: SurveyReport) -> View:
     files = plural(len({row.source for row in report.rows}), "file")
     failed = f", with {plural(len(report.failures), 'failure')}" if report.failures else ""
-    facts = [*hurt_facts(report.hurt), ("Exp-Golomb", f"order {report.order}, {_FORMS[report.signed]}")]
+    facts = [("Exp-Golomb", f"order {report.order}, {_FORMS[report.signed]}")]
     if report.output:
         facts.append(("CSV", report.output))
     facts.append(("time", f"{report.seconds:.1f} s"))

@@ -2,18 +2,23 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 from gguf import LlamaFileType
 
+from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import CheckError, UsageError
 from weightsmith.core.extras import has_extra, require_extra
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Filter
+from weightsmith.core.progress import announced
+from weightsmith.core.tensor import ArrayTensor
 from weightsmith.formats.gguf.blocks import BlockType
+from weightsmith.formats.gguf.conversion import Conversion
 from weightsmith.formats.gguf.presets import PRESETS
 from weightsmith.formats.gguf.writer import Stored, as_floats, write_gguf
 from weightsmith.formats.pieces import chunks_of
@@ -25,11 +30,13 @@ from weightsmith.jobs.quantize.gguf.restored import restored
 from weightsmith.shrink.allocation import Allotment
 from weightsmith.shrink.budget import Budget
 from weightsmith.shrink.drift import Run
+from weightsmith.shrink.error import tensor_error
 from weightsmith.shrink.search import search_levels
 from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.sources.corpus import Corpus
 from weightsmith.steps.calibration import calibrated_on
 from weightsmith.steps.gguf import conversion_of
+from weightsmith.steps.hurt import hurt_by_rounding, unusable
 from weightsmith.steps.judge import Contender, Runner, Trial, judge_for
 from weightsmith.steps.names import beside
 from weightsmith.steps.results import output_for, write_result
@@ -38,22 +45,32 @@ from weightsmith.storage.outputs import Output
 
 _FIRST_BITS = 5.0
 _WITHOUT_TORCH = (
-    "Each weight was rounded alone, since calibrating needs torch. With the torch extra, or with "
-    "--calibration from a machine that has it, the same size loses far less."
+    "Without it, give --calibration from a machine that has it, or --no-calibration to round by the weights "
+    "alone, and neither --text nor --budget."
 )
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What the user gave to calibrate on. Beside `calibration`, the text is only for judging."""
+    """What the user gave to calibrate on. If nothing is to be calibrated, the text is only for judging."""
 
     text: Location | None
-    blend: bool
+    blend: bool | None
     calibration: Location | None
+    no_calibration: bool
 
     def __post_init__(self) -> None:
-        if self.blend and (self.text is None or self.calibration is not None):
-            raise UsageError("--blend adds the model's own samples to --text, in place of --calibration.")
+        if self.no_calibration and self.calibration is not None:
+            raise UsageError("--no-calibration contradicts --calibration. Give one.")
+        if self.blend and (self.text is None or not self.calibrates):
+            raise UsageError(
+                "--blend adds the model's own samples to --text, in place of --calibration or "
+                "--no-calibration."
+            )
+
+    @property
+    def calibrates(self) -> bool:
+        return self.calibration is None and not self.no_calibration
 
 
 @dataclass(frozen=True)
@@ -76,19 +93,16 @@ def quantize_to_gguf(
     output = output_for(source, dst, force, [evidence.text, evidence.calibration])
     if output.path.suffix.lower() != ".gguf":
         raise UsageError(f"This writes a GGUF file, so {output.location} must end in .gguf.")
+    is_judged = _is_judged(target, evidence, runner)
     conversion = conversion_of(source, model)
     menu = Menu.of(conversion, target, names)
     bits, notes = menu.bits_for(target), model.notes + conversion.notes
-    if target.budget or evidence.text is not None or runner.device:
-        require_extra("torch", "Running the model")
     fitted, held_out = Corpus(evidence.text, evidence.blend).split()
-    if evidence.calibration is not None and evidence.text is not None:
+    if not evidence.calibrates and evidence.text is not None:
         held_out = Corpus(evidence.text)
 
     with ExitStack() as stack:
-        judge = (
-            stack.enter_context(judge_for(original, Trial(held_out, runner))) if has_extra("torch") else None
-        )
+        judge = stack.enter_context(judge_for(original, Trial(held_out, runner))) if is_judged else None
         statistics, calibration = stack.enter_context(
             _statistics(original, evidence, fitted, output, runner, notes)
         )
@@ -106,6 +120,7 @@ def quantize_to_gguf(
             return _Candidate(types, run)
 
         best = _smallest_within(target.budget, candidate_at, menu) if target.budget else candidate_at(bits)
+        hurt = {} if best.run else _hurt(model.checkpoint, quantizer, best.types, statistics)
         stored = _stored(quantizer, menu, best.types)
         size = sum(each.nbytes for each in stored.values())
         chunks = write_gguf(conversion, stored, _file_type(target, stored, best.types))
@@ -135,24 +150,64 @@ def quantize_to_gguf(
         ],
         judged_on=str(held_out) if best.run else None,
         run=best.run,
+        hurt=hurt,
+        unusable=[] if target.budget else _unusable(best, hurt, conversion),
+        passed=True if target.budget else None,
         seconds=time.perf_counter() - started,
         notes=list(dict.fromkeys(notes)),
     )
+
+
+def _is_judged(target: Target, evidence: Evidence, runner: Runner) -> bool:
+    """Say whether the result is to be run. Raises if torch is needed and missing."""
+    if target.budget or evidence.text is not None:
+        require_extra("torch", "Running the model on --text or for --budget", otherwise=_WITHOUT_TORCH)
+    elif evidence.no_calibration:
+        if runner.device:
+            raise UsageError("With --no-calibration the model is not run, so --device has no use. Drop it.")
+        return False
+    elif evidence.calibrates or runner.device:
+        require_extra("torch", "Calibrating", otherwise=_WITHOUT_TORCH)
+    return has_extra("torch")  # with a statistics file, the run is only a check and changes no byte
+
+
+def _hurt(
+    original: Checkpoint, quantizer: Quantizer, types: Mapping[str, BlockType], calibrated: Container[str]
+) -> dict[str, str]:
+    """Say what the weights alone show to be wrong, such as values too small for a float16 scale."""
+    tensors, rounded, errors = quantizer.conversion.tensors, restored(original, quantizer, types), {}
+    sources = list(dict.fromkeys(source for name in types for source in tensors[name].sources))
+    for name in announced("Checking", sources, len(sources)):
+        values = rounded[name].numpy()
+        if name not in calibrated or not values.any():  # error feedback makes large errors on purpose
+            errors[name] = tensor_error(original[name], ArrayTensor(values), quick=True)
+    return hurt_by_rounding(errors) | {
+        name: "NaN or infinity, as in the source"
+        for name, each in tensors.items()
+        if not each.is_matrix and not np.isfinite(each.tensor.numpy()).all()
+    }
+
+
+def _unusable(result: _Candidate, hurt: Mapping[str, str], conversion: Conversion) -> list[str]:
+    """The bits are those of the rounded tensors, since floats beside them make the loss no smaller."""
+    sizes = [conversion.tensors[name].tensor.size for name in result.types]
+    bits = float(np.average([type.bits for type in result.types.values()], weights=sizes))
+    outputs = result.run.outputs if result.run else []
+    return unusable(hurt, outputs, bits, "Use more bits, or leave fragile tensors in floats with --exclude.")
 
 
 @contextmanager
 def _statistics(
     original: Contender, evidence: Evidence, corpus: Corpus, output: Output, runner: Runner, notes: list[str]
 ) -> Iterator[tuple[Mapping[str, LayerStatistics], str | None]]:
-    """And where they came from."""
+    """Yield each layer's statistics, and a label of their source for the report."""
     if evidence.calibration is not None:
         yield open_statistics(evidence.calibration, original.model), label_of(evidence.calibration)
-    elif has_extra("torch"):
+    elif evidence.calibrates:
         with calibrated_on(corpus, original, output, runner) as done:
             notes += done.coverage.notes + done.notes
             yield statistics_in(done.parts, done.identities, original.model), str(corpus)
     else:
-        notes.append(_WITHOUT_TORCH)
         yield {}, None
 
 
@@ -178,10 +233,11 @@ def _smallest_within(budget: Budget, candidate_at: Callable[[float], _Candidate]
 
 
 def _stored(quantizer: Quantizer, menu: Menu, types: Mapping[str, BlockType]) -> dict[str, Stored]:
-    stored = {name: as_floats(quantizer.floats(name), dtype) for name, dtype in menu.floats.items()}
+    tensors = menu.conversion.tensors
+    stored = {name: as_floats(tensors[name], dtype) for name, dtype in menu.floats.items()}
     for name, type in types.items():
         blocks = [quantizer.blocks(matrix, type) for matrix in quantizer.matrices[name]]
-        stored[name] = Stored(type.id, menu.conversion.tensors[name].tensor.shape, partial(chunks_of, blocks))
+        stored[name] = Stored(type.id, tensors[name].tensor.shape, partial(chunks_of, blocks))
     return stored
 
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from weightsmith.core.report import Report
+from weightsmith.core.report import LossyReport
 from weightsmith.shrink.allocation import Allotment
 from weightsmith.shrink.drift import Run
 
 
 @dataclass(frozen=True, kw_only=True)
-class GgufReport(Report):
+class GgufReport(LossyReport):
     source: str
     adapter: str | None  # that was merged into it
     output: str
@@ -21,5 +21,6 @@ class GgufReport(Report):
     bits_per_weight: float  # all the tensors' bytes, over all the weights
     layers: list[Allotment]  # the matrices, by llama.cpp's names, with GGUF's types as their forms
     judged_on: str | None
-    run: Run | None  # None without torch
+    run: Run | None  # None if the model was not run
+    hurt: dict[str, str]  # without a run, what happened to each tensor that was badly hurt
     seconds: float
