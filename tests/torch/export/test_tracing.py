@@ -11,22 +11,6 @@ from tests.torch.export.test_entry import assert_matches
 from weightsmith.torch import export_onnx
 
 
-class Rescaling(nn.Module):
-    def forward(self, x):
-        if x.max() > 20:
-            x = x / 255
-        return x.relu()
-
-
-def test_a_branch_on_values_is_named_by_its_line(tmp_path):
-    line = Rescaling.forward.__code__.co_firstlineno + 1
-    report = export_onnx(Rescaling(), torch.rand(2, 4), tmp_path / "m.onnx")
-    assert sum(f"test_tracing.py:{line}," in note for note in report.notes) == 1
-    attention = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
-    notes = export_onnx(attention, torch.rand(2, 4, 8), tmp_path / "other.onnx").notes
-    assert not any("Python value" in note for note in notes)
-
-
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("owner", [parametrizations, nn.utils])
 @pytest.mark.parametrize("norm", ["weight_norm", "spectral_norm"])

@@ -37,7 +37,25 @@ def traceable(model: torch.nn.Module) -> Iterator[None]:
             if kind.__module__.startswith("transformers.") and kind.__name__ in _SWIN_PADDING:
                 stand_in = partial(_SWIN_PADDING[kind.__name__], module)
                 stack.enter_context(replaced(module, "maybe_pad", stand_in))
+            if hasattr(module, "max_seq_len_cached") and "dynamic" in str(getattr(module, "rope_type", "")):
+                stack.enter_context(_rescaling(module))
         yield
+
+
+@contextmanager
+def _rescaling(rope: torch.nn.Module) -> Iterator[None]:
+    """Dynamic RoPE computes its frequencies only if a text is longer than any before, so it forgets those.
+
+    The formula that is then traced gives the usual frequencies up to the trained length.
+    """
+    original = dict(vars(rope))
+    vars(rope).update({name: 0 for name in original if name.endswith("max_seq_len_cached")})
+    vars(rope)["_buffers"] = dict(rope._buffers)
+    try:
+        yield
+    finally:
+        vars(rope).clear()
+        vars(rope).update(original)
 
 
 class _TraceableCalls(TorchFunctionMode):

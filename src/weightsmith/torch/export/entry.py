@@ -28,6 +28,7 @@ def export_onnx(
     opset: int = 17,
     simplify: bool = False,
     atol: float = 1e-3,
+    allow_frozen_values: bool = False,
     force: bool = False,
     threads: int | None = None,
 ) -> ExportReport:
@@ -40,9 +41,17 @@ def export_onnx(
     `check` lists more inputs, each in the form of `inputs`, to check with in place of made-up ones. Use it if
     axes depend on each other. The axes in which they differ from `inputs` are then the dynamic ones.
 
-    Raises CheckError, and writes nothing, if an output is off by more than `atol`.
+    Raises CheckError, and writes nothing, if an output is off by more than `atol`. Likewise if the model
+    turns its inputs' values into Python ones, as `if x.max() > 1` does, unless `allow_frozen_values`.
     """
-    settings = Settings(target=target, opset=opset, simplify=simplify, atol=atol, threads=threads)
+    settings = Settings(
+        target=target,
+        opset=opset,
+        simplify=simplify,
+        atol=atol,
+        allow_frozen_values=allow_frozen_values,
+        threads=threads,
+    )
     output = output_at(path, force)
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"export_onnx takes a torch.nn.Module, not a {type(model).__name__}.")

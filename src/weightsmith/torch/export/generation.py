@@ -1,7 +1,7 @@
 """`--cache`: a folder that generates, written once its graphs have generated as torch does."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,6 @@ from weightsmith.torch.export.trials import Trial
 # The rows of a batch, the tokens of its prompt, and how many of those the first step takes.
 _PROMPTS = ((3, 9, 9), (1, 1, 1), (2, 21, 8))
 _GENERATED = 8
-_ROPES_THAT_SWITCH = ("dynamic", "longrope")
 
 
 def export_generator(
@@ -66,7 +65,7 @@ def export_generator(
         checks = _check(whole, scratch, name, settings)
         graphs[name] = replace(graphs[name], checks=checks)
         size = write_generator(output, {**files, **{path.name: FileBlob(path).chunks() for path in paths}})
-    notes = [*_length_notes(whole.model.config)]
+    notes = []
     if "tokenizer.json" not in files:
         notes.append(
             f"{whole.label} has no tokenizer.json to copy, and clients such as transformers.js need one."
@@ -145,12 +144,3 @@ def _generate(
         )
     shapes = {name: list(tensor.shape) for name, tensor in prompt.items()}
     return Check(shapes=shapes, errors=errors, reordered=0, generated=_GENERATED)
-
-
-def _length_notes(config: Any) -> Iterator[str]:
-    """Such a model tests the length of its text in Python, and the trace keeps only the short case."""
-    config = config.get_text_config(decoder=True)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") in _ROPES_THAT_SWITCH:
-        limit = rope.get("original_max_position_embeddings", config.max_position_embeddings)
-        yield f"Past {limit:,} tokens the model rescales its positions, and the graph does not. Stop there."

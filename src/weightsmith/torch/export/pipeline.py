@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from weightsmith.core.errors import InputError, UsageError
+from weightsmith.core.errors import CheckError, InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import progress
@@ -22,7 +22,7 @@ from weightsmith.storage.local import FileBlob
 from weightsmith.storage.outputs import Output
 from weightsmith.torch.errors import explained
 from weightsmith.torch.export.bodies import attach_bodies, detach_bodies
-from weightsmith.torch.export.check import check_graph
+from weightsmith.torch.export.check import NO_FILE, check_graph
 from weightsmith.torch.export.frozen_values import FrozenValues
 from weightsmith.torch.export.grounding_dino.attention import TARGETS
 from weightsmith.torch.export.operators import Call, Operator, recording
@@ -44,6 +44,7 @@ class Settings:
     simplify: bool
     atol: float
     threads: int | None
+    allow_frozen_values: bool = False
 
     def __post_init__(self) -> None:
         if self.target not in TARGETS:
@@ -121,6 +122,13 @@ def traced_graph(recipe: Recipe, trials: list[Trial], settings: Settings, scratc
         )
     if random := sorted(recipe.unloaded.intersection(traced.graph.initializers)):
         raise InputError(f"{recipe.label} lacks weights that the model needs: {some_of(random)}.")
+    if frozen.values and not settings.allow_frozen_values:
+        raise CheckError(
+            f"{recipe.label} takes a Python value from its inputs at {some_of(list(frozen.values))}. The "
+            "graph would keep the example's branch or number, and be wrong for other inputs. Keep it a "
+            "tensor, as torch.where does. If it is the same for all your inputs, add --allow-frozen-values "
+            f"(in Python, allow_frozen_values=True). {NO_FILE}"
+        )
     if recipe.edit:
         recipe.edit(traced.graph)
     for value, name in zip(traced.graph.outputs, trials[0].outputs, strict=True):
@@ -133,9 +141,13 @@ def traced_graph(recipe: Recipe, trials: list[Trial], settings: Settings, scratc
 
         with explained(f"onnxslim cannot simplify {recipe.label}", "Export it without simplifying."):
             model = onnxslim.slim(model)
-    return Graph(
-        model, attach_bodies(model, calls, settings.opset, scratch), [*recipe.notes, *frozen.notes()]
-    )
+    notes = list(recipe.notes)
+    if frozen.sizes and recipe.sizes:
+        notes.append(
+            f"A size became a Python value at {some_of(list(frozen.sizes))}. The graph has only the "
+            "example's branch or number, which held at every shape that was checked."
+        )
+    return Graph(model, attach_bodies(model, calls, settings.opset, scratch), notes)
 
 
 def report_on(
