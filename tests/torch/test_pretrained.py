@@ -125,3 +125,25 @@ def test_weights_of_which_none_fits_do_not_give_a_random_model(folder, tmp_path)
         from_pretrained(tmp_path / "other.wsz", config=folder)
     with pytest.raises(ws.UsageError, match="is a class"):
         from_pretrained(folder, model_class="AutoModel")
+
+
+@pytest.mark.parametrize("model_class", [None, transformers.AutoModelForCausalLM, transformers.AutoModel])
+def test_a_missing_weight_is_never_drawn_at_random(folder, tmp_path, model_class):
+    ws.convert(folder, tmp_path / "less", exclude="layers.0.mlp.up_proj")
+    with pytest.raises(InputError, match=r"random: (model\.)?layers\.0\.mlp\.up_proj\.weight"):
+        from_pretrained(tmp_path / "less", model_class=model_class)
+    _, info = from_pretrained(tmp_path / "less", model_class=model_class, output_loading_info=True)
+    assert len(info["missing_keys"]) == 1
+
+
+def test_only_a_head_that_the_config_does_not_name_may_be_new(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    original = transformers.BertForTokenClassification(transformers.BertConfig(vocab_size=32, **sizes)).eval()
+    original.save_pretrained(tmp_path / "whole")
+    ws.convert(tmp_path / "whole", tmp_path / "headless", exclude="classifier")
+    for own in (None, transformers.AutoModelForTokenClassification):
+        with pytest.raises(InputError, match=r"classifier\.weight"):
+            from_pretrained(tmp_path / "headless", model_class=own)
+    for other in (transformers.AutoModel, transformers.AutoModelForSequenceClassification):
+        model = from_pretrained(tmp_path / "headless", model_class=other)
+        assert torch.equal(model.base_model(TOKENS)[0], original.bert(TOKENS)[0])

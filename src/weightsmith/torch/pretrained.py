@@ -2,9 +2,10 @@
 
 import json
 import posixpath
+import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from weightsmith.core.checkpoint import load_all
 from weightsmith.core.dtypes import DTYPES
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
+from weightsmith.core.units import some_of
 from weightsmith.formats.model import Model
 from weightsmith.sources.adapters import adapter_for
 from weightsmith.sources.derived import NOT_APPLIED, derived_model
@@ -24,6 +26,9 @@ from weightsmith.storage.locations import Location
 from weightsmith.storage.outputs import Output
 from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.tensors import to_torch
+
+# Published encoders often lack these: a pooler that was never trained, and what only training uses.
+_SELDOM_SAVED = re.compile(r"(^|\.)(pooler\..+|masked_spec_embed|mask_token|num_batches_tracked)$")
 
 
 def from_pretrained(
@@ -43,6 +48,7 @@ def from_pretrained(
     The config is the one with the weights, unless `config` is another, or a source that has one. The class
     is the one that it names, unless `model_class` gives another, such as `AutoModel`. `options`, such as
     `dtype`, go to transformers. Code that comes with the model runs only with `trust_remote_code`.
+    A missing weight is an error, unless it is in the new head of a `model_class`, or `output_loading_info`.
 
     An `adapter`, or else one in the model's folder, is merged in, and rounded once to that `dtype`.
     """
@@ -66,13 +72,21 @@ def from_pretrained(
         model, info = blueprint.build(
             weights, model_class, threads=threads, output_loading_info=True, **options
         )
-    if all(name in info["missing_keys"] for name, _ in model.named_parameters()):
+    if not wants_info and (lacking := _lacking(model, info["missing_keys"], model_class is not None)):
         raise InputError(
-            f"No tensor of {weights.label} has a name that {type(model).__name__} takes, so the model would "
-            "be random. Check the config, or rename the tensors with `weightsmith convert`."
+            f"{weights.label} lacks weights that {type(model).__name__} needs, and they would be random: "
+            f"{some_of(lacking)}. Check the config, rename the tensors with `weightsmith convert`, or give "
+            "another model_class. To train them, pass output_loading_info=True, which lists them."
         )
     model.name_or_path = model.config.name_or_path = source.label
     return (model, info) if wants_info else model
+
+
+def _lacking(model: Any, missing: Iterable[str], is_chosen: bool) -> list[str]:
+    """The missing weights that should be there. A class that the user chose may bring a new head."""
+    is_own = not is_chosen or type(model).__name__ in (model.config.architectures or ())
+    trunk = "" if is_own or model.base_model is model else f"{model.base_model_prefix}."
+    return sorted(name for name in missing if name.startswith(trunk) and not _SELDOM_SAVED.search(name))
 
 
 @contextmanager
