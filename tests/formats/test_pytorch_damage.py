@@ -128,6 +128,18 @@ def test_a_changed_byte_fails_the_crc(tmp_path, old):
         ws.load(path)
 
 
+@pytest.mark.parametrize("part", [slice(5, 9), slice(None, 9), slice(1, None, 2)])
+@pytest.mark.parametrize("size", [20, 3_000_000])
+def test_a_changed_byte_in_a_view_of_a_larger_storage_fails_the_crc(tmp_path, part, size):
+    view = torch.arange(size, dtype=torch.float32)[part]
+    path = save({"weight": view}, tmp_path / "a.pt")
+    np.testing.assert_array_equal(ws.load(path)["weight"], view)
+    old = np.float32([7, 8]).tobytes()
+    path.write_bytes(path.read_bytes().replace(old, b"x" + old[1:], 1))
+    with pytest.raises(InputError, match="CRC"):
+        ws.load(path)
+
+
 def test_a_missing_storage_is_named(tmp_path):
     path = rezip(save(torch.ones(2), tmp_path / "a.pt"), lambda n, data: None if "/data/" in n else (n, data))
     with pytest.raises(InputError, match="storage '0' is missing"):

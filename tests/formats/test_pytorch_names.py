@@ -133,9 +133,10 @@ def test_a_quantised_modules_packed_weights_are_named_as_in_its_state_dict(tmp_p
     assert_reads_as(save(net, tmp_path / "a.pt"), {f"{name}.0": weight, f"{name}.1": bias})
 
 
-def test_a_masked_array_gives_the_data_under_its_mask(tmp_path):
-    array = np.ma.array([1.0, 2.0], mask=[False, True])
-    assert_reads_as(save({"m": array}, tmp_path / "a.pt"), {"m": array.data})
+@pytest.mark.parametrize("order", "CF")
+def test_a_masked_array_gives_its_data_and_its_mask(tmp_path, order):
+    array = np.ma.masked_greater(np.arange(6.0).reshape((2, 3), order=order), 2)
+    assert_reads_as(save({"m": array}, tmp_path / "a.pt"), {"m": array.data, "m.mask": array.mask})
 
 
 def test_a_graph_module_gives_its_state_dict(tmp_path):

@@ -1,8 +1,11 @@
+import hashlib
+
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
+import weightsmith as ws
 from tests.formats import damage
 from tests.formats.onnx import building as b
 from weightsmith.core.tensor import ArrayTensor
@@ -69,13 +72,29 @@ def test_data_files_follow_a_new_name_and_the_graph_comes_last(options, output, 
     assert onnx.load(tmp_path / output) == onnx.load(expected)
 
 
-def test_only_the_checksums_of_changed_files_are_dropped(tmp_path):
+def with_checksums(tmp_path):
     tensors = [b.raw(name, b.weights(4)) for name in ("changed", "kept")]
     path = b.save(b.model([], tensors), tmp_path / "m.onnx", all_tensors_to_one_file=False)
     proto = onnx.load(path, load_external_data=False)
     for tensor in proto.graph.initializer:
-        tensor.external_data.add(key="checksum", value="0" * 40)
+        data = (tmp_path / onnx.external_data_helper.ExternalDataInfo(tensor).location).read_bytes()
+        tensor.external_data.add(key="checksum", value=hashlib.sha1(data).hexdigest())
     path.write_bytes(proto.SerializeToString())
+    return path
+
+
+def test_a_data_file_that_fails_its_checksum_is_refused(tmp_path):
+    path = with_checksums(tmp_path)
+    np.testing.assert_array_equal(ws.load(path)["kept"], b.weights(4))
+    (tmp_path / "kept").write_bytes(b.weights(4, seed=1).tobytes())
+    with pytest.raises(ws.WeightsmithError, match="kept fails the checksum"):
+        ws.load(path)
+    onnx.save(onnx.load(path), tmp_path / "again.onnx", save_as_external_data=True, size_threshold=0)
+    np.testing.assert_array_equal(ws.load(tmp_path / "again.onnx")["kept"], b.weights(4, seed=1))
+
+
+def test_only_the_checksums_of_changed_files_are_dropped(tmp_path):
+    path = with_checksums(tmp_path)
     rewritten(path, {"changed": b.weights(4, seed=1)}, tmp_path / "new.onnx")
     result = onnx.load(tmp_path / "new.onnx", load_external_data=False).graph.initializer
     assert [any(entry.key == "checksum" for entry in t.external_data) for t in result] == [False, True]

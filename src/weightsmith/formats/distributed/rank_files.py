@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.dtypes import Array, as_bytes
+from weightsmith.core.dtypes import Array, as_bytes, is_float
 from weightsmith.core.joined import Chunk
 from weightsmith.core.tensor import Tensor
 from weightsmith.core.units import plural, some_of
@@ -121,6 +121,11 @@ def _joined(opened: Model, ranks: list[Model]) -> RanksModel:
             tensors[name] = whole.with_usage(first.usage)
     notes = list(dict.fromkeys(note for rank in ranks for note in rank.notes))
     if unlike := [name for name, own in chunks.items() if not flaws and name not in shapes and _differ(own)]:
+        if weights := [name for name in unlike if tensors[name].ndim > 1 and is_float(tensors[name].dtype)]:
+            flaws.append(
+                f"{opened.label}: each rank has other values for {some_of(weights, 3)}, which is no DTensor, "
+                "so nothing says how they join. Gather the whole in torch, and save that."
+            )
         fixed |= dict.fromkeys(unlike, "each rank's own")
         notes.append(
             f"Each rank has its own values for {plural(len(unlike), 'tensor')}, such as {unlike[0]!r}. "
@@ -148,7 +153,9 @@ def _differ(chunks: list[Chunk]) -> bool:
     first, *others = (chunk.tensor for chunk in chunks)
 
     def glimpse(tensor: Tensor) -> Array:
-        return as_bytes(tensor.read(0, min(tensor.size, _GLIMPSE)))
+        """From the middle, since a table may start with a row of zeros for padding."""
+        start = max(0, (tensor.size - _GLIMPSE) // 2)
+        return as_bytes(tensor.read(start, min(tensor.size, start + _GLIMPSE)))
 
     return any(
         each.shape != first.shape or not np.array_equal(glimpse(each), glimpse(first)) for each in others

@@ -1,5 +1,6 @@
 """A model's config as GGUF metadata. What llama.cpp would compute otherwise than transformers is refused."""
 
+import re
 from dataclasses import dataclass
 
 from gguf import GGUFWriter
@@ -7,9 +8,10 @@ from gguf import GGUFWriter
 from weightsmith.core.errors import InputError
 from weightsmith.core.limits import MAX_TENSORS, check_limit
 from weightsmith.formats.gguf.config import Config
-from weightsmith.formats.gguf.families import Family
+from weightsmith.formats.gguf.families import FAMILIES, Family
 
 _WINDOWED, _FULL = "sliding_attention", "full_attention"
+_PLAIN_CLASS = re.compile(rf"(?i).*\.({'|'.join(FAMILIES)})(Text|LMHead)?(Model|For\w+)")
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,19 @@ def add_settings(writer: GGUFWriter, family: Family, config: Config, sizes: Size
     if family.window_period:
         _add_windows(writer, family, config, sizes.blocks, notes)
         _add_gemma_scales(writer, family, config, sizes)
-    if config.get("auto_map"):
-        notes.append(f"The config names code of its own. llama.cpp runs the model as {family.architecture}.")
+    _require_plain_class(family, config)
+
+
+def _require_plain_class(family: Family, config: Config) -> None:
+    """A model that has joined transformers often keeps its old `auto_map`, with the classes' usual names."""
+    brought = [
+        name for auto, name in config.section("auto_map").fields.items() if auto.startswith("AutoModel")
+    ]
+    if own := [str(name) for name in brought if not _PLAIN_CLASS.fullmatch(str(name))]:
+        raise InputError(
+            f"{config.label}: the model is {own[0]}, which is code of its own, and llama.cpp would run it "
+            f"as a plain {family.architecture}. If that computes the same, remove auto_map from the config."
+        )
 
 
 def _context_length(family: Family, config: Config, sizes: Sizes, notes: list[str]) -> int:

@@ -1,5 +1,6 @@
 """An ONNX model as a checkpoint, and its files with some values replaced."""
 
+import hashlib
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -90,10 +91,25 @@ def read(tree: Tree, path: str) -> Model:
         storages=storages,
         fixed=fixed | dict.fromkeys(overlapping, "overlaps another tensor"),
         notes=_passed_over([name for name in constants if name not in tensors]),
+        flaw=next(_failed_checksums(wire, tree, reader.externals), None),
         constants=constants,
         externals=reader.externals,
         outline=outline,
     )
+
+
+def _failed_checksums(wire: Wire, tree: Tree, externals: Sequence[External]) -> Iterator[str]:
+    """ONNX defines a checksum as the SHA-1 of the whole data file. Few writers give one."""
+    recorded = {(each.path, wire.pair(each.checksum)[1].lower()) for each in externals if each.checksum}
+    for path, checksum in sorted(pair for pair in recorded if pair[1]):
+        blob, digest = tree.blob(path), hashlib.sha1(usedforsecurity=False)
+        for chunk in blob.chunks():
+            digest.update(chunk.data)
+        if checksum != digest.hexdigest():
+            yield (
+                f"{blob.label} fails the checksum that {wire.blob.label} gives for it. Copy or download both "
+                "again. If the data was changed on purpose, load and save the model with the onnx package."
+            )
 
 
 def _named(outline: Outline) -> dict[str, Constant]:

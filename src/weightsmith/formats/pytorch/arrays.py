@@ -23,6 +23,19 @@ def is_array(node: Object) -> bool:
     return False
 
 
+def parts_of_masked(node: Object) -> tuple[Object, Object] | None:
+    """A masked array as two plain ones: its data and its mask."""
+    match node.callee, node.state:
+        case Global(module, "_mareconstruct"), (version, sizes, kind, fortran, data, mask, _):
+            plain, flags = Global(module, "_reconstruct"), Object(args=("b1",), state=(3, "|"))
+            if _element_type(kind):
+                return (
+                    Object(plain, state=(version, sizes, kind, fortran, data)),
+                    Object(plain, state=(version, sizes, flags, fortran, mask)),
+                )
+    return None
+
+
 def objects_in(node: Object) -> Node:
     """What an array of Python objects holds: a list, or its one object if it has no axes. Else None."""
     match node.state:
@@ -34,7 +47,7 @@ def objects_in(node: Object) -> Node:
 
 
 def array_tensor(node: Object, label: str) -> Tensor | None:
-    """The tensor that an array is, or None if its elements are not numbers. A mask is not applied."""
+    """The tensor that an array is, or None if its elements are not numbers."""
     match node.args, node.state:
         case (data, kind, sizes, "K", order), None:
             # The shape is given as stored, and `order` takes it back to the array's.

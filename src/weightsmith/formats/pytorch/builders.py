@@ -67,7 +67,9 @@ class Rebuilder:
                     return self._sparse(args)
                 if name == "_rebuild_meta_tensor_no_storage":
                     return self._meta(args)
-            case Object() if arrays.is_array(node) and arrays.objects_in(node) is None:
+            case Object() if (
+                arrays.is_array(node) and arrays.objects_in(node) is None and not arrays.parts_of_masked(node)
+            ):
                 if tensor := arrays.array_tensor(node, self.label):
                     return Found(tensor, fixed="a NumPy array inside a pickle")
                 self.notes["NumPy arrays that do not hold plain numbers were passed over."] = None

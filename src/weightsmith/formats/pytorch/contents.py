@@ -16,6 +16,7 @@ from weightsmith.formats.pytorch.builders import Rebuilder
 from weightsmith.formats.pytorch.names import Named
 from weightsmith.formats.pytorch.structure import Mark
 from weightsmith.formats.pytorch.views import Buffer, Found, View
+from weightsmith.formats.zip.members import MemberBlob
 
 # Tensors that leave more of their buffer than this are packed with the rest of it, which is likely data too.
 _LEAST_COVERED = 0.9
@@ -47,6 +48,10 @@ def describe(file: Blob, path: str, named: Sequence[Named], rebuilder: Rebuilder
         for view in found.views:
             if 0 not in view.shape:
                 owners[view.buffer].setdefault(view, name)
+    for buffer, views in owners.items():
+        if isinstance(buffer.blob, MemberBlob):
+            dense = (view for view in views if view.stored_axes() is not None)
+            buffer.blob.expect((buffer.offset + view.start, buffer.offset + view.stop) for view in dense)
     overlapping = {view for views in owners.values() for view in _overlapping(views)}
     shared = overlapping | {view for _, found, _ in named if found.fixed for view in found.views}
     storages = [

@@ -52,6 +52,8 @@ def children(node: Object | list[Node] | tuple[Node, ...], label: str) -> Iterat
     """Every node that `node` holds, tensor or not."""
     if not isinstance(node, Object):
         return _numbered(node)
+    if masked := arrays.parts_of_masked(node):
+        return iter([Child(None, masked[0]), Child("mask", masked[1])])
     if arrays.is_array(node):
         return iter([Child(None, arrays.objects_in(node))])
     return _object_children(node, label)

@@ -1,6 +1,10 @@
 """A member's content as a blob."""
 
-from weightsmith.core.blob import Blob
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+from weightsmith.core.blob import CHUNK_BYTES, Blob
 from weightsmith.core.errors import InputError, UnfamiliarError
 from weightsmith.formats.zip import records
 from weightsmith.formats.zip.checksum import Checksum
@@ -34,6 +38,15 @@ class MemberBlob(Blob):
             else None
         )
         self._checksum = Checksum(central.size) if central.crc else None  # 0 means "not computed"
+        self._gaps: deque[tuple[int, int]] = deque()
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Only these starts and stops are sure to be read. The first read takes in the rest, for the CRC."""
+        done = 0
+        for start, stop in [*sorted(ranges), (self.size, self.size)] if self._checksum else ():
+            if start > done:
+                self._gaps.append((done, start))
+            done = max(done, stop)
 
     @property
     def is_plain(self) -> bool:
@@ -41,6 +54,14 @@ class MemberBlob(Blob):
         return self._inflated is None
 
     def fill(self, offset: int, out: memoryview) -> None:
+        with suppress(IndexError):  # another thread took the last gap
+            while self._gaps:
+                start, stop = self._gaps.popleft()
+                for at in range(start, stop, CHUNK_BYTES):
+                    self._fill(at, memoryview(bytearray(min(CHUNK_BYTES, stop - at))))
+        self._fill(offset, out)
+
+    def _fill(self, offset: int, out: memoryview) -> None:
         if self._inflated:
             self._inflated.fill(offset, out)
         else:
