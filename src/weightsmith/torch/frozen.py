@@ -48,6 +48,13 @@ def freeze(model: nn.Module, patterns: Patterns | None = None, *, train: Pattern
                 "Unfreeze it first, or call requires_grad_() on it."
             )
         names -= trained
+    if isinstance(model, torch.jit.ScriptModule) and (
+        loose := sorted(n for n, _ in model.named_buffers() if n in names and not _STATISTIC.search(n))
+    ):
+        raise UsageError(
+            f"A scripted model takes no hooks, so nothing would keep it from writing to {loose[0]!r}. "
+            "Wrap it in a module that calls it, such as nn.Sequential(model), and freeze that."
+        )
     return Frozen(model, _with_whole_ties(tensors, names))
 
 

@@ -21,10 +21,11 @@ def lend_copies(model: nn.Module, buffers: Iterable[str]) -> list["Loan"]:
     Evaluation mode would not do: observers ignore it, and in it many codebooks pass no gradient.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
+    tensors = dict(model.named_buffers(remove_duplicate=False))
     below: defaultdict[str, list[list[str]]] = defaultdict(list)
     for name in buffers:
         path = name.split(".")
-        if _may_be_written(modules[".".join(path[:-1])], model.get_buffer(name)):
+        if _may_be_written(modules[".".join(path[:-1])], tensors[name]):
             # A module may write to its child's buffers without calling it, as a fused observer does.
             for depth in {0, max(0, len(path) - 2), len(path) - 1}:
                 below[".".join(path[:depth])].append(path[depth:])
