@@ -216,7 +216,7 @@ def test_gits_copies_and_macos_twins_are_kept_but_are_not_the_model(tmp_path):
     copy = saved(weights(), tmp_path / "clone" / ".git" / "lfs" / "objects" / "0123")
     (tmp_path / "clone" / "._model.safetensors").write_bytes(b"\0\5\x16\7" + bytes(80))
     assert ws.load(tmp_path / "clone").keys() == weights().keys()
-    ws.unpack(ws.pack(tmp_path / "clone", bits=6).output, tmp_path / "out")
+    ws.unpack(ws.pack(tmp_path / "clone").output, tmp_path / "out")
     assert contents(tmp_path / "out")[".git/lfs/objects/0123"] == contents(copy)
 
 

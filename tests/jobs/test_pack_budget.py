@@ -126,3 +126,17 @@ def test_a_smooth_loss_takes_three_runs_at_most(edge, growth):
 def test_any_loss_that_can_be_met_is_met(edge, below, above):
     tried = levels_tried(lambda level: below if level <= edge else above)
     assert (len(tried) <= 8, min(tried.values())) == (True, below)
+
+
+@pytest.mark.parametrize(("bits", "status"), [(1, 3), (4, 0)])
+def test_statistics_show_when_calibrated_rounding_is_ruinous(cli, home, bits, status):
+    onnx.save(linear(weight := np.random.default_rng(1).normal(size=(128, 256))), "m.onnx")
+    np.savez("white.npz", x=(x := np.random.default_rng(2).standard_normal((2000, 128), "f")))
+    ws.calibrate("m.onnx", "stats", inputs="white.npz")
+    outcome = cli("pack", "m.onnx", "--bits", bits, "--calibration", "stats", "-o", "a.wsz", "--json")
+    (rounded,) = ws.load("a.wsz").values()
+    error = np.linalg.norm(x @ (rounded - weight)) / np.linalg.norm(x @ weight)
+    assert (outcome.status, bool(outcome.json["rounding"]["hurt"]), error > 0.5) == (
+        status,
+        *[status == 3] * 2,
+    )

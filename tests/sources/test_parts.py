@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import weightsmith as ws
 from weightsmith.sources.expansion import expand
+from weightsmith.torch import from_pretrained
 
 RNG = np.random.default_rng(0)
 WEIGHTS = {f"{name}.weight": RNG.normal(size=(8, 32)).astype(np.float32) for name in "abc"}
@@ -120,6 +122,55 @@ def test_one_ranks_slices_say_how_to_get_the_whole(ranks, tmp_path, kind):
 def test_torchs_sharded_safetensors_say_how_to_get_the_whole(ranks, tmp_path):
     (path,) = (ranks / "sliced").rglob("*.safetensors")
     assert "enable_consolidation" in notes_of(path, tmp_path)
+
+
+@pytest.fixture(params=["shard", "gguf", "numbered rank", "slices", "sliced safetensors", "megatron"])
+def part(request, ranks, tmp_path):
+    """The only weights in a folder."""
+    (folder := tmp_path / "m").mkdir()
+    match request.param:
+        case "shard":
+            save_file(WEIGHTS, folder / "model-00001-of-00002.safetensors")
+        case "gguf":
+            for other in split_gguf(folder)[1:]:
+                other.unlink()
+        case "numbered rank":
+            ws.save(WEIGHTS, folder / "consolidated.01.pth")
+        case "slices":
+            shutil.copy(ranks / "Shard.pt", folder / "pytorch_model.bin")
+        case "sliced safetensors":
+            shutil.copy(next((ranks / "sliced").rglob("*.safetensors")), folder)
+        case "megatron":
+            torch.save(megatron(2), folder / "model.pt")
+    (path,) = folder.iterdir()
+    (folder / "config.json").write_text("{}")
+    return path
+
+
+@pytest.mark.parametrize("archived", [False, True])
+def test_a_part_is_refused_unless_its_file_is_named(part, tmp_path, archived):
+    source = ws.pack(part.parent).output if archived else part.parent
+    for use in (
+        ws.load,
+        ws.open,
+        from_pretrained,
+        lambda src: ws.convert(src, tmp_path / "out"),
+        lambda src: ws.prune(src, tmp_path / "out", sparsity=0.5),
+        lambda src: ws.quantize(src, tmp_path / "out", scale=256),
+        lambda src: ws.pack(src, tmp_path / "out", bits=8),
+        lambda src: ws.pack(src, tmp_path / "out", optimizer_bits=8),
+        lambda src: ws.compare(src, src),
+    ):
+        with pytest.raises(ws.WeightsmithError, match="To work on this part alone, name its file"):
+            use(source)
+    assert not (tmp_path / "out").exists()
+    names = [tensor.name for tensor in ws.inspect(source).tensors]
+    assert list(ws.load(source, member=part.name)) == list(ws.load(part)) == names
+
+
+def test_naming_its_folder_does_not_name_a_part(part):
+    with pytest.raises(ws.WeightsmithError, match="name its file"):
+        ws.load(part.parents[1], member="m")
 
 
 def test_a_replicated_dtensor_is_whole(ranks, tmp_path):

@@ -185,7 +185,7 @@ def test_evidence_changes_nothing_in_an_ordinary_model(tmp_path, config):
     ws.save(module.state_dict() | dict(module.named_buffers()) | mask, tmp_path / "model.safetensors")
     model = open_source(tmp_path / "model.safetensors").model()
     alone = {name: role_of(name, tensor) for name, tensor in model.checkpoint.distinct().items()}
-    assert roles_in(model, by_values=True) == alone
+    assert roles_in(model, transforms=True) == alone
 
 
 def fourier(size):

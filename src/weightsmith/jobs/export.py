@@ -8,6 +8,7 @@ from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.formats.table import ONNX
 from weightsmith.sources.generators import DECODER, DECODER_ALONE
+from weightsmith.sources.pretrained import description_of
 from weightsmith.sources.source import Source, open_source
 from weightsmith.steps.dependants import replacing
 from weightsmith.steps.names import beside
@@ -61,10 +62,13 @@ def export(
     output = Output(
         path, force, tuple(file for file in source.inputs() if not _is_earlier(file, path, cache))
     )
-    with replacing(output, path, threads):
-        return export_pretrained(
+    with replacing(output, [path], threads):
+        report = export_pretrained(
             source, output, settings, shapes=shapes, cache=cache, trust_remote_code=trust_remote_code
         )
+    if cache and (description := description_of(source)):
+        report.notes.extend(description.notes())
+    return report
 
 
 def _is_earlier(file: Place, path: Place, cache: bool) -> bool:

@@ -57,6 +57,11 @@ def moments_among(tensors: Mapping[str, Tensor], roles: Mapping[str, Role]) -> s
         telling = [mirror for mirror in mirrors if sum(map(is_telling, mirror.values())) > 1][:_TRIES]
         words = next(filter(None, (_moments_of(mirror, sample) for mirror in telling)), [])
         found.update(mirror[word] for mirror in mirrors for word in words)
+    for second, first in adam_pairs(tensors).items():  # whose names leave less for the values to show
+        pair = [second, first or second]
+        is_pair = all(is_float(tensors[n].dtype) and tensors[n].shape == tensors[second].shape for n in pair)
+        if is_pair and tensors[second].size and sample(second).min() >= 0:
+            found.update(pair)
     return found
 
 

@@ -41,7 +41,7 @@ def settings_of(model: Model) -> Settings | None:
 def _adapter_in(source: Source, folder: str) -> Adapter:
     named = (posixpath.join(folder, name) for name in ADAPTER_WEIGHTS)
     member = None if source.entry else next(filter(source.tree.has, named), None)
-    weights = source.model(member)
+    weights = source.model(member, is_named=False)
     files = ModelFiles(source.tree, posixpath.dirname(weights.path))
     if (settings := _settings_in(files)) is None:
         raise InputError(

@@ -19,6 +19,7 @@ from weightsmith.formats.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHT
 from weightsmith.formats.configs import QUANTIZATION_KEYS, ModelFiles, text_parts, text_setting
 from weightsmith.formats.model import Files, Model
 from weightsmith.sources.adapters import Adapter, adapter_for, is_adapter, settings_of
+from weightsmith.sources.companions import without_local_path
 from weightsmith.sources.pretrained import CONFIG, description_of, weights_of
 from weightsmith.sources.source import Source
 from weightsmith.storage.tree import OverlayTree
@@ -77,11 +78,27 @@ class DerivedModel(Model):
         )
 
 
+def is_merged(model: Model) -> bool:
+    return isinstance(model, DerivedModel) and model.adapter is not None
+
+
+def paths_with(source: Source, model: Model) -> list[str]:
+    """The source's files as the model's own tree has them, with those that come from its adapter."""
+    if not isinstance(model, DerivedModel):
+        return source.paths()
+    return sorted(filter(model.tree.has, {*source.paths(), *model.added}))
+
+
 def true_model(source: Source, member: str | None, *, to_run: bool = True) -> Model:
-    """As `derived_model`, in float32 so that nothing is lost. Codes of an unknown layout stay as they are."""
+    """As `derived_model`, in float32 so that nothing is lost.
+
+    Codes of an unknown layout are refused in a model that is `to_run`, and else stay as they are.
+    """
     try:
         return derived_model(source, member, to_run=to_run, dequantize=True, dtype=DTYPES["float32"])
     except UnfamiliarError as error:
+        if to_run:
+            raise
         model = derived_model(source, member, to_run=to_run, dtype=DTYPES["float32"])
         return replace(model, notes=[*model.notes, f"Its tensors are taken as they are stored. {error}"])
 
@@ -195,7 +212,7 @@ def _usual_dtype(checkpoint: Checkpoint, config: Mapping[str, Any]) -> DType:
 
 def _renewed(config: Mapping[str, Any], merged: Merged | None, is_rebuilt: bool) -> dict[str, Any] | None:
     """None if the config stays as it is."""
-    renewed: dict[str, Any] = json.loads(json.dumps(config))
+    renewed: dict[str, Any] = json.loads(json.dumps(config), object_hook=without_local_path)
     for part in text_parts(renewed):
         for key in QUANTIZATION_KEYS if is_rebuilt else ():
             part.pop(key, None)

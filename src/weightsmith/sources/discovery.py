@@ -28,8 +28,6 @@ def find_models(tree: Tree) -> Findings:
     for path in sorted(tree.paths(), key=lambda path: not may_own_others(path)):
         try:
             if path not in taken and (model := _try_reading(tree, path)):
-                if model.slices:  # a folder stands for the whole, so a missing rank is more than a note
-                    model.flaw = model.flaw or f"{model.label} {model.part}"
                 found.models.append(model)
                 taken.update(model.storages)
         except UnfamiliarError as error:

@@ -3,6 +3,7 @@
 import posixpath
 import re
 
+from weightsmith.core.errors import InputError
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Model
 from weightsmith.formats.part_names import ShardName
@@ -13,20 +14,14 @@ _RANK = re.compile(r"(?:(?<=consolidated\.)|(?<=mp_rank_))\d\d(?!\d)")
 
 def part_notes(model: Model) -> list[str]:
     """A note if the model is not whole, with what is missing or how to get it."""
-    part = model.part or (None if model.keeps_names else _slices(model) or _shard(model) or _rank(model))
+    part = model.part or (None if model.keeps_names else _shard(model) or _rank(model))
     return [f"{model.label} {part}"] if part else []
 
 
-def _slices(model: Model) -> str | None:
-    """They do not record the whole shapes, so a missing rank could not be told."""
-    if "DCP_SHARDING_INFO" not in model.checkpoint.metadata or not posixpath.basename(model.path).startswith(
-        "shard-"
-    ):
-        return None
-    return (
-        "holds one rank's slices from torch.distributed.checkpoint. For the whole model, run torch's "
-        "consolidate_safetensors_files on its folder."
-    )
+def require_whole(model: Model) -> None:
+    """Refuse a part of a model, which would pass for the whole in whatever is made of it."""
+    for note in part_notes(model):
+        raise InputError(f"{note} To work on this part alone, name its file, as the source or by --member.")
 
 
 def _shard(model: Model) -> str | None:

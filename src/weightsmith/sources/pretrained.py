@@ -2,12 +2,13 @@
 
 import posixpath
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from weightsmith.formats.adapters.settings import ADAPTER_CONFIG
 from weightsmith.formats.configs import ModelFiles
 from weightsmith.formats.model import Model
-from weightsmith.formats.part_names import is_index_name
+from weightsmith.sources.companions import Companions, companions_alone, is_weights
 from weightsmith.sources.source import Source
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.rules import Chunks
@@ -21,7 +22,6 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_DESCRIBING = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".bpe", ".codes", ".py")
 
 
 @dataclass(frozen=True)
@@ -32,23 +32,29 @@ class Description:
     tree: Tree
     folder: str
 
+    @cached_property
+    def _companions(self) -> Companions:
+        return companions_alone(self.tree, self.tree.paths(), self.folder, has_card=False)
+
+    def notes(self) -> list[str]:
+        """What a folder that is made from `files` lacks, besides the weights that it was made of."""
+        left = {path: why for path, why in self._companions.left.items() if not is_weights(path)}
+        return Companions(self._companions.kept, left).notes()
+
     def files(self) -> dict[str, Chunks]:
-        """The config, the tokenizer and any code, by their names. Nothing that speaks of weight files."""
-        paths = (path for path in self.tree.paths() if posixpath.dirname(path) == self.folder)
+        """The config, the tokenizer, any code and the licence, by their paths from the folder."""
         return {
-            name: self.tree.blob(path).chunks()
-            for path in paths
-            if (name := posixpath.basename(path)).endswith(_DESCRIBING)
-            and not (is_index_name(name) or name == ADAPTER_CONFIG)
+            posixpath.relpath(path, self.folder or "."): self.tree.blob(path).chunks()
+            for path in self._companions.kept
+            if not is_weights(path) and posixpath.basename(path) != ADAPTER_CONFIG
         }
 
 
 def weights_of(source: Source, member: str | None = None) -> Model:
     """As `Source.model`, but an optimiser's state or a second format in the folder is passed over."""
-    if source.entry is None:
-        member = next(
-            filter(source.tree.has, (posixpath.join(member or "", name) for name in WEIGHTS)), member
-        )
+    usual = (posixpath.join(member or "", name) for name in WEIGHTS if source.entry is None)
+    if found := next(filter(source.tree.has, usual), None):
+        return source.model(found, is_named=False)
     return source.model(member)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,10 +17,10 @@ from weightsmith.sources.chains import LinkedArchive, open_location
 from weightsmith.sources.discovery import Findings, find_model, find_models, is_hidden
 from weightsmith.sources.folders import ModelFolder, is_training_state
 from weightsmith.sources.hub_models import main_model, model_under, named_models
-from weightsmith.sources.parts import part_notes
+from weightsmith.sources.parts import part_notes, require_whole
 from weightsmith.storage.hub import HubTree
 from weightsmith.storage.locations import Location, Place, is_remote, label_of, local_path, place_of
-from weightsmith.storage.tree import Tree
+from weightsmith.storage.tree import Tree, TreeWithout
 
 _MOST_NOTES = 5
 
@@ -49,17 +50,28 @@ class Source:
         """Without those in hidden files and folders, which are only ever packed as they are."""
         return [model for model in self.models if self.entry or not is_hidden(model.path)]
 
-    def usable_models(self) -> list[Model]:
-        """Its own models, for a job that reads the values of all. Weights that it would miss are an error."""
+    def usable_models(self, *, parts: bool = False) -> list[Model]:
+        """Its own models, for a job that reads the values of all. Weights that it would miss are an error.
+
+        So is a part of a model in a folder, unless `parts` allows it. Training state beside a model may be
+        one rank's.
+        """
         self._require_read()
         for model in self.own_models:
             model.require_flawless()
+        weights = [each for each in self.own_models if each.checkpoint and not is_training_state(each.path)]
+        for model in () if parts or self.entry else weights or self.own_models:
+            require_whole(model)
         return self.own_models
 
     @property
     def hub_folder(self) -> HubTree | None:
         """The tree, if the source is all of a folder on the Hub."""
         return self.tree if self.entry is None and isinstance(self.tree, HubTree) else None
+
+    def without(self, paths: Collection[str] | None) -> "Source":
+        """A folder, less some of the files and folders in it."""
+        return replace(self, tree=TreeWithout(self.tree, paths)) if paths and self.entry is None else self
 
     def check(self) -> None:
         """Raise if any of the source's files is named like weights and is damaged."""
@@ -104,17 +116,22 @@ class Source:
             return Path(name)
         return (self.local if self.local.name not in ("", "..") else self.local.resolve()).with_name(name)
 
-    def model(self, member: str | None = None) -> Model:
+    def model(self, member: str | None = None, *, is_named: bool = True) -> Model:
         """The one checkpoint here, or the one whose file or folder `member` names.
 
-        Training state beside a model is passed over. The model's notes say so, and say if it is only a part.
+        Training state beside a model is passed over, and the model's notes say so. A part of a model is
+        refused unless the user named that very file, and `is_named` says whether `member` is the user's.
         """
-        model = self.listed_model(member)
+        return self._usable(self.listed_model(member), member if is_named else None)
+
+    def _usable(self, model: Model, member: str | None) -> Model:
         model.require_flawless()
+        if self.entry is None and not (member and _normal(member) in model.storages):
+            require_whole(model)
         return model
 
     def listed_model(self, member: str | None = None) -> Model:
-        """As `model`, but it may have a flaw."""
+        """As `model`, but it may have a flaw, or be a part."""
         model = self._choose(member)
         notes = part_notes(model) + model.notes
         # Where the choice needed no search, as on the Hub, none is made for the sake of a note.
@@ -159,12 +176,10 @@ class Source:
     def whole_model(self, member: str) -> Model:
         """As `model`, but a shard stands for the model that it belongs to."""
         path = self._member(member).path
-        model = next(model for model in self.models if path in model.storages)
-        model.require_flawless()
-        return model
+        return self._usable(next(model for model in self.models if path in model.storages), member)
 
     def _member(self, member: str) -> Model:
-        path = posixpath.normpath(member.replace("\\", "/"))
+        path = _normal(member)
         if self.tree.has(path) and path in self.paths():
             return read_model(self.tree, path)
         if self.hub_folder and (main := model_under(self.hub_folder, path)):
@@ -179,14 +194,27 @@ class Source:
 
 def open_source(location: Location, base: Location | None = None, adapter: Location | None = None) -> Source:
     """`base` says where an archive's base is, if that is not where it was."""
-    tree, entry = open_location(location, base)
+    source = source_of(location, *open_location(location, base))
+    return source if adapter is None else replace(source, adapter=open_source(adapter))
+
+
+def source_of(location: Location, tree: Tree, entry: str | None) -> Source:
+    """The source at a location that has been opened."""
     label = label_of(location)
     local = None if is_remote(location) else local_path(location)
     if isinstance(tree, LinkedArchive):
         name = tree.index.name
     else:
         name = entry or (Path(os.path.abspath(local)).name if local else posixpath.basename(tree.label))
-    return Source(label, name, tree, entry, local, None if adapter is None else open_source(adapter))
+    return Source(label, name, tree, entry, local)
+
+
+def require_whole_at(location: Location, member: str | None = None) -> None:
+    """Refuse a part of a model that a search of a folder found, and that the user thus did not name."""
+    source = open_source(location)
+    if not isinstance(source.tree, LinkedArchive) and (source.entry or member):
+        for model in [source.listed_model(member)] if member else source.models:
+            require_whole(model)
 
 
 def unused_base(base: Location | None, *sources: Source) -> list[str]:
@@ -197,6 +225,10 @@ def unused_base(base: Location | None, *sources: Source) -> list[str]:
         "--base was not used. It says where the base of an archive is, and no archive with a base was "
         "given. To merge an adapter, name its base as the source, and add --adapter."
     ]
+
+
+def _normal(member: str) -> str:
+    return posixpath.normpath(member.replace("\\", "/"))
 
 
 def _without_training_state(models: list[Model]) -> list[Model]:

@@ -4,9 +4,12 @@ import math
 import os
 from dataclasses import dataclass
 
+import numpy as np
+
 from weightsmith.archive.writer import Cargo
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import UsageError
+from weightsmith.core.tensor import ArrayTensor
 from weightsmith.formats.model import Files
 from weightsmith.formats.pieces import chunks_of
 from weightsmith.formats.registry import write_as
@@ -32,6 +35,7 @@ from weightsmith.storage.locations import (
 )
 from weightsmith.storage.outputs import Output
 
+SCALE_KEY = "weightsmith.scale"  # of fixed-point integers, which mean nothing without it
 _INDEX_SUFFIX = SAFETENSORS.suffix + INDEX_SUFFIX
 
 
@@ -100,13 +104,16 @@ class Destination:
                 "Only safetensors is written as a folder or in shards. Name one file and leave out "
                 "--max-shard-size, or write safetensors."
             )
-        return Destination(Output(path, force, inputs, durable=is_archive), chosen, as_folder, shard_bytes)
+        return Destination(Output(path, force, inputs, is_archive=is_archive), chosen, as_folder, shard_bytes)
 
     def write(
         self, checkpoint: Checkpoint, threads: int | None, companions: Files | None = None, origin: str = ""
     ) -> Written:
         """Write the checkpoint. A folder gets the `companions` too, and may keep the stem of `origin`."""
         path = self.output.path
+        if SCALE_KEY in checkpoint.metadata and not self.format.has_metadata:
+            scale = ArrayTensor(np.array(float(checkpoint.metadata[SCALE_KEY])))
+            checkpoint = Checkpoint({**checkpoint, SCALE_KEY: scale}, checkpoint.metadata, checkpoint.aliases)
         if path.suffix.lower() == ARCHIVE_SUFFIX and not self.is_folder:
             return Written(path, [path.name], self._write_archive(checkpoint, threads))
         files: Files

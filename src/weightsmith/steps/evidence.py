@@ -16,8 +16,8 @@ from weightsmith.sources.folders import is_training_state
 from weightsmith.sources.pretrained import CONFIG
 
 
-def roles_in(model: Model, *, by_values: bool) -> dict[str, Role]:
-    """The role of each distinct tensor. With `by_values`, a few values of each weight are read."""
+def roles_in(model: Model, *, transforms: bool) -> dict[str, Role]:
+    """The role of each distinct tensor. To find fixed `transforms`, a few values of each weight are read."""
     checkpoint = model.checkpoint
     roles = {name: role_of(name, tensor) for name, tensor in checkpoint.items()}
     stored = {name: model.as_stored(name, tensor) for name, tensor in checkpoint.distinct().items()}
@@ -29,13 +29,13 @@ def roles_in(model: Model, *, by_values: bool) -> dict[str, Role]:
     if not model.format.has_graph:  # whose operators have said what each tensor is for
         if is_training_state(model.path):
             overrule(set(stored), Role.OPTIMIZER)
-        elif by_values:
+        else:
             overrule(moments_among(stored, roles), Role.OPTIMIZER)
         every = {name: stored[checkpoint.aliases.get(name, name)] for name in checkpoint}
         found = codes_and_scales(every, roles, _declares_quantization(model))
         overrule({name for name in found if roles[name] is not Role.OPTIMIZER}, Role.QUANTIZED)
     for name, tensor in stored.items():
-        if by_values and roles[name] is Role.WEIGHT and is_fixed_transform(tensor):
+        if transforms and roles[name] is Role.WEIGHT and is_fixed_transform(tensor):
             roles[name] = Role.CONSTANT
     return {name: roles[name] for name in stored}
 

@@ -13,6 +13,8 @@ from weightsmith.core.units import some_of
 from weightsmith.formats.model import Files, Model
 from weightsmith.formats.pieces import chunks_of, whole
 from weightsmith.formats.table import ARCHIVE_SUFFIX, WEIGHT_SUFFIXES
+from weightsmith.sources.companions import companions_in_kind
+from weightsmith.sources.derived import is_merged, paths_with
 from weightsmith.sources.source import Source
 from weightsmith.steps.dependants import replacing
 from weightsmith.steps.loader_names import stale_files
@@ -41,7 +43,7 @@ def output_in_kind(
 
     Refuses a name that promises another format. The source's own suffix is always allowed.
     """
-    source.check()  # a folder's other checkpoints are copied unread
+    source.check()  # before any work, as a folder's other checkpoints go into the result
     suffix = model.format.suffix if alone and source.entry is None else None
     output = output_for(source, beside(source, tag, suffix) if dst is None else dst, force, read)
     own = (*model.format.suffixes, posixpath.splitext(model.path)[1].lower())
@@ -73,16 +75,14 @@ def write_result(
     folder = output.path if as_folder else output.path.parent
     stale = stale_files(folder, files, is_whole_folder=as_folder)
     with ExitStack() as stack:
-        for name in (
-            name for name in files if name.lower().endswith(ARCHIVE_SUFFIX) or folder / name == output.path
-        ):
-            stack.enter_context(replacing(output, folder / name, threads))
+        places = [output.path, *(folder / name for name in (*files, *stale))]
+        stack.enter_context(replacing(output, dict.fromkeys(places), threads))
         advance = stack.enter_context(progress("Writing", size))
         contents = {name: counted(prefetched(chunks, threads), advance) for name, chunks in files.items()}
         if as_folder:
             size = output.write_folder(contents, empty_folders, stale)
         else:
-            size = output.write_beside(contents, stale)
+            size = output.write_beside(contents, stale, empty_folders)
     if stale:
         tell(f"Removed from {folder}, as files of the model that was replaced: {some_of(stale, 5)}.")
     return size
@@ -103,24 +103,35 @@ def write_packed(
         with progress("Packing", size) as advance:
             packed = write_archive(cargo, stream.write, threads, advance)
         check(packed)
-        until_named.enter_context(replacing(output, output.path, threads, packed.index.files))
+        until_named.enter_context(replacing(output, [output.path], threads, packed.index))
     return packed
 
 
-def write_changed(source: Source, model: Model, changes: Mapping[str, Tensor], output: Output) -> int:
+def write_changed(
+    source: Source,
+    model: Model,
+    changes: Mapping[str, Tensor],
+    output: Output,
+    notes: list[str] | None = None,
+) -> int:
     """Write the source with tensors of one model replaced, and return the bytes written.
 
     `changes` are as for `Model.rewrite`, but in the checkpoint's own axis order. A folder gives a folder with
-    its other files copied, and so does a shard index.
+    its companions, and `notes` is told what stayed behind. A shard index gives a folder too.
     """
     stored = {name: model.as_stored(name, tensor) for name, tensor in changes.items()}
     as_folder = source.entry is None or model.keeps_names
     files = model.rewrite(stored, posixpath.basename(model.path) if as_folder else output.path.name)
+    size = model.file_bytes
     if source.entry is None:
-        others: Files = {p: [whole(source.tree.blob(p))] for p in source.paths() if p not in model.storages}
+        companions = companions_in_kind(
+            model.tree, paths_with(source, model), [model], source.models, has_card=not is_merged(model)
+        )
+        if notes is not None:
+            notes += companions.notes()
+        others: Files = {path: [whole(model.tree.blob(path))] for path in companions.kept}
+        size += sum(model.tree.blob(path).size for path in others)
         folder = posixpath.dirname(model.path)
         files = others | {posixpath.join(folder, name): pieces for name, pieces in files.items()}
     contents = {name: chunks_of(pieces) for name, pieces in files.items()}
-    return write_result(
-        output, contents, size=source.size, as_folder=as_folder, empty_folders=source.empty_folders()
-    )
+    return write_result(output, contents, size=size, as_folder=as_folder)

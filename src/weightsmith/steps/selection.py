@@ -33,8 +33,8 @@ class Change:
 SHRINK = Change(WEIGHT_ROLES, least_bits=16)
 # A step that the user set, and so is meant for biases and statistics too.
 FIXED_POINT = Change(frozenset(Role) - {Role.OPTIMIZER, Role.QUANTIZED}, least_bits=8)
-# A new dtype, which would change what codes and scales stand for.
-CAST = Change(frozenset(Role) - {Role.QUANTIZED}, in_place=False)
+# A new dtype, which would change what codes and scales stand for, and flush an optimiser's moments to zero.
+CAST = Change(frozenset(Role) - {Role.QUANTIZED, Role.OPTIMIZER}, in_place=False)
 # A new graph, whose own layers say which tensors it touches.
 REBUILD = Change(frozenset(Role), in_place=False)
 
@@ -91,8 +91,8 @@ def select_tensors(
         return unfit.get(name) or ("empty" if change.in_place and not tensor.size else None)
 
     selection = Selection([], {}, excluded, set(), {})
-    by_values = change.in_place and not (change.trusts_graph and model.format.has_graph)
-    for name, role in roles_in(model, by_values=by_values).items():
+    transforms = change.in_place and not (change.trusts_graph and model.format.has_graph)
+    for name, role in roles_in(model, transforms=transforms).items():
         tensor = checkpoint[name]
         if why := reason(name, tensor, role):
             selection.left[name] = why

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from weightsmith.core.blob import Blob
@@ -66,6 +66,38 @@ def is_safe_path(path: str) -> bool:
     return "\0" not in path and all(part not in ("", ".", "..") and Path(part).name == part for part in parts)
 
 
+class TreeWithout(Tree):
+    """Another tree, less some of its files and folders."""
+
+    def __init__(self, whole: Tree, without: Iterable[str]) -> None:
+        self.label, self._whole = whole.label, whole
+        self._prefixes = tuple(posixpath.join(path, "") for path in without)
+
+    def paths(self) -> list[str]:
+        return list(filter(self._keeps, self._whole.paths()))
+
+    def has(self, path: str) -> bool:
+        return self._keeps(path) and self._whole.has(path)
+
+    def blob(self, path: str) -> Blob:
+        return self._whole.blob(path)
+
+    def empty_folders(self) -> list[str]:
+        return list(filter(self._keeps, self._whole.empty_folders()))
+
+    def local_path(self, path: str) -> Path | None:
+        return self._whole.local_path(path)
+
+    def place(self, path: str) -> Path | Url | None:
+        return self._whole.place(path)
+
+    def leads_outside(self, path: str, folder: str) -> bool:
+        return self._whole.leads_outside(path, folder)
+
+    def _keeps(self, path: str) -> bool:
+        return not f"{path}/".startswith(self._prefixes)
+
+
 class OverlayTree(Tree):
     """Blobs by path, over any files of another tree. A path that has None is hidden."""
 
@@ -87,3 +119,9 @@ class OverlayTree(Tree):
         if path in self._blobs or self._under is None:
             raise InputError(f"{self.label} has no file {path!r}.")
         return self._under.blob(path)
+
+    def local_path(self, path: str) -> Path | None:
+        return self._under.local_path(path) if self._under and path not in self._blobs else None
+
+    def leads_outside(self, path: str, folder: str) -> bool:
+        return bool(self._under and path not in self._blobs and self._under.leads_outside(path, folder))

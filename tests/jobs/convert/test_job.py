@@ -155,3 +155,17 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < (tmp_path / "in.pt").stat().st_size / 3
+
+
+def test_masks_are_folded_for_a_folder_that_transformers_loads(tmp_path):
+    ws.save({"fc.weight_orig": np.float32([1, 2]), "fc.weight_mask": np.float32([0, 1])}, tmp_path / "m")
+    (tmp_path / "m/config.json").write_text("{}")
+    np.testing.assert_equal(ws.load(ws.convert(tmp_path / "m", tmp_path / "a").output), {"fc.weight": [0, 2]})
+    assert len(ws.load(ws.convert(tmp_path / "m", tmp_path / "b", keep_wrappers=True).output)) == 2
+
+
+def test_integers_keep_their_scale_in_a_format_with_no_metadata(tmp_path):
+    ws.save({"fc.weight": np.ones((2, 2), "f")}, tmp_path / "a.safetensors")
+    ws.quantize(tmp_path / "a.safetensors", tmp_path / "b.safetensors", scale=256, integers=True)
+    ws.convert(tmp_path / "b.safetensors", tmp_path / "c.npz")
+    assert np.load(tmp_path / "c.npz")["weightsmith.scale"] == 256

@@ -8,9 +8,11 @@ from weightsmith.core.errors import UsageError
 from weightsmith.formats.gguf.conversion import Conversion
 from weightsmith.formats.gguf.writer import FLOATS, as_floats, write_gguf
 from weightsmith.formats.model import Model
+from weightsmith.jobs.convert.casts import underflow_of
 from weightsmith.sources.source import Source
 from weightsmith.steps.destination import Written
 from weightsmith.steps.gguf import conversion_of
+from weightsmith.steps.hurt import hurt_by_rounding
 from weightsmith.steps.results import write_result
 from weightsmith.storage.outputs import Output
 
@@ -42,6 +44,10 @@ class FloatFile:
     def recast(self) -> list[str]:
         tensors = self.conversion.tensors
         return [name for name, each in tensors.items() if each.is_matrix and each.tensor.dtype != self.dtype]
+
+    def hurt(self) -> dict[str, str]:
+        tensors = self.conversion.tensors
+        return hurt_by_rounding({n: underflow_of(n, tensors[n].tensor, self.dtype) for n in self.recast})
 
     def write(self, output: Output, threads: int | None) -> Written:
         stored = {name: as_floats(each, self.dtype) for name, each in self.conversion.tensors.items()}

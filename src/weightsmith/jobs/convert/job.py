@@ -1,5 +1,6 @@
 """The steps of a conversion, in order. Each is lazy: no value is read until the output is written."""
 
+import posixpath
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,24 +9,27 @@ from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import name_of
 from weightsmith.core.errors import InputError, naming
 from weightsmith.core.patterns import Filter, Patterns, as_patterns
-from weightsmith.core.report import Report
+from weightsmith.core.report import LossyReport
 from weightsmith.core.units import format_bytes, plural
+from weightsmith.formats.configs import ModelFiles
 from weightsmith.formats.table import Format
 from weightsmith.jobs.convert import wrappers
-from weightsmith.jobs.convert.casts import Casts, cast_target, with_codes_marked
-from weightsmith.jobs.convert.companions import companions_of
+from weightsmith.jobs.convert.casts import Casts, cast_target, with_roles_marked
+from weightsmith.jobs.convert.folder import files_beside
 from weightsmith.jobs.convert.merge import MergeReport
 from weightsmith.jobs.convert.renamer import apply_rules
 from weightsmith.jobs.convert.rules import load_rules
 from weightsmith.sources.derived import DerivedModel, derived_model
+from weightsmith.sources.pretrained import CONFIG
 from weightsmith.sources.source import open_source, unused_base
-from weightsmith.steps.destination import Destination
+from weightsmith.steps.destination import SCALE_KEY, Destination
+from weightsmith.steps.hurt import unusable
 from weightsmith.steps.tensors import checkpoint_of
 from weightsmith.storage.locations import Location
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertReport(Report):
+class ConvertReport(LossyReport):
     source: str
     output: str
     source_format: str
@@ -36,6 +40,7 @@ class ConvertReport(Report):
     left_out: list[str]  # by key, include, exclude or a rule
     cast: list[str]  # by their new names
     dtype: str | None
+    hurt: dict[str, str] = field(default_factory=dict)  # what happened to each tensor that a cast ruined
     dequantized: list[str] = field(default_factory=list)
     merge: MergeReport | None = None
     source_bytes: int
@@ -85,11 +90,15 @@ def convert(
     with naming(source.label):
         chosen = Filter.of(include, exclude).narrow(wrappers.names_under(key, original))
         # From here on, a tie is one object under several names.
-        marked = with_codes_marked(model) if dtype else original.distinct()
+        has_one_float = destination.format.only_float is not None
+        marked = with_roles_marked(model) if dtype or has_one_float else original.distinct()
         tensors = {name: marked[original.aliases.get(name, name)] for name in chosen}
         left_out = [name for name in original if name not in tensors]
         tensors = wrappers.strip_key(tensors, key)
         tensors = wrappers.strip_prefixes(tensors, as_patterns(strip), keep_wrappers, notes)
+        # transformers knows neither name of a masked weight, and would draw it at random.
+        if destination.is_folder and not keep_wrappers and wrappers.masked_names(tensors):
+            fold_masks = fold_masks or ModelFiles(model.tree, posixpath.dirname(model.path)).has(CONFIG)
         tensors = wrappers.fold_masks(tensors, notes) if fold_masks else tensors
         if rules:
             tensors, dropped = apply_rules(rules, tensors)
@@ -107,15 +116,16 @@ def convert(
         checkpoint, target, recast = file.checkpoint, file.dtype, file.recast
         left_out += file.conversion.left_out
         notes += file.conversion.notes
-        written = file.write(destination.output, threads)
+        written, hurt = file.write(destination.output, threads), file.hurt()
     else:
-        casts = Casts.of(tensors, target, destination.format)
-        checkpoint, target, recast = casts.applied(checkpoint), casts.dtype, casts.names
+        with naming(source.label):
+            casts = Casts.of(tensors, target, destination.format)
+        checkpoint, target, recast, hurt = casts.applied(checkpoint), casts.dtype, casts.names, casts.hurt
         if dtype and not recast and not derived:  # whose new tensors were rounded to it straight away
             notes.append(f"--dtype had no effect: no tensor was there to cast to {target}.")
         notes += [*casts.notes, *_losses(checkpoint, destination.format)]
         declared = None if casts.spares_codes else target
-        companions = companions_of(source, model, declared, notes) if destination.is_folder else {}
+        companions = files_beside(source, model, declared, notes) if destination.is_folder else {}
         with naming(source.label):
             written = destination.write(checkpoint, threads, companions, model.path)
         if max_shard_size is not None and len(written.files) == len(companions) + 1:
@@ -132,6 +142,8 @@ def convert(
         left_out=left_out,
         cast=recast,
         dtype=None if target is None else name_of(target),
+        hurt=hurt,
+        unusable=unusable(hurt, remedy="Choose a dtype with more range, such as bfloat16."),
         dequantized=rebuilt,
         merge=merge,
         source_bytes=model.file_bytes,
@@ -150,5 +162,5 @@ def _losses(checkpoint: Checkpoint, format: Format) -> Iterator[str]:
             f"{format} files have no ties, so {plural(len(checkpoint.aliases), 'tied name')} got a copy, "
             f"{size} in all: {alias!r} repeats {first!r}. --exclude leaves a copy out."
         )
-    if not format.has_metadata and (keys := checkpoint.metadata.keys() - {"format"}):
+    if not format.has_metadata and (keys := checkpoint.metadata.keys() - {"format", SCALE_KEY}):
         yield f"{format} files hold no metadata, so {plural(len(keys), 'field')} of it stayed behind."

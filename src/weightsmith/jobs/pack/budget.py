@@ -14,6 +14,7 @@ from weightsmith.shrink.budget import Budget
 from weightsmith.shrink.drift import Run
 from weightsmith.shrink.search import search_levels
 from weightsmith.sources.source import open_source
+from weightsmith.steps.dependants import replacing
 from weightsmith.steps.judge import Contender, Trial, judge_for
 from weightsmith.storage.local import FileBlob
 from weightsmith.storage.locations import Location
@@ -70,7 +71,8 @@ def pack_to_budget(
         search_levels(spent_at, max(first, finest), finest, COARSEST)
         best = min(candidates, key=lambda each: each.rank)
         packer.output.expect(best.path.stat().st_size)
-        packer.output.write_file(FileBlob(best.path).chunks())
+        with replacing(packer.output, [packer.output.path], packer.threads, best.attempt.packed.index):
+            packer.output.write_file(FileBlob(best.path).chunks())
 
     tried = [
         BudgetTry(

@@ -14,15 +14,22 @@ from weightsmith.core.progress import announced
 from weightsmith.core.tensor import ArrayTensor, Tensor
 from weightsmith.formats.statistics import Statistics, open_statistics
 from weightsmith.jobs.pack.levels import Levels, data_free_levels
-from weightsmith.jobs.pack.packer import MeasuredTensor
+from weightsmith.jobs.pack.packer import Attempt, MeasuredTensor
 from weightsmith.jobs.pack.parts import Key
 from weightsmith.jobs.pack.weights import Weights
 from weightsmith.shrink.calibrated_grid import GridPlan, can_plan, log_spread, plan_rounding, round_weight
-from weightsmith.shrink.error import tensor_error
+from weightsmith.shrink.error import Error, tensor_error
+from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.storage.locations import Location
 from weightsmith.storage.spill import Spill
 
 _WORK_BYTES = 16  # for each weight of a tensor, while it is planned or rounded
+_SAMPLED_OUTPUTS = 256
+_HARMLESS = 0.1  # the relative error of a model's weights, below which its loss is not worth estimating
+# By whether the model is a graph. Its loss is half the outputs' squared relative error, and another's is KL.
+# The estimate is of second order, and has been as little as a third of a true KL near 1.
+_MOST_LOSS = {True: 0.5**2 / 2, False: 0.3}
+_MOST_OF_ERASED = 0.5**2  # at which the layers' outputs have a relative error of a half
 
 
 @dataclass(frozen=True)
@@ -73,14 +80,57 @@ class Calibration:
         rounders |= {key: replace(each, offset=offset) for key, each in planned.items()}
         return Levels({key: rounders[key] for key in chosen}, self._threads, work_bytes)
 
-    def _plan(self, key: Key, spill: Spill) -> _Planned | str:
-        """Or why there can be no plan."""
-        tensor, axes = self._weights.chosen[key], self._weights.models[key.model].stored_axes.get(key.name)
+    def hurt(self, attempt: Attempt) -> dict[str, str]:
+        """The tensors that cost the most, if the statistics show that rounding has ruined their model.
+
+        Error feedback makes large errors on purpose, so only their effect on the outputs can tell.
+        """
+        hurt = {}
+        for path, model in self._weights.models.items():
+            own = {key: tensor for key, tensor in attempt.steered.items() if key.model == path}
+            if sum((attempt.errors[key] for key in own), Error()).relative_error < _HARMLESS:
+                continue
+            losses = {key: self._losses(key, tensor) for key, tensor in own.items()}
+            loss, if_erased = map(sum, zip(*losses.values(), strict=True))
+            if loss > _MOST_LOSS[model.format.has_graph] or loss > _MOST_OF_ERASED * if_erased:
+                for key in sorted(losses, key=lambda key: -losses[key][0]):
+                    if losses[key][0] * len(losses) >= loss:
+                        hurt[self._weights.label(key)] = f"estimated loss {losses[key][0]:.2g} of {loss:.2g}"
+        return hurt
+
+    def _losses(self, key: Key, rounded: Tensor) -> tuple[float, float]:
+        """Estimate from some outputs the loss that the rounded weight adds, and that zeros would add."""
+        layer = self._layer(key)
+        assert not isinstance(layer, str)
+        before, after = (
+            layer.layout.to_matrices(each.numpy()) for each in (self._weights.chosen[key], rounded)
+        )
+        importance = layer.importance(before)
+        # The most important are few and cost the most, so a sample is spread over their order.
+        stride = -(-layer.layout.outputs // _SAMPLED_OUTPUTS)
+        outputs = np.argsort(importance.sum(axis=0))[stride // 2 :: stride]
+        weights = before[:, outputs].astype(np.float32)
+        loss, if_erased = (
+            stride
+            * float((importance[:, outputs] * ((each @ layer.covariance) * each).sum(axis=2)).sum())
+            / 2
+            for each in (after[:, outputs].astype(np.float32) - weights, weights)
+        )
+        return loss, if_erased
+
+    def _layer(self, key: Key) -> LayerStatistics | str:
+        """The statistics of a weight as it is stored, or why it has none."""
         statistics = self._statistics.get(key.model)
         if (layer := None if statistics is None else statistics.get(key.name)) is None:
             return "no statistics"
-        if axes and (layer := layer.as_stored(axes)) is None:
-            return "stored with its axes shuffled"
+        axes = self._weights.models[key.model].stored_axes.get(key.name)
+        return (layer.as_stored(axes) if axes else layer) or "stored with its axes shuffled"
+
+    def _plan(self, key: Key, spill: Spill) -> _Planned | str:
+        """Or why there can be no plan."""
+        tensor = self._weights.chosen[key]
+        if isinstance(layer := self._layer(key), str):
+            return layer
         if not can_plan(weight := tensor.numpy()):
             return "all zero, extreme or not finite"
         plan = plan_rounding(weight, layer)

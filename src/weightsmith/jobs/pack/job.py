@@ -4,36 +4,47 @@ import math
 import os
 import time
 from collections import Counter
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
 from weightsmith.archive.writer import Packed
-from weightsmith.core.errors import InputError, UsageError
+from weightsmith.core.errors import InputError, OutputError, UsageError, WeightsmithError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Filter, Patterns
-from weightsmith.core.units import format_bytes
+from weightsmith.core.units import format_bytes, some_of
 from weightsmith.formats.table import ARCHIVE_SUFFIX
 from weightsmith.jobs.pack.budget import budget_notes, pack_to_budget
 from weightsmith.jobs.pack.calibration import Calibration
 from weightsmith.jobs.pack.levels import data_free_levels
 from weightsmith.jobs.pack.optimizer import Moments
 from weightsmith.jobs.pack.packer import Attempt, Packer
-from weightsmith.jobs.pack.report import BaseUse, BudgetSearch, PackedFile, PackedTensor, PackReport
+from weightsmith.jobs.pack.report import (
+    BaseUse,
+    BudgetSearch,
+    LossyPacking,
+    PackedFile,
+    PackedTensor,
+    PackReport,
+)
 from weightsmith.jobs.pack.size import pack_to_size
 from weightsmith.jobs.pack.targets import Quality, Scale, Target, target_of
 from weightsmith.jobs.pack.weights import Weights, find_weights
 from weightsmith.shrink.fixed_point import check_extents, extents_of
-from weightsmith.sources.chains import MAX_DEPTH
+from weightsmith.sources.chains import MAX_DEPTH, open_archive
+from weightsmith.sources.companions import Companions, companions_in_kind, hidden_notes
+from weightsmith.sources.discovery import is_hidden
 from weightsmith.sources.inputs import Inputs, Numbers
 from weightsmith.sources.pretrained import unused_trust
 from weightsmith.sources.source import Source, open_source
+from weightsmith.steps.hurt import unusable
 from weightsmith.steps.judge import Trial
 from weightsmith.steps.lineage import Lineage, base_in_store
 from weightsmith.steps.selection import FIXED_POINT, SHRINK
-from weightsmith.storage.locations import Location, Place, destination_of, label_of, place_of
-from weightsmith.storage.outputs import output_at
+from weightsmith.storage.locations import Location, Place, destination_of, label_of, location_of, place_of
+from weightsmith.storage.outputs import Output, output_at
 
 _CODERS = ("rans", "exp-golomb")
 _LARGE_COMPANION = 16_000_000  # bytes; tokenizers are smaller
@@ -61,6 +72,7 @@ def pack(
     include: Patterns | None = None,
     exclude: Patterns | None = None,
     also: Patterns | None = None,
+    without: Collection[str] | None = None,
     force: bool = False,
     threads: int | None = None,
 ) -> PackReport:
@@ -70,6 +82,7 @@ def pack(
     `calibration`, the statistics that `calibrate` wrote, rounding to `bits` does far less damage. With
     `base`, tensors are coded against those of an earlier model, which unpacking then needs.
     `auto_base` picks one by content, among the archives of the folder or store that is written to.
+    `without` names the checkpoints that a batch packs apart from the rest of a training run's folder.
     `optimizer_bits` rounds the moments of Adam, with or without the weights.
 
     A `budget` such as "kl=0.02" finds the smallest archive whose outputs keep to it, on `inputs` or `text`
@@ -85,19 +98,29 @@ def pack(
         raise UsageError(f"--optimizer-bits must be a positive number such as 4.5, not {optimizer_bits}.")
     if auto_base and base is not None:
         raise UsageError("Give --base or --auto-base, not both.")
-    source = open_source(src)
+    source = open_source(src).without(without)
     if not source.paths():
         raise InputError(f"{source.label} is an empty folder.")
     base = base_in_store(source, _destination(source, dst), threads) if auto_base else base
     lineage = None if base is None else Lineage.of(base, source)
     read = source.inputs() + (lineage.source.inputs() + lineage.places() if lineage else ())
     read += tuple(place_of(each) for each in (calibration, inputs, text) if each)
-    output = output_at(_destination(source, dst), force, read, durable=True)
+    output = output_at(_destination(source, dst), force, read, is_archive=True)
+    if force and without is None:
+        _require_no_weights_lost(source, output)
     usable_base = lineage.base_for(output.location) if lineage and not lineage.is_too_deep else None
-    packer = Packer(source, output, usable_base, coder == "exp-golomb", threads)
+    packer = Packer(
+        source, output, usable_base, coder == "exp-golomb", threads, is_run_top=without is not None
+    )
 
     with lineage.held() if lineage else nullcontext():
         weights = _weights_for(source, target, member, names) if target else None
+        if weights or optimizer_bits is not None:
+            companions = _companions(source, weights)
+            packer, weights = (
+                replace(packer, companions=companions),
+                weights and weights.without(companions.left),
+            )
         moments = None
         if optimizer_bits is not None:
             moments = Moments.of(packer, optimizer_bits, weights.chosen if weights else ())
@@ -110,7 +133,8 @@ def pack(
 
     packed, search = result.attempt.packed, result.search
     files = _files(source, packed)
-    notes = result.weights.notes(result.attempt) if result.weights else []
+    notes = result.weights.notes() if result.weights else []
+    notes += packer.companions.notes() if packer.companions else _hidden_notes(source)
     notes += _source_notes(source, files) + _base_notes(lineage, packed)
     if result.weights and not result.attempt.errors:
         cause = "it fits that size without loss" if result.weights.chosen else "there is no weight to round"
@@ -120,11 +144,12 @@ def pack(
     notes += source.packing_notes() + unused_trust(trust_remote_code, runs_on_text=text is not None)
     if search:
         notes += budget_notes(search, is_calibrated=calibration is not None)
+    rounding = result.weights.report(result.attempt, packer.moments, result.hurt) if result.weights else None
     return PackReport(
         source=source.label,
         output=output.location,
         lossy=packed.index.lossy,
-        source_bytes=source.size,
+        source_bytes=packer.size,
         output_bytes=packed.size,
         files=files,
         tensors=[
@@ -137,12 +162,13 @@ def pack(
         ],
         repeats=packed.repeats,
         base=_base_use(lineage, packed),
-        rounding=result.weights.report(result.attempt, packer.moments) if result.weights else None,
+        rounding=rounding,
         optimizer=moments.report(packed) if moments else None,
         calibration=None if calibration is None else label_of(calibration),
         uncalibrated=result.uncalibrated,
         budget=str(target.budget) if isinstance(target, Quality) else None,
         search=search,
+        unusable=_unusable(rounding, target, search),
         passed=search.spent <= 1 if search else None,
         seconds=time.perf_counter() - start,
         notes=notes,
@@ -155,12 +181,26 @@ class _Result:
     weights: Weights | None = None
     uncalibrated: dict[str, str] = field(default_factory=dict)
     search: BudgetSearch | None = None
+    hurt: dict[str, str] = field(default_factory=dict)  # by the statistics
 
 
 def _weights_for(source: Source, target: Target, member: str | None, names: Filter) -> Weights:
     if isinstance(target, Quality):  # the loss in any other checkpoint would go unmeasured
         member = target.trial.model_of(source, member).path
     return find_weights(source, member, names, FIXED_POINT if isinstance(target, Scale) else SHRINK)
+
+
+def _companions(source: Source, weights: Weights | None) -> Companions:
+    if source.entry:
+        return Companions([], {})
+    changed = weights.rounded_models if weights else [m for m in source.usable_models() if m.checkpoint]
+    return companions_in_kind(source.tree, source.paths(), changed, source.models, has_card=True)
+
+
+def _hidden_notes(source: Source) -> list[str]:
+    """A distributed checkpoint's `.metadata` is part of the model."""
+    own = {path for model in source.own_models for path in model.storages}
+    return hidden_notes([path for path in source.paths() if not (path in own and is_hidden(path))])
 
 
 def _pack_lossy(packer: Packer, weights: Weights, target: Target, base: Location | None) -> _Result:
@@ -176,7 +216,21 @@ def _pack_lossy(packer: Packer, weights: Weights, target: Target, base: Location
         attempt, search = pack_to_budget(packer, weights, planned, target.budget, target.trial, base)
     else:
         attempt, search = pack_to_size(packer, weights, target.bits, planned), None
-    return _Result(attempt, weights, calibration.uncalibrated if calibration else {}, search)
+    if calibration is None:
+        return _Result(attempt, weights, search=search)
+    return _Result(
+        attempt, weights, calibration.uncalibrated, search, {} if search else calibration.hurt(attempt)
+    )
+
+
+def _unusable(rounding: LossyPacking | None, target: Target | None, search: BudgetSearch | None) -> list[str]:
+    if isinstance(target, Quality) and search:
+        return unusable(outputs=target.budget.unbounded(search.run), remedy="Bound it in the --budget.")
+    finer = "a larger --scale" if isinstance(target, Scale) else "more --bits"
+    return unusable(
+        rounding.hurt if rounding else None,
+        remedy=f"Use {finer} or --exclude, or bound the loss with --budget.",
+    )
 
 
 def _destination(source: Source, dst: Location | None) -> Place:
@@ -184,6 +238,24 @@ def _destination(source: Source, dst: Location | None) -> Place:
     if dst is None:
         return source.beside(name)
     return place_of(dst) / name if os.fspath(dst).endswith(("/", os.sep)) else destination_of(dst)
+
+
+def _require_no_weights_lost(source: Source, output: Output) -> None:
+    """An earlier archive of a folder may be all that is left of checkpoints that were deleted there."""
+    try:
+        old = open_archive(location_of(output.path)).index
+    except WeightsmithError:
+        return
+    lost = [
+        file.path
+        for file in old.files
+        if any(t.name for t in file.tensors) and not source.tree.has(file.path)
+    ]
+    if lost and old.entry is None and old.name == source.name:
+        raise OutputError(
+            f"{output.location} holds {some_of(lost, 3)}, which {source.label} no longer has, so it stays. "
+            "Choose another output, or to let that go, `remove` the archive first."
+        )
 
 
 def _check_options(target: Target | None, coder: str, narrows: bool) -> None:

@@ -50,7 +50,8 @@ class Moments:
     @staticmethod
     def of(packer: Packer, bits: float, taken: Collection[Key]) -> "Moments":
         """At the finest level that takes about `bits` for each value. The `taken` are rounded as weights."""
-        models = {model.path: model for model in packer.source.usable_models()}
+        packed = set(packer.paths)
+        models = {each.path: each for each in packer.source.usable_models(parts=True) if each.path in packed}
         moments = Moments(models, [], {})
         for model in models.values():
             moments._find(model, taken, packer.threads)
@@ -93,7 +94,7 @@ class Moments:
         )
 
     def _find(self, model: Model, taken: Collection[Key], threads: int) -> None:
-        roles = roles_in(model, by_values=True)
+        roles = roles_in(model, transforms=False)
         state = {
             name: model.checkpoint[name]
             for name, role in roles.items()
@@ -160,7 +161,13 @@ def _fault(model: Model, second: str, first: str | None) -> str | None:
     with np.errstate(invalid="ignore"):
         if any(not np.isfinite(chunk).all() for tensor in tensors for chunk in tensor.chunks()):
             return "a moment holds NaN or infinity"
-        return "negative second moment" if any((chunk < 0).any() for chunk in tensors[0].chunks()) else None
+        if any((chunk < 0).any() for chunk in tensors[0].chunks()):
+            return "negative second moment"
+    # The first moment's step follows the second, so there it would become zero.
+    for span in tensors[0].ranges() if first else ():
+        if (is_zero := tensors[0].read(*span) == 0).any() and tensors[1].read(*span)[is_zero].any():
+            return "second moment has underflowed to 0"
+    return None
 
 
 def _are_adams(pairs: list[tuple[Tensor, Tensor]]) -> bool:

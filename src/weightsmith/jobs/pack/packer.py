@@ -13,6 +13,7 @@ from weightsmith.core.tensor import Tensor
 from weightsmith.jobs.pack.parts import Changes, Key, files_of
 from weightsmith.shrink.error import Error, array_error, tensor_error
 from weightsmith.sources.chains import LinkedArchive
+from weightsmith.sources.companions import Companions
 from weightsmith.sources.source import Source
 from weightsmith.steps.results import write_packed
 from weightsmith.storage.locations import place_of
@@ -29,7 +30,7 @@ class Attempt:
     packed: Packed
     errors: dict[Key, Error]
     kept: bool
-    steered: frozenset[Key] = frozenset()  # rounded with error feedback
+    steered: Changes = field(default_factory=dict)  # rounded with error feedback
 
 
 class _Discard(Exception):
@@ -44,6 +45,17 @@ class Packer:
     use_golomb: bool
     threads: int
     moments: Changes = field(default_factory=dict)  # an optimiser's, which every attempt rounds alike
+    is_run_top: bool = False
+    companions: Companions | None = None  # of a derived model; a lossless archive takes every file
+
+    @property
+    def paths(self) -> list[str]:
+        left = self.companions.left if self.companions else {}
+        return [path for path in self.source.paths() if path not in left]
+
+    @property
+    def size(self) -> int:
+        return sum(self.source.tree.blob(path).size for path in self.paths)
 
     def write(
         self, changes: Changes, originals: Changes, keep: Callable[[Packed], bool] | None = None
@@ -63,8 +75,9 @@ class Packer:
         cargo = Cargo(
             name=source.name,
             entry=source.entry,
-            files=files_of(source, {**self.moments, **changes}, self.base),
-            empty_folders=source.empty_folders(),
+            files=files_of(source, self.paths, {**self.moments, **changes}, self.base),
+            empty_folders=[] if self.companions else source.empty_folders(),
+            is_run_top=self.is_run_top or None,
             lossy=bool(changes or self.moments) or was_lossy,
             base=self.base,
             use_golomb=self.use_golomb,
@@ -72,11 +85,11 @@ class Packer:
         )
         try:
             packed = write_packed(
-                self.output, cargo, source.size, self.threads, check, on_trial=keep is not None
+                self.output, cargo, self.size, self.threads, check, on_trial=keep is not None
             )
         except _Discard as discarded:
             return Attempt(discarded.args[0], {}, kept=False)
-        steered = frozenset(key for key, tensor in changes.items() if isinstance(tensor, MeasuredTensor))
+        steered = {key: tensor for key, tensor in changes.items() if isinstance(tensor, MeasuredTensor)}
         return Attempt(packed, errors.against(originals), kept=True, steered=steered)
 
     def estimate(self, tensors: Changes) -> float:

@@ -28,9 +28,11 @@ class Key(NamedTuple):
 Changes: TypeAlias = Mapping[Key, Tensor]
 
 
-def files_of(source: Source, changes: Changes, base: Base | None) -> Iterator[tuple[str, Iterable[Part]]]:
-    """Every file, in order of path, with the changes made. The values that they replace appear nowhere."""
-    files: Files = {path: [whole(source.tree.blob(path))] for path in source.paths()}
+def files_of(
+    source: Source, paths: Sequence[str], changes: Changes, base: Base | None
+) -> Iterator[tuple[str, Iterable[Part]]]:
+    """The files at `paths`, in order, with the changes made. The values that they replace appear nowhere."""
+    files: Files = {path: [whole(source.tree.blob(path))] for path in paths}
     storages: dict[Blob, Sequence[Storage]] = {}
     for model in source.models:
         storages |= {source.tree.blob(path): found for path, found in model.storages.items()}
@@ -39,7 +41,7 @@ def files_of(source: Source, changes: Changes, base: Base | None) -> Iterator[tu
             rewritten = model.rewrite(own, name, exposed=True)
             files = {path: pieces for path, pieces in files.items() if path not in model.storages}
             files |= {posixpath.join(folder, path): pieces for path, pieces in rewritten.items()}
-    companions = set(source.paths()).difference(*(model.storages for model in source.models))
+    companions = set(paths).difference(*(model.storages for model in source.models))
     names = {id(tensor): key.name for key, tensor in changes.items()}
     for path in sorted(files):
         if base and path in companions:

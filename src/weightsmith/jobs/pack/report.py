@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from weightsmith.core.report import Report
+from weightsmith.core.report import LossyReport
 from weightsmith.shrink.drift import Run
 from weightsmith.steps.losses import Loss, TensorLoss
 
@@ -70,7 +70,7 @@ class BudgetSearch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PackReport(Report):
+class PackReport(LossyReport):
     source: str
     output: str
     lossy: bool
@@ -86,5 +86,4 @@ class PackReport(Report):
     uncalibrated: dict[str, str]  # why each of these was rounded without the statistics
     budget: str | None
     search: BudgetSearch | None
-    passed: bool | None  # None without a budget
     seconds: float

@@ -1,7 +1,7 @@
 """What a lossy archive rounds, what it keeps exact, and which of those count towards its size."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from weightsmith.archive.writer import Packed
 from weightsmith.codecs.grid import GRID_TYPES
@@ -13,7 +13,7 @@ from weightsmith.jobs.pack.packer import Attempt
 from weightsmith.jobs.pack.parts import Key
 from weightsmith.jobs.pack.report import LossyPacking
 from weightsmith.sources.source import Source
-from weightsmith.steps.hurt import hurt_by_rounding, hurt_notes
+from weightsmith.steps.hurt import hurt_by_rounding
 from weightsmith.steps.losses import tensor_losses, total_loss
 from weightsmith.steps.selection import SHRINK, Change, overruled_notes, select_tensors
 
@@ -37,6 +37,21 @@ class Weights:
     def values(self) -> int:
         return sum(t.size for t in (*self.chosen.values(), *self.exact.values()) if is_float(t.dtype))
 
+    @property
+    def rounded_models(self) -> list[Model]:
+        """Those that have a tensor to round, or all if none has."""
+        paths = {key.model for key in self.chosen}
+        return [model for path, model in self.models.items() if path in paths or not paths]
+
+    def without(self, paths: Collection[str]) -> "Weights":
+        """Less the models at these paths, which have nothing to round, and are not packed."""
+        return replace(
+            self,
+            models={path: model for path, model in self.models.items() if path not in paths},
+            left={key: reason for key, reason in self.left.items() if key.model not in paths},
+            overruled={key: role for key, role in self.overruled.items() if key.model not in paths},
+        )
+
     def tensor(self, key: Key) -> Tensor:
         return self.models[key.model].checkpoint[key.name]
 
@@ -57,8 +72,8 @@ class Weights:
     def model_bytes(self, packed: Packed) -> int:
         return packed.size - sum(self.bytes_apart(packed))
 
-    def report(self, attempt: Attempt, moments: Collection[Key]) -> LossyPacking:
-        """The optimiser's `moments` were rounded apart from these."""
+    def report(self, attempt: Attempt, moments: Collection[Key], hurt: dict[str, str]) -> LossyPacking:
+        """The optimiser's `moments` were rounded apart from these. `hurt` is what statistics showed."""
         optimizer, companions = self.bytes_apart(attempt.packed)
         size = self.model_bytes(attempt.packed)
         errors = {self.label(key): error for key, error in attempt.errors.items()}
@@ -71,13 +86,11 @@ class Weights:
             error=total_loss(errors),
             tensors=tensor_losses({self.label(key): self.tensor(key) for key in attempt.errors}, errors),
             left={self.label(key): reason for key, reason in self.left.items() if key not in moments},
-            hurt=self._hurt(attempt),
+            hurt=hurt | self._hurt(attempt),
         )
 
-    def notes(self, attempt: Attempt) -> list[str]:
-        """To go before any other."""
-        overruled = {self.label(key): role for key, role in self.overruled.items()}
-        return hurt_notes(self._hurt(attempt), "finer steps") + overruled_notes(overruled)
+    def notes(self) -> list[str]:
+        return overruled_notes({self.label(key): role for key, role in self.overruled.items()})
 
     def _hurt(self, attempt: Attempt) -> dict[str, str]:
         plain = {self.label(key): each for key, each in attempt.errors.items() if key not in attempt.steered}

@@ -1,4 +1,4 @@
-"""The files that a model folder needs beside its weights: its configuration, tokenizer and so on."""
+"""The files that a converted model's folder gets beside its weights."""
 
 import json
 import posixpath
@@ -7,41 +7,27 @@ from weightsmith.core.blob import Blob
 from weightsmith.core.dtypes import DType, bits_of, name_of
 from weightsmith.core.limits import MAX_HEADER_BYTES
 from weightsmith.formats.model import Files, Model
-from weightsmith.formats.part_names import is_index_name
 from weightsmith.formats.pieces import whole
-from weightsmith.formats.table import ARCHIVE_SUFFIX, WEIGHT_SUFFIXES
-from weightsmith.sources.derived import DerivedModel
+from weightsmith.sources.companions import companions_alone, without_local_path
+from weightsmith.sources.derived import is_merged, paths_with
 from weightsmith.sources.pretrained import CONFIG
 from weightsmith.sources.source import Source
 from weightsmith.steps.loader_names import stem_in_folder
 
-_ANY_WEIGHTS = (
-    *WEIGHT_SUFFIXES,
-    *(ARCHIVE_SUFFIX, ".h5", ".msgpack", ".ot", ".tflite", ".onnx_data", ".onnx.data"),
-)
 
-
-def companions_of(source: Source, model: Model, dtype: DType | None, notes: list[str]) -> Files:
-    """The files in and below the model's folder, but for hidden ones and other weights."""
-    prefix = posixpath.join(posixpath.dirname(model.path), "")
-    others = {
-        path.removeprefix(prefix): path
-        for path in [*source.paths(), *(model.added if isinstance(model, DerivedModel) else ())]
-        if path.startswith(prefix)
-        and path not in model.storages
-        and "/." not in f"/{path}"
-        and model.tree.has(path)
-    }
-    weights = [name for name in others if name.lower().endswith(_ANY_WEIGHTS) or is_index_name(name)]
-    if weights:
-        notes.append(f"These may hold other weights, and were not copied: {', '.join(weights)}.")
-    files: Files = {
-        name: [whole(model.tree.blob(path))] for name, path in others.items() if name not in weights
-    }
+def files_beside(source: Source, model: Model, dtype: DType | None, notes: list[str]) -> Files:
+    """The model's companions, with a config that gives the new `dtype`."""
+    folder = posixpath.dirname(model.path)
+    companions = companions_alone(
+        model.tree, paths_with(source, model), folder, model.storages, has_card=not is_merged(model)
+    )
+    notes += companions.notes()
+    blobs = {posixpath.relpath(path, folder or "."): model.tree.blob(path) for path in companions.kept}
+    files: Files = {name: [whole(blob)] for name, blob in blobs.items()}
     if CONFIG not in files:
         if stem_in_folder(model.path, files) == "model":  # or else it is another library's
             notes.append(f"The folder has no {CONFIG}, which transformers needs to load it.")
-    elif dtype is not None and (config := _config_with_dtype(model.tree.blob(others[CONFIG]), dtype)):
+    elif dtype is not None and (config := _config_with_dtype(blobs[CONFIG], dtype)):
         files[CONFIG] = [config]
         notes.append(f"{CONFIG} now gives the dtype {name_of(dtype)}.")
     return files
@@ -59,7 +45,7 @@ def _config_with_dtype(blob: Blob, dtype: DType) -> bytes | None:
             if fields.get(key) in ("float64", "float32", "float16", "bfloat16"):
                 changed |= fields[key] != name_of(dtype)
                 fields[key] = name_of(dtype)
-        return fields
+        return without_local_path(fields)
 
     try:
         config = json.loads(blob.read(0, blob.size), object_hook=renew)
