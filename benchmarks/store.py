@@ -1,8 +1,9 @@
-"""What a store saves: on a family of real models, on a real training run, and how choosing bases scales.
+"""What a store saves: on a family of real models, on a real training run, and how its upkeep scales.
 
     python benchmarks/store.py family --work scratch
     python benchmarks/store.py run --text text.txt --work scratch
     python benchmarks/store.py scaling --work scratch
+    python benchmarks/store.py upkeep --work scratch
 
 Drift is the distance of a resumed run from the undisturbed one, over the distance that this travelled.
 """
@@ -125,14 +126,39 @@ def scaling(args: argparse.Namespace) -> None:
     print_table(["models", "seconds", "with no base", "families"], rows)
 
 
+def upkeep(args: argparse.Namespace) -> None:
+    """Replacing every archive and removing half, where the models are a run, and where they share one base."""
+
+    def seconds(is_run: bool, count: int) -> list[float]:
+        shutil.rmtree(folder := args.work / "upkeep", ignore_errors=True)
+        rng, models, packed = np.random.default_rng(0), folder / "models", folder / "packed"
+        weights = first = rng.normal(size=(4, 64, 64))
+        for number in range(count):
+            weights = (weights if is_run else first) + bool(number) * rng.normal(size=first.shape) / 1000
+            tensors = {f"layers.{n}.weight": np.float32(each) for n, each in enumerate(weights)}
+            ws.save(tensors, models / f"{number:05}.safetensors")
+        share(models, packed, auto_base=True)
+        start = time.process_time()
+        share(models, packed, auto_base=True, scale=1 << 16, force=True)
+        middle = time.process_time()
+        ws.remove(sorted(packed.glob("*.wsz"))[::2])
+        return [middle - start, time.process_time() - middle]
+
+    rows = []
+    for shape in ("run", "one base"):
+        costs = zip(*(seconds(shape == "run", count) for count in (100, 1000)), strict=True)
+        rows.append([shape, *(f"{small:.1f}, {large:.1f} ({large / small:.1f}x)" for small, large in costs)])
+    print_table(["100 and 1,000 models", "CPU seconds for --force", "to remove half"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["family", "run", "scaling"])
+    parser.add_argument("part", choices=["family", "run", "scaling", "upkeep"])
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--text", type=Path)
     parser.add_argument("--bits", type=float, default=7)
     args = parser.parse_args()
-    {"family": family, "run": run, "scaling": scaling}[args.part](args)
+    {"family": family, "run": run, "scaling": scaling, "upkeep": upkeep}[args.part](args)
 
 
 if __name__ == "__main__":

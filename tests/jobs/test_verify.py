@@ -66,14 +66,16 @@ def test_a_shard_that_is_the_base_does_not_pass_with_its_index(tmp_path):
     }
 
 
-def test_archives_that_need_each_others_originals_say_so(tmp_path, cli):
-    a, b = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
-    for path in (a, b):
-        ws.save(TENSORS, path)
-    for own, other in ((a, b), (b, a)):
-        archive = ws.pack(own, f"{tmp_path}/packed/", base=other).output
-        assert f"as long as you keep {other}" in cli("verify", archive, "--against", own).stdout
-        assert f"still needs {other}" in ws.verify(archive, against=own).notes[0]
+@pytest.mark.parametrize("folders", ["pp", "pq", "ppp"])
+def test_archives_that_need_each_others_originals_do_not_all_pass(tmp_path, cli, folders):
+    models = [tmp_path / f"{number}.safetensors" for number in range(len(folders))]
+    for number, path in enumerate(models):
+        ws.save({name: each + number / 1e4 for name, each in TENSORS.items()}, path)
+    for own, other, folder in zip(models, [*models[1:], models[0]], folders, strict=True):
+        outcome = cli("verify", ws.pack(own, f"{tmp_path}/{folder}/", base=other).output, "--against", own)
+        if own is not models[-1]:
+            assert (outcome.status, f"as long as you keep {other}" in outcome.stdout) == (0, True)
+    assert (outcome.status, "is needed by" in outcome.stdout) == (3, True)
 
 
 @pytest.mark.parametrize("target", ["nowhere", "link"])

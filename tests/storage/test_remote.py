@@ -12,7 +12,8 @@ from safetensors.numpy import save_file
 import weightsmith as ws
 from tests.storage.servers import WebServer
 from weightsmith.core.errors import InputError, MissingExtraError, UsageError
-from weightsmith.sources.chains import open_archive, resolve_link
+from weightsmith.sources.chains import open_archive
+from weightsmith.sources.links import resolve_link
 from weightsmith.storage.locations import label_of, locate
 from weightsmith.storage.urls import Url, redact
 

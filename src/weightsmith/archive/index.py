@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from weightsmith.archive.identity import hash_of
 from weightsmith.codecs.blocks import block_layout, coded_as
 from weightsmith.codecs.grid import GRID_TYPES
 from weightsmith.codecs.records import Plane, Record, is_sound
@@ -109,6 +110,12 @@ class Index:
     base: BaseLink | None
     files: list[FileEntry]
     empty_folders: list[str]
+    is_run_top: bool | None = None  # it holds what lies in a training run's folder beside the checkpoints
+
+    @cached_property
+    def content_hash(self) -> str:
+        """One hash of all its files, which stays when it is coded against another base."""
+        return hash_of([json.dumps([[file.path, file.hash] for file in self.files]).encode()])
 
     @cached_property
     def tensors(self) -> dict[Position, TensorEntry]:
@@ -158,7 +165,7 @@ def parse_index(text: bytes, block_count: int) -> Index:
     _require(
         lossy or all(t.codec is Codec.LOSSLESS for file in files for t in file.tensors), "its lossy flag"
     )
-    index = Index(name, entry, lossy, base, files, folders)
+    index = Index(name, entry, lossy, base, files, folders, fields.get("is_run_top") is True or None)
     for tensor in (tensor for file in files for tensor in file.tensors):
         if tensor.guide:
             guide = index.tensors.get(tensor.guide)

@@ -52,6 +52,7 @@ def cargo_of(archive: Archive, base: Base | None) -> Cargo:
         entry=index.entry,
         files=[(file.path, parts(number, file)) for number, file in enumerate(index.files)],
         empty_folders=index.empty_folders,
+        is_run_top=index.is_run_top,
         lossy=index.lossy,
         base=base,
     )

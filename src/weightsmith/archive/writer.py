@@ -77,6 +77,7 @@ class Cargo:
     entry: str | None
     files: Iterable[tuple[str, Iterable[Part]]]
     empty_folders: list[str] = field(default_factory=list)
+    is_run_top: bool | None = None
     lossy: bool = False
     base: Base | None = None
     use_golomb: bool = False
@@ -193,7 +194,7 @@ class _Planner:
             for f in self._files
         ]
         lossy = cargo.lossy or any(t.codec is not Codec.LOSSLESS for file in files for t in file.tensors)
-        return Index(cargo.name, cargo.entry, lossy, link, files, cargo.empty_folders)
+        return Index(cargo.name, cargo.entry, lossy, link, files, cargo.empty_folders, cargo.is_run_top)
 
     def _completed(self, entry: TensorEntry) -> TensorEntry:
         """With what is known only at the end. A guide may come after what it guides."""

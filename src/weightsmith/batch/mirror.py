@@ -10,10 +10,10 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from weightsmith.batch.receipts import receipt_location
+from weightsmith.batch.receipts import place_hash, read_receipt, receipt_location
 from weightsmith.core.errors import OutputError
-from weightsmith.sources.expansion import RECEIPTS
-from weightsmith.sources.folders import folders_above
+from weightsmith.formats.table import ARCHIVE_SUFFIX
+from weightsmith.sources.folders import RECORDS, folders_above
 from weightsmith.sources.items import Item
 from weightsmith.sources.lists import inside
 from weightsmith.storage.disk import SCRATCH_NAME
@@ -50,6 +50,12 @@ class Mirror:
             return True
         name = (searched + path).removeprefix(self._prefix)
         return any(f"{output}.json" in self._receipts() for output in (name, *folders_above(name)))
+
+    def was_run(self, top: Item) -> bool:
+        """Whether an earlier batch packed this folder as the top of a run."""
+        name = top.relative + ARCHIVE_SUFFIX
+        receipt = read_receipt(self.receipt(name)) if f"{name}.json" in self._receipts() else None
+        return receipt is not None and receipt.source == place_hash(top.location)
 
     def check(self, planned: Sequence[tuple[Item, str]]) -> None:
         """Refuse the whole batch if outputs would land on each other, or on a source."""
@@ -93,7 +99,7 @@ class Mirror:
                         remove(path)
 
     def _list_receipts(self) -> set[str]:
-        location = inside(self.folder, f"{RECEIPTS}/{self._verb}")
+        location = inside(self.folder, f"{RECORDS}/{self._verb}")
         return set(locate(location)[0].paths()) if exists(location) else set()
 
     def _collision(self, first: Item, second: Item, name: str) -> OutputError:

@@ -3,13 +3,14 @@
 import inspect
 import json
 import os
+import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from weightsmith.batch.mirror import Mirror
-from weightsmith.batch.originals import bases_of, original_of
-from weightsmith.batch.receipts import input_stamps
+from weightsmith.batch.originals import bases_of, originals_of
+from weightsmith.batch.receipts import input_stamps, place_hash
 from weightsmith.batch.tasks import Task
 from weightsmith.batch.verbs import Options, Verb, verb_named
 from weightsmith.core.errors import UsageError, WeightsmithError
@@ -18,6 +19,8 @@ from weightsmith.sources.expansion import Expansion, Unit, expand
 from weightsmith.sources.folders import folders_above
 from weightsmith.sources.items import Item, parts_of
 from weightsmith.sources.lists import inside
+from weightsmith.sources.store import Store
+from weightsmith.steps.dependants import Scope
 from weightsmith.storage.locations import address_of, exists, is_remote, label_of, local_path, locate
 from weightsmith.storage.urls import redact
 
@@ -31,7 +34,7 @@ def plan(
         raise UsageError("Say where to write: -o DST for one model, or --out-dir DIR for many.")
     mirror = None if out_dir is None else Mirror(out_dir, verb.name)
     if mirror:
-        found = expand(sources, verb.unit, mirror.is_output)
+        found = expand(sources, verb.unit, mirror.is_output, mirror.was_run)
     else:
         # Outputs go beside their sources, where a second search would take them for models.
         found = expand(sources, Unit.NAMED if verb.writes and verb.unit is not Unit.ARCHIVE else verb.unit)
@@ -39,10 +42,13 @@ def plan(
     recorded = (
         _recorded(verb, {key: options[key] for key in options if key not in mirrored}) if mirror else {}
     )
+    originals = originals_of(found.items, options["against"]) if "against" in mirrored else {}
     tasks, named = [], []
     for item in found.items:
         try:
-            own = _member(verb, item, options) | {key: _MIRRORS[key](item, options[key]) for key in mirrored}
+            own = _member(verb, item, options) | originals.get(item, {})
+            if "calibration" in mirrored:
+                own["calibration"] = _statistics_of(item, options["calibration"])
             name = verb.output_name(item, options) if mirror else ""
             own_recorded = _recorded(verb, own) if mirror else {}
         except UsageError:
@@ -50,6 +56,8 @@ def plan(
         except WeightsmithError as error:
             found.failures.append(Failure(redact(item.location), redact(str(error))))
             continue
+        if item.checkpoints is not None:  # which come and go, and are no part of the work
+            own["without"] = item.checkpoints
         named.append((item, name))
         tasks.append(
             Task(
@@ -66,16 +74,25 @@ def plan(
     if mirror:
         mirror.check(named)
         mirror.sweep(name for _, name in named)
-    return _with_inputs_guarded(tasks) if mirror and force and verb.writes else tasks, found
+    return _with_inputs_guarded(tasks, mirror.folder) if mirror and force and verb.writes else tasks, found
 
 
-def _with_inputs_guarded(tasks: list[Task]) -> list[Task]:
+def _with_inputs_guarded(tasks: list[Task], out_dir: str) -> list[Task]:
     """A job knows only its own inputs, and --force must not cost another's shards, data files or bases."""
     readers: dict[str, str] = {}
     for task in tasks:
         for address in (*parts_of(task.source), *map(address_of, bases_of(task))):
             readers |= dict.fromkeys((*folders_above(address), address), label_of(task.source))
-    return [replace(task, needed_by=readers.get(address_of(str(task.output)))) for task in tasks]
+    tasks = [replace(task, needed_by=readers.get(address_of(str(task.output)))) for task in tasks]
+    if not tasks or tasks[0].verb == "pack" or is_remote(out_dir):
+        return tasks
+    # An output may be the plain base of an archive nearby. They are looked for once.
+    near = Store.near(local_path(out_dir) / "_")
+    return [replace(task, scope=Scope(near.part(_needing(near, task)))) for task in tasks]
+
+
+def _needing(store: Store, task: Task) -> list[str]:
+    return [each.location for each in store.dependants_of(str(task.output))]
 
 
 def anchored(task: Task) -> Task:
@@ -94,7 +111,7 @@ def anchored(task: Task) -> Task:
 def _checked(verb: Verb, options: Options) -> dict[str, Any]:
     """The options that differ from the job's defaults, as plain data."""
     parameters = inspect.signature(verb.job).parameters
-    if unknown := options.keys() - (parameters.keys() - {verb.source, "dst", "csv"}):
+    if unknown := options.keys() - (parameters.keys() - {verb.source, "dst", "csv", "without"}):
         raise UsageError(f"A batch of {verb.name} takes no option {min(unknown)!r}.")
     required = {key for key, parameter in parameters.items() if parameter.default is parameter.empty}
     if missing := required - {verb.source, "dst", *options}:
@@ -117,14 +134,15 @@ def _plain(value: object) -> object:
 
 def _mirrored(options: Options) -> list[str]:
     """The options that name a folder with a file for each model."""
-    return [key for key in _MIRRORS if key in options and locate(options[key])[1] is None]
+    return [key for key in ("against", "calibration") if key in options and locate(options[key])[1] is None]
 
 
 def _statistics_of(item: Item, folder: str) -> str:
+    if item.checkpoints is not None:  # `calibrate` takes a run as its final model
+        item = replace(
+            item, relative=posixpath.dirname(item.relative) or posixpath.basename(address_of(item.location))
+        )
     return inside(folder, verb_named("calibrate").output_name(item, {}))
-
-
-_MIRRORS = {"against": original_of, "calibration": _statistics_of}
 
 
 def _member(verb: Verb, item: Item, options: Options) -> dict[str, Any]:
@@ -138,7 +156,7 @@ def _recorded(verb: Verb, options: Options) -> dict[str, Any]:
     recorded = {key: redact(value) if isinstance(value, str) else value for key, value in options.items()}
     for key, value in options.items():
         if _names_file(verb, key, value):
-            recorded[key] = {address_of(value): input_stamps(value)}
+            recorded[key] = {place_hash(value): input_stamps(value)}
     return dict(json.loads(json.dumps(recorded, default=str)))
 
 

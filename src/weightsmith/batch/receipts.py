@@ -2,27 +2,23 @@
 
 import json
 import os
-from contextlib import suppress
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
-
-import xxhash
 
 from weightsmith.archive.identity import hash_of
 from weightsmith.core.blob import Blob
-from weightsmith.core.errors import WeightsmithError
-from weightsmith.formats.table import ARCHIVE_SUFFIX
-from weightsmith.sources.chains import open_archive
-from weightsmith.sources.expansion import RECEIPTS
+from weightsmith.sources.folders import RECORDS
 from weightsmith.sources.items import files_of
 from weightsmith.sources.lists import inside
 from weightsmith.storage.disk import is_scratch
 from weightsmith.storage.fingerprints import fingerprint
 from weightsmith.storage.hub import HubTree
 from weightsmith.storage.local import LocalTree
-from weightsmith.storage.locations import exists, locate, locate_file, location_of, place_of
+from weightsmith.storage.locations import address_of, exists, locate, locate_file, location_of, place_of
 from weightsmith.storage.outputs import output_at
-from weightsmith.storage.tree import Tree
+from weightsmith.storage.tree import Tree, TreeWithout
 from weightsmith.storage.witness import Hashes
 
 # For each file by its path, its size and then whatever else changes when its content does.
@@ -31,7 +27,10 @@ Stamps: TypeAlias = dict[str, list[int | str]]
 
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
-    """Until the work is done it has no `outputs`. It gains `written` just before those get their names."""
+    """Until the work is done it has no `outputs`. It gains `written` just before those get their names.
+
+    It travels with the outputs, so it names no place but by its `place_hash`.
+    """
 
     source: str
     inputs: Stamps
@@ -39,10 +38,16 @@ class Receipt:
     outputs: Stamps
     written: Hashes = field(default_factory=dict)
     content: str | None = None  # of an archive, which stays when it is coded against another base
+    chain: str | None = None  # the stamp of an archive's chain, when that was last known to be whole
     passed: bool | None = None
 
     def same_work(self, other: "Receipt") -> bool:
         return (self.source, self.inputs, self.options) == (other.source, other.inputs, other.options)
+
+    def covers(self, later: "Receipt") -> bool:
+        """As `same_work`, but the source may have lost files since."""
+        is_alike = (self.source, self.options) == (later.source, later.options)
+        return is_alike and all(self.inputs.get(path) == stamp for path, stamp in later.inputs.items())
 
     def vouches_for(self, path: str, blob: Blob) -> bool:
         """Whether a file of the output is as this work left it."""
@@ -51,8 +56,12 @@ class Receipt:
         return path in self.written and self.written[path] == hash_of(blob.chunks())
 
 
+def place_hash(location: str) -> str:
+    return _hashed(address_of(location))
+
+
 def receipt_location(out_dir: str, verb: str, name: str) -> str:
-    return inside(out_dir, f"{RECEIPTS}/{verb}/{name.rstrip('/')}.json")
+    return inside(out_dir, f"{RECORDS}/{verb}/{name.rstrip('/')}.json")
 
 
 def read_receipt(location: str) -> Receipt | None:
@@ -60,8 +69,8 @@ def read_receipt(location: str) -> Receipt | None:
     if not exists(location):
         return None
     try:
-        receipt = Receipt(**read_json(location))
-    except (ValueError, TypeError, RecursionError):
+        receipt = _without_addresses(Receipt(**read_json(location)))
+    except (ValueError, TypeError, AttributeError, RecursionError):
         return None
     return receipt if isinstance(receipt.outputs, dict) and isinstance(receipt.written, dict) else None
 
@@ -83,28 +92,17 @@ def write_json(location: str, value: object, force: bool) -> None:
     output_at(location, force).write_file([json.dumps(value).encode()])
 
 
-def input_stamps(location: str) -> Stamps:
+def input_stamps(location: str, without: Collection[str] | None = None) -> Stamps:
     """Of a file, model or folder. A local stamp has the time of change too, which no copy can set back."""
     tree, entry = locate(location)
-    return {path: _stamp(tree, path) for path in files_of(tree, entry)}
+    return {
+        path: _stamp(tree, path) for path in files_of(TreeWithout(tree, without) if without else tree, entry)
+    }
 
 
 def output_stamps(location: str) -> Stamps:
     """Without the time of change, so that outputs can be moved, or given other permissions."""
     return {path: stamp[:2] for path, stamp in input_stamps(location).items()}
-
-
-def content_of(output: str, *, checked: bool = False) -> str | None:
-    """One hash of an archive's files. None for anything else, and if it is `checked`, for a damaged one."""
-    if output.lower().endswith(ARCHIVE_SUFFIX):
-        with suppress(WeightsmithError):
-            archive = open_archive(output)
-            if checked:
-                archive.check_blocks()
-            return xxhash.xxh3_128_hexdigest(
-                json.dumps([[f.path, f.hash] for f in archive.index.files]).encode()
-            )
-    return None
 
 
 def files_at(output: str, receipt: Receipt) -> dict[str, Blob]:
@@ -123,6 +121,23 @@ def files_at(output: str, receipt: Receipt) -> dict[str, Blob]:
 
 def size_of(stamps: Stamps) -> int:
     return sum(int(stamp[0]) for stamp in stamps.values())
+
+
+def _hashed(address: str) -> str:
+    return address if re.fullmatch("[0-9a-f]{32}", address) else hash_of([ascii(address).encode()])
+
+
+def _without_addresses(receipt: Receipt) -> Receipt:
+    """Stored receipts may name their source, and the files among their options, by address."""
+    options = {
+        key: {_hashed(place): each for place, each in value.items()} if _is_stamped(value) else value
+        for key, value in receipt.options.items()
+    }
+    return replace(receipt, source=_hashed(receipt.source), options=options)
+
+
+def _is_stamped(option: object) -> bool:
+    return isinstance(option, dict) and all(isinstance(each, dict) for each in option.values())
 
 
 def _stamp(tree: Tree, path: str) -> list[int | str]:

@@ -19,8 +19,8 @@ from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import announced
 from weightsmith.core.report import Failure
-from weightsmith.core.units import plural
-from weightsmith.storage.locations import Location
+from weightsmith.core.units import plural, some_of
+from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.urls import redact
 
 
@@ -78,8 +78,14 @@ def run_batch(
         failures=failures,
         differences=differences,
         seconds=time.perf_counter() - start,
-        notes=found.notes,
+        notes=found.notes + _deleted_notes(tasks, against),
     )
+
+
+def _deleted_notes(tasks: Sequence[Task], against: Location | None) -> list[str]:
+    if against is None or not (alone := [redact(t.source) for t in tasks if t.options["against"] is None]):
+        return []
+    return [f"Checked without an original, as {label_of(against)} has none: {some_of(alone, 3)}."]
 
 
 def _in_turn(tasks: Sequence[Task]) -> Iterable[tuple[int, Outcome]]:

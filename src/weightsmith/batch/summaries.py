@@ -1,8 +1,14 @@
 """A page or a table about a whole batch, which the next run into the same folder may write again."""
 
-from weightsmith.archive.identity import hash_of
-from weightsmith.batch.receipts import Receipt, output_stamps, read_receipt, receipt_location, write_receipt
-from weightsmith.storage.locations import address_of, exists
+from weightsmith.batch.receipts import (
+    Receipt,
+    output_stamps,
+    place_hash,
+    read_receipt,
+    receipt_location,
+    write_receipt,
+)
+from weightsmith.storage.locations import exists
 
 
 def is_summary(location: str, out_dir: str | None) -> bool:
@@ -15,9 +21,9 @@ def is_summary(location: str, out_dir: str | None) -> bool:
 
 def record_summary(location: str, out_dir: str | None) -> None:
     if out_dir is not None:
-        receipt = Receipt(source=address_of(out_dir), inputs={}, options={}, outputs=output_stamps(location))
+        receipt = Receipt(source=place_hash(out_dir), inputs={}, options={}, outputs=output_stamps(location))
         write_receipt(_receipt_location(location, out_dir), receipt)
 
 
 def _receipt_location(location: str, out_dir: str) -> str:
-    return receipt_location(out_dir, "summaries", hash_of([ascii(address_of(location)).encode()]))
+    return receipt_location(out_dir, "summaries", place_hash(location))

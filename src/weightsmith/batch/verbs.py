@@ -8,13 +8,14 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any, TypeAlias, get_args
 
+from weightsmith.batch.archives import archive_at
 from weightsmith.core.errors import UsageError
 from weightsmith.core.public import public
 from weightsmith.core.report import Report
 from weightsmith.formats.table import ARCHIVE_SUFFIX, GGUF, ONNX, SAFETENSORS, format_named
 from weightsmith.sources.chains import LinkedArchive, open_location
 from weightsmith.sources.expansion import Unit
-from weightsmith.sources.items import Item
+from weightsmith.sources.items import RUN_TOP, Item
 from weightsmith.steps.names import is_for_gguf, mirrored, mirrored_integers, stem_of
 from weightsmith.storage.locations import Location
 
@@ -75,6 +76,20 @@ def unpacked_name(item: Item, options: Options) -> str:
     return name if name.endswith(suffix) else name + suffix
 
 
+def is_run_top(item: Item) -> bool:
+    """Whether it is the latest archive of what lies beside a run's checkpoints."""
+    is_named = posixpath.basename(item.relative) == RUN_TOP + ARCHIVE_SUFFIX
+    return bool(is_named and (archive := archive_at(item.location)) and archive.index.is_run_top)
+
+
+def _unpacked(item: Item, options: Options) -> str:
+    """The top of a run goes back beside its checkpoints, so it is named as its largest file there."""
+    archive = archive_at(item.location) if is_run_top(item) else None
+    if files := [file for file in archive.index.files if "/" not in file.path] if archive else []:
+        return posixpath.join(posixpath.dirname(item.relative), max(files, key=lambda file: file.size).path)
+    return unpacked_name(item, options)
+
+
 def _packed(item: Item, options: Options) -> str:
     return item.relative.removesuffix(ARCHIVE_SUFFIX) + ARCHIVE_SUFFIX
 
@@ -106,7 +121,7 @@ _VERBS = {
     verb.name: verb
     for verb in (
         Verb("pack", Unit.FOLDER, _packed),
-        Verb("unpack", Unit.ARCHIVE, unpacked_name),
+        Verb("unpack", Unit.ARCHIVE, _unpacked),
         Verb("verify", Unit.ARCHIVE),
         Verb("inspect", Unit.CHECKPOINT),
         Verb("convert", Unit.MODEL, _converted),

@@ -9,49 +9,72 @@ from weightsmith.batch.tasks import Executor, Outcome, Task, is_up_to_date
 from weightsmith.core.errors import WeightsmithError
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.progress import announced
+from weightsmith.sources.chains import future_chain
 from weightsmith.sources.kinship import choose_bases, packed_in
 from weightsmith.sources.sketch import Sketch
-from weightsmith.sources.source import open_source
-from weightsmith.sources.store import Store
-from weightsmith.storage.locations import exists
+from weightsmith.sources.store import Store, root_around
+from weightsmith.steps.dependants import Scope
+from weightsmith.storage.locations import address_of, exists, place_of
 
 
 def in_waves(
     tasks: Sequence[Task], execute: Executor, out_dir: str, auto_base: bool
 ) -> Iterator[tuple[int, Outcome]]:
-    """Replacing an archive may recode others, so in a store that has links each such task runs alone."""
-    store, numbers = Store.at(out_dir), {str(task.output): number for number, task in enumerate(tasks)}
-    if not auto_base and not store.has_links:
-        yield from execute(tasks)
-        return
+    """The store is listed once, and each task is told what it must know of it.
+
+    Replacing an archive that has dependants recodes them, so each such task runs alone.
+    """
+    numbers = {str(task.output): number for number, task in enumerate(tasks)}
     due = [output for output, number in numbers.items() if not is_up_to_date(tasks[number])]
-    taken = set(filter(exists, due))
-    bases = _bases({output: tasks[numbers[output]] for output in due}, store) if auto_base and due else {}
+    leaving = {address_of(output) for output in due if exists(output)}
+    store = Store.around(root_around(place_of(out_dir) / "_")) if leaving else Store(out_dir)
+    bases = _bases({output: tasks[numbers[output]] for output in due}, out_dir) if auto_base and due else {}
     depths, failed = dict.fromkeys(numbers, 0), set[str]()
     for output, base in bases.items():
         depths[output] = depths[base] + 1 if base in bases else 0
 
-    def with_base(output: str) -> Task:
+    def dependants(output: str) -> list[str]:
+        return (
+            [each.location for each in store.dependants_of(output)] if address_of(output) in leaving else []
+        )
+
+    def prepared(output: str) -> Task:
         task, base = tasks[numbers[output]], bases.get(output)
         while base in failed:
             base = bases.get(base)
+        if address_of(output) in leaving:
+            near = dependants(output)
+            related = [*near, *store.unreadable, *(_chain_of(output) if near else ())]
+            task = replace(
+                task, scope=Scope(store.part(near), leaving.intersection(map(address_of, related)))
+            )
         return replace(task, options=task.options | {"base": base}) if base else task
 
     for depth in sorted(set(depths.values())):
         wave = [output for output in numbers if depths[output] == depth]
-        alone = [[output] for output in wave if output in taken and store.has_links]
-        for group in (*alone, [output for output in wave if not (output in taken and store.has_links)]):
-            for place, outcome in execute([with_base(output) for output in group]):
+        alone = dict.fromkeys(filter(dependants, wave))
+        for group in (*([output] for output in alone), [output for output in wave if output not in alone]):
+            changed = [each for output in group for each in dependants(output)]
+            for place, outcome in execute([prepared(output) for output in group]):
                 failed.update(() if isinstance(outcome, BatchItem) else [group[place]])
                 yield numbers[group[place]], outcome
+            for location in (*group, *changed) if leaving else ():
+                store.refresh(location)
+            leaving.difference_update(map(address_of, group))
 
 
-def _bases(due: dict[str, Task], store: Store) -> dict[str, str | None]:
+def _chain_of(archive: str) -> list[str]:
+    with suppress(WeightsmithError):  # the task reports this
+        return list(future_chain(archive))
+    return []
+
+
+def _bases(due: dict[str, Task], out_dir: str) -> dict[str, str | None]:
     def sketch_of(task: Task) -> Sketch:
         with suppress(WeightsmithError):  # the task reports this
-            return Sketch.of(open_source(task.source))
+            return Sketch.of(task.opened())
         return Sketch({})
 
     threads = next(iter(due.values())).threads
     sketches = announced("Sketching", ordered_map(sketch_of, due.values(), threads), len(due))
-    return choose_bases(dict(zip(due, sketches, strict=True)), packed_in(store, due, threads))
+    return choose_bases(dict(zip(due, sketches, strict=True)), packed_in(Store.at(out_dir), due, threads))

@@ -15,7 +15,7 @@ from weightsmith.cli.options import option
 def remove(
     src: Annotated[list[str], Argument(metavar="ARCHIVE", help="The .wsz archives to delete.")],
     store: str | None = option(
-        "DIR", "Where to look for dependants. By default, the --out-dir that it lies in, or else its folder."
+        "DIR", "Where to look for dependants. One that is not there counts as deleted."
     ),
 ) -> None:
     """Delete an archive, after coding those that depend on it against another base."""

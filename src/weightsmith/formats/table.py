@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from weightsmith.core.dtypes import DTYPES, DType
 from weightsmith.core.errors import UsageError
+from weightsmith.storage.rules import ARCHIVE_SUFFIX as ARCHIVE_SUFFIX
 
-ARCHIVE_SUFFIX = ".wsz"
 INDEX_SUFFIX = ".index.json"
 
 

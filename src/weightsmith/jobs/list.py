@@ -50,10 +50,11 @@ def list_archives(src: Location, *, quick: bool = False, threads: int | None = N
     named, threads = os.fspath(src), thread_count(threads)
     is_one = locate(named)[1] is not None
     store = Store.at(root_around(place_of(named)) if is_one else named)
-    if not is_one and not store.archives:
+    if not is_one and not store.locations:
         raise InputError(f"{label_of(named)} holds no archive.")
-    links, failures = _Links(), []
-    for location in [named] if is_one else store.archives:
+    links = _Links()
+    failures = [] if is_one else [Failure(label_of(named), why) for why in store.closed.values()]
+    for location in [named] if is_one else store.locations:
         try:
             links.follow(open_archive(location))
         except WeightsmithError as error:
@@ -128,6 +129,6 @@ class _Links:
             files=[ListedFile(path=file.path, bytes=file.size) for file in index.files],
             base=label_of(self._bases.get(chain[0], index.base.location)) if index.base else None,
             depth=len(chain) - 1,
-            dependants=list(map(label_of, store.dependants_of(archive.location))),
+            dependants=[label_of(each.location) for each in store.dependants_of(archive.location)],
             problem=problem,
         )

@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from weightsmith.archive.container import is_archive
 from weightsmith.core.errors import InputError, UsageError
@@ -11,17 +12,10 @@ from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import tell
 from weightsmith.core.report import Report
 from weightsmith.formats.table import ARCHIVE_SUFFIX
-from weightsmith.sources.store import root_around
-from weightsmith.steps.dependants import Recoded, released
-from weightsmith.storage.locations import (
-    Location,
-    address_of,
-    is_within,
-    label_of,
-    locate,
-    locate_file,
-    place_of,
-)
+from weightsmith.sources.store import Store, root_around
+from weightsmith.steps.dependants import Scope, released
+from weightsmith.steps.recoding import Recoded
+from weightsmith.storage.locations import Location, address_of, label_of, locate, locate_file, place_of
 from weightsmith.storage.outputs import output_at
 
 
@@ -37,50 +31,63 @@ class RemoveReport(Report):
 def remove(
     src: Location | Iterable[Location], *, store: Location | None = None, threads: int | None = None
 ) -> RemoveReport:
-    """Delete archives. Those of the `store` that need one are first recoded against another, and verified.
+    """Delete archives. Those that need one are first recoded against another base, and verified.
 
-    By default the store is the `--out-dir` that the archive lies in, or else its folder. An archive elsewhere
-    that depends on it cannot be known.
+    An archive stays if a dependant that it has recorded cannot be found. `store` names the folder that holds
+    all the dependants that are left.
     """
     started, threads = time.perf_counter(), thread_count(threads)
-    named = [os.fspath(each) for each in ([src] if isinstance(src, str | os.PathLike) else src)]
-    roots = {each: _root_for(each, store) for each in {address_of(each): each for each in named}.values()}
+    given = [os.fspath(each) for each in ([src] if isinstance(src, str | os.PathLike) else src)]
+    named = {address_of(each): each for each in given}
+    if store is not None and locate(store)[1] is not None:
+        raise UsageError(f"--store is a folder of archives, and {label_of(store)} is a file.")
+    listed = cache(Store.around if store is None else Store.at)
+    stores = {}
+    for address, location in named.items():
+        _require_archive(location)
+        stores[address] = listed(root_around(place_of(location)) if store is None else os.fspath(store))
+        if store is not None and not stores[address].has(location):
+            raise UsageError(
+                f"{label_of(location)} is not in {label_of(store)}. Give a --store that holds it and its "
+                "dependants."
+            )
     recoded: list[Recoded] = []
     freed = 0
-    for location, root in roots.items():
-        output = output_at(location, force=True)
-        with released(location, root, threads) as own:
-            freed += locate_file(location, "").size - sum(
-                each.output_bytes - each.source_bytes for each in own
-            )
-            output.remove()
+    for address in _dependants_first(stores):
+        location, scope = named[address], Scope(stores[address], named, is_complete=store is not None)
+        with released(location, scope, threads) as own:
+            grown = sum(each.output_bytes - each.source_bytes for each in own)
+            freed += locate_file(location, "").size - grown
+            output_at(location, force=True, is_archive=True).remove()
+        scope.store.refresh(location)
         recoded += own
-        if len(roots) > 1:  # a later one may fail
+        if len(named) > 1:  # a later one may fail
             tell(f"Removed {label_of(location)}.")
-    stores = list(dict.fromkeys(map(label_of, roots.values())))
     return RemoveReport(
-        removed=list(map(label_of, roots)),
-        stores=stores,
+        removed=list(map(label_of, named.values())),
+        stores=list(dict.fromkeys(label_of(each.root) for each in stores.values())),
         recoded=recoded,
         freed_bytes=freed,
         seconds=time.perf_counter() - started,
-        notes=[
-            f"Only archives under {', '.join(stores)} were looked at. One elsewhere may still need what is "
-            "gone."
-        ],
     )
 
 
-def _root_for(location: str, store: Location | None) -> str:
+def _require_archive(location: str) -> None:
     blob = locate_file(location, "Name the archives in it that are to go.")
     if not is_archive(blob) and not blob.label.lower().endswith(ARCHIVE_SUFFIX):
         raise InputError(f"{blob.label} is not a Weightsmith archive, and `remove` deletes nothing else.")
-    if store is None:
-        return root_around(place_of(location))
-    if locate(store)[1] is not None:
-        raise UsageError(f"--store is a folder of archives, and {label_of(store)} is a file.")
-    if not is_within(location, store):
-        raise UsageError(
-            f"{blob.label} is not in {label_of(store)}. Give a --store that holds it and its dependants."
-        )
-    return os.fspath(store)
+
+
+def _dependants_first(stores: Mapping[str, Store]) -> list[str]:
+    """The addresses in an order in which none that is to go need be recoded. Links go before all."""
+    seen: set[str] = set()
+
+    def visit(address: str) -> Iterator[str]:
+        if address in stores and address not in seen:
+            seen.add(address)
+            for each in stores[address].dependants_of(address):
+                yield from visit(address_of(each.location))
+            yield address
+
+    starts = sorted(stores, key=lambda address: not os.path.islink(address))
+    return [address for start in starts for address in visit(start)]

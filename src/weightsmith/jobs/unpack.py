@@ -5,11 +5,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from weightsmith.archive.index import Index
 from weightsmith.core.errors import OutputError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.report import Report
 from weightsmith.formats.part_names import may_have_peers
 from weightsmith.sources.chains import LinkedArchive, open_archive
+from weightsmith.steps.names import stem_of
 from weightsmith.steps.results import write_result
 from weightsmith.storage.locations import (
     STDOUT,
@@ -45,7 +47,8 @@ def unpack(
 ) -> UnpackReport:
     """Write an archive's file or folder, by default beside it and under the name that it had.
 
-    Nothing gets its name until it matches its recorded hash.
+    A lossy one adds `_lossy` to that name, so as never to take its original's place. Nothing gets its name
+    until it matches its recorded hash.
     """
     start = time.perf_counter()
     threads = thread_count(threads)
@@ -55,17 +58,19 @@ def unpack(
     inputs = (place_of(src), *archive.places_of_bases())
     output = output_at(_destination(archive, dst), force, inputs)
 
-    paths = {file.path: file.path for file in index.files if file.path != index.entry}
-    if index.entry and output.path.name in paths:
+    # Naming a file of a run's top puts the others beside it, where the run's checkpoints go too.
+    entry = output.path.name if index.is_run_top and archive.has(output.path.name) else index.entry
+    paths = {file.path: file.path for file in index.files if file.path != entry}
+    if entry and output.path.name in paths:
         raise OutputError(f"{output.path} is the name of another file of this model. Choose another.")
-    if index.entry and paths and may_have_peers(index.entry) and output.path.name != index.entry:
+    if entry and paths and may_have_peers(entry) and output.path.name != entry:
         raise OutputError(f"A split model's parts keep their names. Give a folder, not {output.path}.")
-    paths |= {output.path.name: index.entry} if index.entry else {}
+    paths |= {output.path.name: entry} if entry else {}
     size = write_result(
         output,
         {name: archive.blob(path).checked_chunks(threads) for name, path in paths.items()},
         size=sum(file.size for file in index.files),
-        as_folder=index.entry is None,
+        as_folder=entry is None,
         empty_folders=index.empty_folders,
     )
     return UnpackReport(
@@ -81,11 +86,21 @@ def unpack(
     )
 
 
+def _default_name(index: Index) -> str:
+    if not index.lossy:
+        return index.name
+    if index.entry is None:
+        return f"{index.name}_lossy"
+    if len(index.files) > 1:  # which name each other, and so need a folder of their own
+        return f"{stem_of(index.name)}_lossy/{index.name}"
+    return "_lossy".join(os.path.splitext(index.name))
+
+
 def _destination(archive: LinkedArchive, dst: Location | None) -> Place:
     index = archive.index
     if dst is None:
         source = place_of(archive.location)
-        return source.with_name(index.name) if isinstance(source, Path) else Path(index.name)
+        return (source.parent if isinstance(source, Path) else Path()) / _default_name(index)
     if (path := destination_of(dst)) is STDOUT:
         return path
     # A model of several files, such as an index and its shards, takes a name with no suffix for a folder.

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +11,16 @@ import numpy as np
 
 from weightsmith.core.blob import Blob
 from weightsmith.core.dtypes import Array
+from weightsmith.core.errors import WeightsmithError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import Advance, progress
 from weightsmith.core.report import Report
 from weightsmith.sources.chains import LinkedArchive, open_archive
 from weightsmith.sources.source import Source, open_source
-from weightsmith.storage.locations import Location, is_within, label_of, place_of
+from weightsmith.sources.store import Store, Summary, root_around
+from weightsmith.storage.hub_address import is_hub
+from weightsmith.storage.locations import Location, address_of, is_within, label_of, place_of
+from weightsmith.storage.tree import TreeWithout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +43,14 @@ def verify(
     *,
     base: Location | None = None,
     against: Location | None = None,
+    without: Collection[str] = (),
     threads: int | None = None,
 ) -> VerifyReport:
     """Decode all of an archive and check its hashes. Damage raises an error.
 
     With `against`, the report has `passed` only if that could be deleted and every byte of it come back, from
-    the archive and its `bases`.
+    the archive and its `bases`. A batch names in `without` the paths of a folder that it checks apart, or
+    that have been deleted.
     """
     start = time.perf_counter()
     threads = thread_count(threads)
@@ -53,9 +60,11 @@ def verify(
     differences: dict[str, str] = {}
     hub = None
     if against is not None:
-        originals, differences = _pair(archive, original := open_source(against))
+        originals, differences = _pair(archive, original := open_source(against).without(without), without)
         hub = original.hub_folder
         differences |= _needed(archive, bases, original)
+        if hub and not hub.is_listed:
+            differences[original.label] = "cannot be listed while the Hub is out of reach"
     size = sum(file.size for file in archive.index.files)
     with progress("Verifying", size) as advance:
         for path in archive.paths():
@@ -74,18 +83,13 @@ def verify(
         source_bytes=archive.file.size,
         content_bytes=size,
         seconds=time.perf_counter() - start,
-        notes=archive.notes() + _base_notes(bases) + (hub.notes() if hub else []),
+        notes=archive.notes() + (hub.notes() if hub else []),
     )
 
 
-def _base_notes(bases: list[str]) -> list[str]:
-    """Two archives can each be coded against the other's original, and neither knows of the other."""
-    if not bases:
-        return []
-    return [f"Unpacking still needs {', '.join(bases)}. Delete a base only if this still passes without it."]
-
-
-def _pair(archive: LinkedArchive, original: Source) -> tuple[dict[str, Blob], dict[str, str]]:
+def _pair(
+    archive: LinkedArchive, original: Source, without: Collection[str]
+) -> tuple[dict[str, Blob], dict[str, str]]:
     """The original's files by their paths in the archive, and the paths that only one side has."""
     paths = {path: path for path in original.paths()}
     if original.entry and archive.index.entry and not archive.has(original.entry):
@@ -97,7 +101,8 @@ def _pair(archive: LinkedArchive, original: Source) -> tuple[dict[str, Blob], di
         if path not in blobs and not _is_itself(archive, original, own)
     }
     if original.entry is None:
-        differences |= {path: "is only in the archive" for path in archive.paths() if path not in blobs}
+        extra = set(TreeWithout(archive, without).paths()) - blobs.keys()
+        differences |= dict.fromkeys(sorted(extra), "is only in the archive")
         kept = [f"{path}/" for path in (*archive.paths(), *archive.empty_folders())]
         for folder in original.tree.empty_folders():
             if not any(path.startswith(f"{folder}/") for path in kept):
@@ -121,7 +126,36 @@ def _needed(archive: LinkedArchive, bases: list[str], original: Source) -> dict[
     needed = {base: "is a base of the archive" for base in bases if is_deleted(base)}
     if not needed and any(is_deleted(str(place)) for place in archive.places_of_bases()):
         needed[original.label] = "is part of a base of the archive"
+    if not needed and (other := _needed_in_turn(archive, is_deleted)):
+        needed[original.label] = f"is needed by {label_of(other)}, which stands in for a base of the archive"
     return needed
+
+
+def _needed_in_turn(archive: LinkedArchive, is_deleted: Callable[[Location], bool]) -> str | None:
+    """An archive of the plain model at the end of the chain, that in turn needs what is deleted.
+
+    That plain model may have been vouched for, and be deleted too.
+    """
+    pending, seen = [archive], {address_of(archive.location)}
+    while pending:
+        current = pending.pop()
+        chain = [current, *(tree for _, tree, _ in current.links())]
+        last = next(each for each in reversed(chain) if isinstance(each, LinkedArchive))
+        if not last.index.base or is_hub(plain := last.base[0]):
+            continue
+        if current is not archive and is_deleted(plain):
+            return current.location
+        stores = [Store.around(root_around(place_of(archive.location)))]
+        stores += [Store.near(place)] if isinstance(place := place_of(plain), Path) else []
+        for holder in (
+            each for store in stores for each in store.holders_of(Summary.of(last.location, last.index))
+        ):
+            if address_of(holder.location) not in seen:
+                seen.add(address_of(holder.location))
+                with suppress(WeightsmithError):  # then nobody has been told to rely on it
+                    (other := open_archive(holder.location)).chain()
+                    pending.append(other)
+    return None
 
 
 def _is_itself(archive: LinkedArchive, original: Source, path: str) -> bool:

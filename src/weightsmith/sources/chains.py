@@ -3,31 +3,33 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, lru_cache
+from typing import TypeAlias
 
 from weightsmith.archive.container import is_archive
 from weightsmith.archive.identity import hash_of
 from weightsmith.archive.index import BaseLink, FileIdentity
 from weightsmith.archive.reader import Archive, Member
 from weightsmith.core.blob import Blob
-from weightsmith.core.errors import InputError, UsageError
+from weightsmith.core.errors import InputError
 from weightsmith.formats.registry import read_model
-from weightsmith.formats.table import ARCHIVE_SUFFIX
+from weightsmith.sources.links import guises, resolve_link
+from weightsmith.sources.store import Store, Summary, root_around
 from weightsmith.storage.hub_address import is_hub
-from weightsmith.storage.locations import Location, Place, exists, label_of, local_path, locate, place_of
+from weightsmith.storage.locations import Location, Place, address_of, exists, label_of, locate, place_of
 from weightsmith.storage.tree import Tree
-from weightsmith.storage.urls import Url
 
 # Reading a tensor decodes it in every link, so `pack` stops lengthening a chain here.
 MAX_DEPTH = 16
 # A chain can grow after the fact, when a base is packed against an earlier one, so readers go further.
 MAX_DEPTH_READ = 64
 
+# A base's location, tree and main file.
+Link: TypeAlias = tuple[str, Tree, str | None]
+
 
 class LinkedArchive(Archive):
-    """An archive that finds its base where it lay when the archive was made.
+    """An archive that finds its base where it lay when the archive was made, or else by content in its store.
 
     A given `base` stands for the nearest link of the chain whose content it has.
     """
@@ -37,14 +39,15 @@ class LinkedArchive(Archive):
         self.location = location
         self._given = None if base is None else os.fspath(base)
         self._depth = depth
+        self._is_checked = False
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another process opens it afresh, with locks and caches of its own."""
         return LinkedArchive, (self.location, self.file, self._given, self._depth)
 
     @cached_property
-    def base(self) -> tuple[str, Tree, str | None]:
-        """The base's location, tree and main file. The archive must have a base."""
+    def base(self) -> Link:
+        """The archive must have a base."""
         link = self.index.base
         assert link
         if self._depth >= MAX_DEPTH_READ:
@@ -53,22 +56,32 @@ class LinkedArchive(Archive):
                 "Unpack one from its middle, and give that with --base."
             )
         if self._given is None:
-            return self._recorded_base(link)
+            return self._own_base(link)
         given = open_location(self._given, depth=self._depth + 1)
         with suppress(InputError):  # then the given one has to serve
-            location, tree, entry = self._recorded_base(link)
-            if isinstance(tree, LinkedArchive) and tree.index.base and not self._holds(link, given):
+            location, tree, entry = self._own_base(link, search=not _may_hold(link, given))
+            if isinstance(tree, LinkedArchive) and tree.index.base and _wrong_file(link, given):
                 return location, tree, entry
         return self._given, *given
 
+    def links(self) -> Iterator[Link]:
+        """The base, its base and so on."""
+        tree: Tree = self
+        while isinstance(tree, LinkedArchive) and tree.index.base:
+            yield tree.base
+            tree = tree.base[1]
+
     def chain(self) -> list[str]:
-        """The labels of the base, its base and so on, each checked in full against its identity."""
-        if self.index.base is None:
+        """The labels of its links, each checked in full against its identity."""
+        if (link := self.index.base) is None:
             return []
+        if not self._is_checked and (wrong := _wrong_file(link, self.base[1:])):
+            # A file of the right size passes for the base until it is read, as the next checkpoint would.
+            if self._given is not None or (found := self._stand_in(link)) is None:
+                raise self._wrong_base(wrong)
+            self.base, self._base = found, None
+        self._is_checked = True
         location, tree, _ = self.base
-        for (_, blob), identity in zip(self.base_files(), self.index.base.files, strict=True):
-            if identify(identity.path, blob).hash != identity.hash:
-                raise self._wrong_base(identity)
         return [label_of(location), *(tree.chain() if isinstance(tree, LinkedArchive) else ())]
 
     def places_of_bases(self) -> list[Place]:
@@ -91,7 +104,31 @@ class LinkedArchive(Archive):
             notes.append("The archive has no base, so --base was not used.")
         return notes
 
-    def _recorded_base(self, link: BaseLink) -> tuple[str, Tree, str | None]:
+    def _own_base(self, link: BaseLink, search: bool = True) -> Link:
+        try:
+            found = self._recorded_base(link)
+        except InputError:
+            if search and (stand_in := self._stand_in(link)):
+                return stand_in
+            raise
+        return found if not search or _may_hold(link, found[1:]) else self._stand_in(link) or found
+
+    def _stand_in(self, link: BaseLink) -> Link | None:
+        """An archive of its store that has the content of its base. The last listing is tried first."""
+        if is_hub(self.location):
+            return None
+        own, root = Summary.of(self.location, self.index), root_around(place_of(self.location))
+        listing = _last_listing(root, address_of(root))
+        for is_fresh in (False, True):
+            with suppress(InputError):
+                listing[:] = [Store.at(root)] if is_fresh else listing
+                if listing and (holder := listing[0].stand_in(own)):
+                    found = open_location(holder.location, self._given, self._depth + 1)
+                    if not _wrong_file(link, found):
+                        return holder.location, *found
+        return None
+
+    def _recorded_base(self, link: BaseLink) -> Link:
         recorded = resolve_link(self.location, link.location)
         if recorded is None:
             raise InputError(
@@ -104,17 +141,12 @@ class LinkedArchive(Archive):
                 "Put it back, packed or not, or say where it is with `unpack --base`."
             )
         for place in places[:-1]:
-            if self._holds(link, found := open_location(place, self._given, self._depth + 1)):
+            if not _wrong_file(link, found := open_location(place, self._given, self._depth + 1)):
                 return place, *found
         return places[-1], *open_location(places[-1], self._given, self._depth + 1)
 
     def _may_hold_base(self, place: str) -> bool:
         return exists(place) and os.path.realpath(place) != os.path.realpath(self.location)
-
-    def _holds(self, link: BaseLink, found: tuple[Tree, str | None]) -> bool:
-        """Whether this is the base, of several things that might be."""
-        blobs = [_find(*found, identity) for identity in link.files]
-        return all(b and identify("", b[1]).hash == i.hash for b, i in zip(blobs, link.files, strict=True))
 
     def _match(self, link: BaseLink) -> list[tuple[str, Blob]]:
         _, tree, entry = self.base
@@ -158,37 +190,6 @@ def identify(path: str, blob: Blob) -> FileIdentity:
     )
 
 
-def link_to(base: str, archive: Location) -> str:
-    """How an archive records where its base is: relative within a store or this machine, and never signed."""
-    target, origin = place_of(base), place_of(archive)
-    if isinstance(target, Url):
-        return (isinstance(origin, Url) and target.route_from(origin.parent)) or str(target)
-    if isinstance(origin, Url):
-        return _real(base).name  # found if it is uploaded beside the archive
-    try:
-        return Path(os.path.relpath(_real(base), _real(archive).parent)).as_posix()
-    except ValueError:  # on another drive
-        return _real(base).as_posix()
-
-
-def resolve_link(archive: str, link: str) -> str | None:
-    """Where a link leads, or None if to a host that the user has not named: anyone can make an archive."""
-    if link.startswith("hf://"):
-        return link
-    origin = place_of(archive)
-    if "://" in link:
-        with suppress(UsageError):
-            if isinstance(origin, Url) and (route := Url.parse(link).route_from(origin.parent)):
-                return origin.parent.follow(route).reveal()
-        return None
-    if link.replace("\\", "/").startswith("//"):  # on Windows, that names a server
-        return None
-    if isinstance(origin, Url):
-        return origin.parent.follow(link).reveal()
-    target = os.path.normpath(_real(archive).parent / link)
-    return target if origin.is_absolute() else os.path.relpath(target)
-
-
 def future_chain(base: str) -> Iterator[str]:
     """The links behind `base`, itself first, as they will be once those that have been packed are deleted."""
     location: str | None = base
@@ -201,26 +202,30 @@ def future_chain(base: str) -> Iterator[str]:
             tree, _ = open_location(place)
             if isinstance(tree, LinkedArchive) and tree.index.base:
                 location = resolve_link(place, tree.index.base.location)
+                with suppress(InputError):
+                    location = tree.base[0]
                 break
 
 
-def _real(location: Location) -> Path:
-    """With the folder's links resolved. In the Hub's cache, a file's own link leads to a nameless blob."""
-    path = Path(os.path.abspath(local_path(location)))
-    return path.parent.resolve() / path.name
+@lru_cache(maxsize=4)
+def _last_listing(root: str, address: str) -> list[Store]:
+    """A place for it, so that a store whose folders were renamed is not listed again for each archive."""
+    return []
 
 
-def guises(location: str) -> list[str]:
-    """Where a base may be now: where it was, or packed or unpacked since under the usual names."""
-    if is_hub(location):
-        return [location]
-    if isinstance(url := place_of(location), Url) and url.query:
-        return [guise + url.query for guise in guises(replace(url, query="").reveal())]
-    if location.endswith(ARCHIVE_SUFFIX):
-        return [location, location.removesuffix(ARCHIVE_SUFFIX)]
-    return list(
-        dict.fromkeys([location, location + ARCHIVE_SUFFIX, os.path.splitext(location)[0] + ARCHIVE_SUFFIX])
-    )
+def _may_hold(link: BaseLink, found: tuple[Tree, str | None]) -> bool:
+    """Whether this could be the base, by a look at the sizes of plain files."""
+    with suppress(InputError):
+        return all(_find(*found, identity) for identity in link.files)
+    return False
+
+
+def _wrong_file(link: BaseLink, found: tuple[Tree, str | None]) -> FileIdentity | None:
+    """The first file of the link that this does not have. None if it is the base."""
+    for identity in link.files:
+        if not ((file := _find(*found, identity)) and identify(*file).hash == identity.hash):
+            return identity
+    return None
 
 
 def _find(tree: Tree, entry: str | None, identity: FileIdentity) -> tuple[str, Blob] | None:

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -16,15 +16,19 @@ from weightsmith.formats.part_names import is_index_name, may_own_others, withou
 from weightsmith.formats.registry import format_of, is_index, read_model
 from weightsmith.formats.shards import is_stale
 from weightsmith.formats.table import ARCHIVE_SUFFIX, WEIGHT_SUFFIXES
-from weightsmith.sources.folders import ModelFolder, folders_above, is_training_state, model_folders
-from weightsmith.sources.items import Item, files_of, with_parts_joined
+from weightsmith.sources.folders import (
+    ModelFolder,
+    folders_above,
+    is_litter,
+    is_training_state,
+    model_folders,
+)
+from weightsmith.sources.items import RUN_TOP, Item, files_of, with_parts_joined
 from weightsmith.sources.lists import Entry, inside, read_list
 from weightsmith.sources.source import open_source
 from weightsmith.storage.locations import Location, Place, address_of, is_remote, local_path, locate, place_of
 from weightsmith.storage.tree import Tree
 from weightsmith.storage.urls import Url, redact
-
-RECEIPTS = ".weightsmith"  # the folder in which a batch keeps its records
 
 _MODEL_SUFFIXES = (ARCHIVE_SUFFIX, *WEIGHT_SUFFIXES)
 _LIST_SUFFIXES = (".csv", ".tsv")
@@ -35,7 +39,7 @@ class Unit(Enum):
 
     CHECKPOINT = auto()  # a weight file or archive, with its shards and data files
     MODEL = auto()  # the same, but a folder around one model, with its config and training state, is whole
-    FOLDER = auto()  # the same, however many checkpoints the model's folder holds
+    FOLDER = auto()  # the same, however many weight files it holds, but a run's checkpoints are apart
     ARCHIVE = auto()
     NAMED = auto()  # the folder itself, unsearched
 
@@ -61,14 +65,16 @@ def expand(
     locations: Iterable[Location],
     unit: Unit = Unit.CHECKPOINT,
     is_output: Callable[[str, str], bool] = lambda folder, path: False,
+    was_run: Callable[[Item], bool] = lambda top: False,
 ) -> Expansion:
     """The items in order, each once. What cannot be found or listed is a failure, and the rest go on.
 
     One folder is mirrored from within, and each of several under its own name, so that `store` and `store/*`
     give the same tree. The search of a folder passes over the paths in it for which `is_output` holds.
+    A model's folder that `was_run` counts as a run even if all its checkpoints have been deleted.
     """
     named = [os.fspath(location) for location in locations]
-    walk = _Walk(unit, is_output)
+    walk = _Walk(unit, is_output, was_run)
     for location in named:
         walk.add(location, _name_of(location) if len(named) > 1 else "")
     walk.found.items = with_parts_joined(walk.found.items, walk.named)
@@ -87,11 +93,14 @@ def is_list(location: str) -> bool:
 
 
 class _Walk:
-    def __init__(self, unit: Unit, is_output: Callable[[str, str], bool]) -> None:
+    def __init__(
+        self, unit: Unit, is_output: Callable[[str, str], bool], was_run: Callable[[Item], bool]
+    ) -> None:
         self.found = Expansion()
         self.named: list[Item] = []  # the files that no search of a folder found
         self._unit = unit
         self._is_output = is_output
+        self._was_run = was_run
         self._seen: set[str] = set()
 
     def add(self, location: str, relative: str, origin: str = "") -> None:
@@ -143,7 +152,9 @@ class _Walk:
         is_item = _is_archive if self._unit is Unit.ARCHIVE else _is_checkpoint
         models = [path for path in paths if path not in parts and is_item(tree, path)]
         whole = {found.path: found for found in model_folders(paths, models) if self._keeps_whole(found)}
-        home = {path: next((whole[f] for f in folders_above(path) if f in whole), None) for path in paths}
+        if self._unit is Unit.FOLDER:
+            whole = {part.path: part for each in reversed(whole.values()) for part in each.parts()}
+        home = {path: _home_of(path, whole) for path in paths}
         if self._unit is Unit.MODEL:  # training state is no model, but goes with one
             models = [path for path in models if home[path] or not is_training_state(path)] or models
         tables = [path for path in paths if path.lower().endswith(_LIST_SUFFIXES) and not home[path]]
@@ -187,10 +198,21 @@ class _Walk:
                     f"Taken as training state: {plural(len(steps), 'earlier checkpoint')}, "
                     f"such as {redact(inside(top, steps[0]))}. Name their folders to work on them."
                 )
-        if not folder.path:
-            self.found.items.append(Item(top, relative or _name_of(top), True, member))
-        elif self._is_new(location := inside(top, folder.path)):
-            self.found.items.append(Item(location, posixpath.join(relative, folder.path), True, member))
+        location = inside(top, folder.path) if folder.path else top
+        if folder.path and not self._is_new(location):
+            return
+        name = posixpath.join(relative, folder.path).rstrip("/")
+        run_top = Item(location, posixpath.join(name, RUN_TOP), True, checkpoints=folder.apart)
+        if self._unit is Unit.FOLDER and (folder.apart or self._was_run(run_top)):
+            self.found.items.append(run_top)
+        else:
+            self.found.items.append(Item(location, name or _name_of(top), True, member))
+
+
+def _home_of(path: str, whole: Mapping[str, ModelFolder]) -> ModelFolder | None:
+    """The outermost of the folders around a file, but for a run that leaves it to a checkpoint."""
+    around = [whole[folder] for folder in folders_above(path) if folder in whole]
+    return next((each for each in around if not each.leaves(path)), None)
 
 
 def _name_of(location: str) -> str:
@@ -215,14 +237,6 @@ def _spelling(location: str) -> str:
     if is_remote(location):
         return posixpath.normpath("/" + redact(location).partition("://")[2].lstrip("/"))
     return "/" + Path(os.path.abspath(local_path(location))).as_posix().replace(":/", "/").lstrip("/")
-
-
-def is_litter(path: str) -> bool:
-    """Our own records and unfinished files, Git's copies of weights, and macOS's forks."""
-    hidden = (part for part in path.split("/") if part.startswith("."))
-    return any(
-        part in (RECEIPTS, ".git") or part.startswith("._") or part.endswith(".partial") for part in hidden
-    )
 
 
 def _is_archive(tree: Tree, path: str) -> bool:

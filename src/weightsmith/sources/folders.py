@@ -23,6 +23,8 @@ _CONFIGURED_WEIGHTS = (
     "diffusion_pytorch_model.",
     "consolidated.",
 )
+_STEP = re.compile(r"(checkpoint|ckpt|step|epoch|iter)s?[-_=]?\d.*")
+RECORDS = ".weightsmith"  # the folder of a batch's receipts, and of a base's records of its dependants
 _PIPELINE = "model_index.json"  # diffusers: each part of the model has a folder below this file
 
 
@@ -30,6 +32,7 @@ _PIPELINE = "model_index.json"  # diffusers: each part of the model has a folder
 class ModelFolder:
     path: str  # empty for the top of the tree
     models: list[str]  # at any depth, by their paths in the tree
+    apart: tuple[str, ...] = ()  # for the top of a run, the folders of its checkpoints, from its own
 
     @cached_property
     def weights(self) -> list[str]:
@@ -38,6 +41,27 @@ class ModelFolder:
         steps = {posixpath.dirname(path) for path in self.models if is_training_state(path)} - {self.path}
         final = [path for path in weights if steps.isdisjoint(folders_above(path))]
         return final if len(final) == 1 and posixpath.dirname(final[0]) == self.path else weights
+
+    def parts(self) -> list["ModelFolder"]:
+        """For a training run, its top and the folder of each checkpoint. For any other, itself."""
+        depth, models = len(folders_above(posixpath.join(self.path, ""))), defaultdict(list)
+        for model in self.models:
+            models[next(filter(_is_step, folders_above(model)[depth:]), self.path)].append(model)
+        top = models.pop(self.path, [])
+        apart = tuple(posixpath.relpath(step, self.path or ".") for step in models)
+        return [ModelFolder(self.path, top, apart), *map(ModelFolder, models, models.values())]
+
+    def leaves(self, path: str) -> bool:
+        """Whether a file below it belongs to one of the checkpoints that are apart."""
+        return path.startswith(tuple(posixpath.join(self.path, step, "") for step in self.apart))
+
+
+def is_litter(path: str) -> bool:
+    """Our own records and unfinished files, Git's copies of weights, and macOS's forks."""
+    hidden = (part for part in path.split("/") if part.startswith("."))
+    return any(
+        part in (RECORDS, ".git") or part.startswith("._") or part.endswith(".partial") for part in hidden
+    )
 
 
 def is_training_state(path: str) -> bool:
@@ -66,6 +90,10 @@ def folders_above(path: str) -> list[str]:
     """The folders that hold a relative path, from the empty one inwards."""
     parts = path.split("/")
     return ["/".join(parts[:depth]) for depth in range(len(parts))]
+
+
+def _is_step(folder: str) -> bool:
+    return _STEP.fullmatch(posixpath.basename(folder).lower()) is not None
 
 
 def _is_one_model(folder: ModelFolder, names: list[str]) -> bool:

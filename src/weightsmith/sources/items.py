@@ -9,6 +9,8 @@ from weightsmith.formats.registry import read_model
 from weightsmith.storage.locations import address_of, locate, place_of
 from weightsmith.storage.tree import Tree
 
+RUN_TOP = "final-model"  # the name of what lies in a training run's folder beside its checkpoints
+
 
 @dataclass(frozen=True)
 class Item:
@@ -18,6 +20,9 @@ class Item:
     relative: str  # its place in a mirrored tree
     is_folder: bool = False
     member: str | None = None  # the model, in a folder that holds training state too
+    checkpoints: tuple[str, ...] | None = (
+        None  # for the top of a run, the folders that are items of their own
+    )
 
 
 def files_of(tree: Tree, entry: str | None) -> list[str]:

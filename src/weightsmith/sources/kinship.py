@@ -42,6 +42,7 @@ class Packed:
 def packed_in(store: Store, changing: Collection[str], threads: int | None) -> dict[str, Packed]:
     """The archives that can be read, and that need none of those that are `changing`."""
     addresses = set(map(address_of, changing))
+    locations = [each.location for each in store.archives.values()]
 
     def packed(location: str) -> Packed | None:
         with suppress(WeightsmithError):
@@ -50,8 +51,8 @@ def packed_in(store: Store, changing: Collection[str], threads: int | None) -> d
                 return Packed(Sketch.of(open_source(location)), len(chain) - 1, address_of(chain[-1]))
         return None
 
-    found = announced("Sketching", ordered_map(packed, store.archives, threads), len(store.archives))
-    return {location: each for location, each in zip(store.archives, found, strict=True) if each}
+    found = announced("Sketching", ordered_map(packed, locations, threads), len(locations))
+    return {location: each for location, each in zip(locations, found, strict=True) if each}
 
 
 def choose_bases(new: Mapping[str, Sketch], old: Mapping[str, Packed]) -> dict[str, str | None]:

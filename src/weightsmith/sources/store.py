@@ -1,24 +1,28 @@
-"""A store: a folder of archives, of which some are the bases of others. Only the archives say which."""
+"""A store: a folder of archives, of which some are the bases of others. Their content says which."""
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from weightsmith.archive.container import is_archive, read_contents
+from weightsmith.archive.index import Index
 from weightsmith.core.errors import InputError, WeightsmithError
 from weightsmith.formats.table import ARCHIVE_SUFFIX
-from weightsmith.sources.chains import guises, open_archive, resolve_link
-from weightsmith.sources.expansion import RECEIPTS, is_litter
+from weightsmith.sources.folders import RECORDS, is_litter
+from weightsmith.sources.links import guises, resolve_link, symlink_route
 from weightsmith.sources.lists import inside
 from weightsmith.storage.fingerprints import fingerprint
+from weightsmith.storage.hub_address import is_hub
 from weightsmith.storage.locations import (
     Place,
     address_of,
     exists,
     is_remote,
+    is_within,
     local_path,
     locate,
     locate_file,
@@ -26,86 +30,248 @@ from weightsmith.storage.locations import (
 )
 from weightsmith.storage.urls import Url
 
-_REMEMBERED = 1 << 16  # links, so that a batch which replaces many archives reads each index once
+_REMEMBERED = 1 << 16  # summaries, so that a store is read once however often it is listed
+_NOTES = (".md", ".txt", ".html", ".csv", ".log")  # which a folder of archives may hold as well
 
 
 @dataclass(frozen=True)
+class Summary:
+    """What an archive holds and what it needs of its base, as the hashes of files."""
+
+    location: str
+    content: str
+    holds: frozenset[str]
+    needs: tuple[str, ...]  # the largest file first
+    link: str | None  # where its base lay
+
+    @staticmethod
+    def of(location: str, index: Index) -> "Summary":
+        needed = sorted(index.base.files, key=lambda file: -file.size) if index.base else []
+        return Summary(
+            location,
+            index.content_hash,
+            frozenset(file.hash for file in index.files),
+            tuple(file.hash for file in needed),
+            resolve_link(location, index.base.location) if index.base else None,
+        )
+
+    @staticmethod
+    def read(location: str) -> "Summary":
+        return _summary(location, address_of(location), fingerprint(locate_file(location, "")))
+
+    def serves(self, other: "Summary") -> bool:
+        """Whether this could be the other's base."""
+        return self.holds.issuperset(other.needs)
+
+
 class Store:
-    root: str
-    archives: list[str]  # their locations, in order
-    unreadable: dict[str, str]  # those whose base cannot be known, and why
-    _naming: dict[str, list[str]]  # for an address, the archives whose base may be there
+    """Archives by their addresses. Whoever changes one calls `refresh`."""
+
+    def __init__(self, root: str, locations: Iterable[str] = ()) -> None:
+        self.root = root
+        self.archives: dict[str, Summary] = {}
+        self.unreadable: dict[str, str] = {}  # the archives and folders that may hide a dependant, and why
+        self.locations: list[str] = []  # of all that were listed, readable or not
+        self.closed: dict[str, str] = {}  # the folders that could not be, and why
+        self.aliases: dict[str, str] = {}  # for an archive, a symbolic link to it
+        self._holding: defaultdict[str, set[str]] = defaultdict(set)  # by the hash of a file
+        self._needing: defaultdict[str, set[str]] = defaultdict(set)  # by such a hash, or by an address
+        for location in locations:
+            self.refresh(location)
 
     @staticmethod
     def at(root: str) -> "Store":
-        archives, unreadable, naming = sorted(_archives_under(root)), {}, defaultdict(list)
-        for location in archives:
-            try:
-                blob = locate_file(location, "")
-                for address in _possible_bases(address_of(location), fingerprint(blob), location):
-                    naming[address].append(location)
-            except WeightsmithError as error:
-                unreadable[location] = str(error)
-        return Store(root, archives, unreadable, dict(naming))
+        """Every archive under a folder."""
+        store = Store(root)
+        store.locations = sorted(_archives_under(root, store.closed))
+        store.unreadable |= store.closed
+        for location in store.locations:
+            store.refresh(location)
+        return store
 
-    @property
-    def has_links(self) -> bool:
-        return bool(self._naming)
+    @staticmethod
+    def around(root: str) -> "Store":
+        """As `at`, with the archives nearby that may need one of them.
 
-    def dependants_of(self, location: str) -> list[str]:
-        """The archives that need this one, and no other, as their own base."""
-        address = address_of(location)
-        return [each for each in self._naming.get(address, ()) if _base_address(each) in (address, None)]
+        Those are all in folders around it that hold only archives, as `-o` fills them. Of others, they are
+        the ones whose link leads into the store, or nowhere.
+        """
+        store = Store.at(root := _widened(root))
+        for each in () if is_remote(root) else Store.near(local_path(root) / "_").archives.values():
+            if each.link and address_of(each.location) not in store.archives:
+                base = linked_archive(each)
+                if symlink_route(base)[-1] in store.archives if base else not exists(each.link):
+                    store.refresh(each.location)
+        return store
+
+    @staticmethod
+    def near(path: Path) -> "Store":
+        """The archives in and just below the two folders above a path."""
+        folders = list(Path(os.path.abspath(path)).parents)[:2]
+        found = (each for folder in folders for each in _archives_under(str(folder), {}, depth=1))
+        return Store(str(folders[-1]), sorted(set(found)))
+
+    def refresh(self, location: str) -> None:
+        """Read what lies at a location now."""
+        address, *targets = symlink_route(location)
+        if targets and _is_named(targets[-1]):
+            self.aliases |= dict.fromkeys(targets, location)
+            address = location = targets[-1]
+            if address in self.archives:
+                return
+        self.archives.pop(address, None)
+        self.unreadable.pop(address, None)
+        try:
+            if targets or exists(location):
+                self._add(address, Summary.read(location))
+        except WeightsmithError as error:
+            self.unreadable[address] = str(error)
+
+    def has(self, location: str) -> bool:
+        """Whether it lies in the store's folder, or in one that a link there leads to."""
+        return address_of(location) in self.archives or is_within(address_of(location), self.root)
+
+    def holders_of(self, needy: Summary) -> list[Summary]:
+        """The other archives that could be its base."""
+        found = self._known(self._holding.get(needy.needs[0], set()) - {address_of(needy.location)})
+        return [each for each in found if each.serves(needy)]
+
+    def stand_in(self, needy: Summary) -> Summary | None:
+        """A holder that does not in turn need this very archive, and among those the one with no base."""
+
+        def is_grounded(holder: Summary, behind: frozenset[Summary]) -> bool:
+            further = self.holders_of(holder) if holder.needs else []
+            unseen = (each for each in further if each not in behind)
+            return not further or any(is_grounded(each, behind.union(further)) for each in unseen)
+
+        own = frozenset({self.archives.get(address_of(needy.location), needy)})
+        holders = sorted(self.holders_of(needy), key=lambda each: bool(each.needs))
+        return next((each for each in holders if is_grounded(each, own | {each})), None)
+
+    def dependants_of(self, location: str) -> list[Summary]:
+        """The archives that need this one, now or once their originals are deleted.
+
+        Those are the ones that need its content, unless their link leads to another archive that has it. Of
+        what is not a readable archive, only the place can tell.
+        """
+        own = self.archives.get(address := address_of(location))
+        keys = {address, *(own.holds if own else ())}
+        found = self._known({each for key in keys for each in self._needing.get(key, ())} - {address})
+        return [
+            each
+            for each in found
+            if not keys.isdisjoint(_bases_of(each)) and (own is None or own.serves(each))
+        ]
+
+    def part(self, locations: Iterable[str]) -> "Store":
+        """A small copy that knows only of these archives, and of what cannot be read."""
+        store = Store(self.root, locations)
+        store.unreadable |= self.unreadable
+        return store
+
+    def _add(self, address: str, summary: Summary) -> None:
+        self.archives[address] = summary
+        for each in summary.holds:
+            self._holding[each].add(address)
+        for key in _bases_of(summary):
+            self._needing[key].add(address)
+
+    def _known(self, addresses: Collection[str]) -> list[Summary]:
+        """The two indexes only grow, so their entries are checked as they are used."""
+        return [self.archives[each] for each in sorted(addresses) if each in self.archives]
 
 
 def root_around(place: Place) -> str:
     """The outermost folder above an archive that a batch has packed into, or else the archive's own."""
     folders: list[Place] = [place.parent]
     if isinstance(place, Path):
-        folders += Path(os.path.realpath(place.parent)).parents
+        folders += [*Path(os.path.realpath(place)).parents, *Path(os.path.abspath(place)).parents]
     while isinstance(last := folders[-1], Url) and last.path:
         folders.append(last.parent)
-    return next(filter(_is_marked, map(location_of, reversed(folders))), location_of(place.parent))
+    marked = next(filter(_is_marked, map(location_of, reversed(folders))), None)
+    own = location_of(place.parent)
+    return own if marked is None or address_of(marked) == address_of(own) else marked
+
+
+def _widened(root: str) -> str:
+    for folder in () if is_remote(root) else local_path(root).resolve().parents:
+        if not _holds_only_archives(folder):
+            break
+        if sum(not name.startswith(".") for name in os.listdir(folder)) > 1:
+            root = str(folder)
+    return root
+
+
+def linked_archive(summary: Summary) -> str | None:
+    """The archive that its link leads to, if that is its base."""
+    for place in guises(summary.link) if summary.link and not is_hub(summary.link) else ():
+        with suppress(WeightsmithError):
+            if address_of(place) != address_of(summary.location) and Summary.read(place).serves(summary):
+                return place
+    return None
+
+
+def _bases_of(summary: Summary) -> list[str]:
+    """The addresses of its linked archive. With none, what it needs, and all that its link may lead to."""
+    if not summary.needs or (summary.link and is_hub(summary.link)):
+        return []
+    if archive := linked_archive(summary):
+        return symlink_route(archive)
+    places = guises(summary.link) if summary.link else []
+    return [summary.needs[0], *(address for place in places for address in symlink_route(place))]
+
+
+@lru_cache(_REMEMBERED)
+def _summary(location: str, address: str, version: str) -> Summary:
+    if not is_archive(blob := locate_file(location, "")):
+        raise InputError(f"{blob.label} is not a Weightsmith archive, or is an empty or damaged one.")
+    return Summary.of(location, read_contents(blob).index)
 
 
 def _is_marked(folder: str) -> bool:
     try:
-        return exists(inside(folder, f"{RECEIPTS}/pack"))
+        return exists(inside(folder, f"{RECORDS}/pack"))
     except (WeightsmithError, OSError):  # the user may have no right to look there
         return False
 
 
-def _archives_under(root: str) -> Iterator[str]:
-    """Folders that cannot be read are passed over, and links to folders are not followed."""
+def _archives_under(root: str, unreadable: dict[str, str], depth: int = -1) -> Iterator[str]:
+    """Links to folders are followed, but no folder is entered twice. Only `depth` levels are, if given."""
     if is_remote(root):
         paths = locate(root)[0].paths() if exists(root) else []
         yield from (inside(root, path) for path in paths if _is_named(path) and not is_litter(path))
         return
-    for folder, inner, names in os.walk(local_path(root)):
-        inner[:] = [name for name in inner if not is_litter(name)]
-        yield from (str(Path(folder, name)) for name in names if _is_named(name) and not is_litter(name))
+    pending, seen = [(local_path(root), depth)], set()
+    while pending:
+        folder, levels = pending.pop(0)
+        if (real := os.path.realpath(folder)) in seen or not os.path.lexists(folder):
+            continue
+        seen.add(real)
+        try:
+            entries = [each for each in os.scandir(folder) if not is_litter(each.name)]
+        except OSError as error:
+            if folder.name != "lost+found":
+                unreadable[real] = f"{folder} cannot be read: {error.strerror}."
+            continue
+        for entry in entries:
+            # In a store, a link that leads nowhere may be to a disk that is not mounted.
+            is_lost = entry.is_symlink() and not os.path.exists(entry) and _is_marked(root)
+            if _is_named(entry.name) and not os.path.isdir(entry):
+                yield str(folder / entry.name)
+            elif levels and (is_lost or os.path.isdir(entry)):
+                pending.append((folder / entry.name, levels - 1))
+
+
+def _holds_only_archives(folder: Path) -> bool:
+    failures: list[OSError] = []
+    for _, inner, names in os.walk(folder, onerror=failures.append):
+        inner[:] = [name for name in inner if not name.startswith(".")]
+        if not all(
+            name.startswith(".") or name.lower().endswith((ARCHIVE_SUFFIX, *_NOTES)) for name in names
+        ):
+            return False
+    return not failures
 
 
 def _is_named(path: str) -> bool:
     return path.lower().endswith(ARCHIVE_SUFFIX)
-
-
-@lru_cache(_REMEMBERED)
-def _possible_bases(address: str, version: str, location: str) -> list[str]:
-    if not is_archive(blob := locate_file(location, "")):
-        raise InputError(f"{blob.label} is not a Weightsmith archive, or is an empty or damaged one.")
-    link = read_contents(blob).index.base
-    recorded = link and resolve_link(location, link.location)
-    return (
-        [address_of(each) for each in guises(recorded)]
-        if recorded and not recorded.startswith("hf://")
-        else []
-    )
-
-
-def _base_address(location: str) -> str | None:
-    """None if it cannot be found."""
-    try:
-        return address_of(open_archive(location).base[0])
-    except WeightsmithError:
-        return None

@@ -1,29 +1,26 @@
-"""Before an archive is removed or replaced, those that depend on it are coded against another base.
+"""The one guard before an archive is removed or replaced: those that need it are recoded, or it stays.
 
 A base is known by the hashes of its files, and recoding keeps them. So only direct dependants change, and
 whenever the work stops, every archive unpacks.
 """
 
 import os
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from weightsmith.archive.container import is_archive
-from weightsmith.archive.index import FileIdentity
-from weightsmith.archive.recode import cargo_of
-from weightsmith.archive.writer import write_archive
-from weightsmith.core.errors import InputError, OutputError
-from weightsmith.core.progress import progress, tell
+from weightsmith.archive.index import Index
+from weightsmith.core.errors import InputError, OutputError, WeightsmithError
+from weightsmith.core.progress import tell
 from weightsmith.core.units import some_of
-from weightsmith.sources.chains import LinkedArchive, open_archive
-from weightsmith.sources.kinship import LEAST_GAIN
-from weightsmith.sources.sketch import Sketch
-from weightsmith.sources.source import open_source
-from weightsmith.sources.store import Store, root_around
-from weightsmith.steps.lineage import Lineage
-from weightsmith.storage.local import FileBlob
+from weightsmith.sources.chains import LinkedArchive, future_chain, open_archive
+from weightsmith.sources.records import recording, records_of
+from weightsmith.sources.store import Store, Summary, root_around
+from weightsmith.steps.recoding import Recoded, rebase
 from weightsmith.storage.locations import (
     STDOUT,
     Place,
@@ -39,144 +36,168 @@ from weightsmith.storage.locks import held
 from weightsmith.storage.outputs import Output
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recoded:
-    path: str
-    base: str | None  # its new one
-    source_bytes: int
-    output_bytes: int
+@dataclass(frozen=True)
+class Scope:
+    """Where dependants are looked for. Work on many archives lists its store once, and shares this."""
+
+    store: Store
+    leaving: Collection[str] = ()  # addresses of archives that are to go too, and so become nobody's base
+    is_complete: bool = False  # the user has said that no dependant lies elsewhere
+
+
+_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+@contextmanager
+def within(scope: Scope | None) -> Iterator[None]:
+    """Jobs that run inside this look for dependants there, and list no store themselves."""
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
 
 
 @contextmanager
 def replacing(
-    output: Output, place: Place, threads: int | None, successor: Collection[FileIdentity] = ()
+    output: Output, places: Iterable[Place], threads: int | None, successor: Index | None = None
 ) -> Iterator[None]:
-    """Within this, the `output` may write over whatever is at `place`: its own, or one of its files'.
+    """Inside this, the `output` may write over the files at `places`.
 
-    Dependants that need only files that the `successor` has too are left as they are.
+    If it is an archive with the index `successor`, the dependants that this serves are left as they are.
     """
-    location = location_of(place)
-    if (
-        output.path is STDOUT
-        or not (output.force and exists(location))
-        or is_folder(place)
-        or not is_archive(locate_file(location, ""))
-    ):
-        yield
-        return
-    Output(place, output.force, output.inputs)  # which refuses an input before anything is recoded
-    with released(location, root_around(place), threads, successor) as recoded:
+    own = None if output.path is STDOUT else location_of(output.path)
+    new = Summary.of(own, successor) if own and successor and output.is_archive else None
+    with ExitStack() as stack:
+        archives, originals = [], []
+        for place in places if own and output.force else ():
+            if not exists(location := location_of(place)) or is_folder(place):
+                continue
+            Output(place, True, output.inputs, is_archive=True)  # refuses an input before anything is recoded
+            if is_archive(locate_file(location, "")):
+                archives.append(location)
+            elif isinstance(place, Path):
+                originals.append(place)
+        recoded = _release_originals(originals, output.path, threads)
+        for location in archives:
+            recoded += stack.enter_context(released(location, _scope.get() if new else None, threads, new))
+        if new and not archives:
+            stack.enter_context(recording(new.location, new))
         if recoded:
-            tell(
-                f"Coded against another base, as {place} is replaced: "
-                f"{some_of([each.path for each in recoded], 5)}."
-            )
+            names = some_of([each.path for each in recoded], 5)
+            tell(f"Coded against another base, as {output.location} is replaced: {names}.")
         yield
 
 
 @contextmanager
 def released(
-    location: str, root: str, threads: int | None, successor: Collection[FileIdentity] | None = None
+    location: str, scope: Scope | None, threads: int | None, successor: Summary | None = None
 ) -> Iterator[list[Recoded]]:
-    """Within this, no archive of the store needs the one at `location`, and no run can make one that does."""
-    place, kept = place_of(location), {each.hash for each in successor or ()}
-
-    def dependants() -> list[LinkedArchive]:
-        store = Store.at(root)
-        if successor is None:
-            _require_knowable(store, location)
-        found = map(open_archive, store.dependants_of(location))
-        return [
-            each
-            for each in found
-            if each.index.base and any(f.hash not in kept for f in each.index.base.files)
-        ]
-
+    """Inside this, no archive needs the one at `location`, and no run can make one that does."""
+    place, address = place_of(location), address_of(location)
     with held(place, locate_file(location, "Name one archive."), alone=True):
-        try:
-            recoded = _recode(location, found, threads) if (found := dependants()) else []
-        except InputError as error:
-            raise InputError(
-                f"{label_of(location)} stays, as other archives may depend on it. {error}"
-            ) from None
-        if recoded and not isinstance(place, Path) and dependants():  # a bucket has no locks
-            raise OutputError(f"Another run has just packed against {place}, so it stays. Try again.")
-        yield recoded
+        old = Store(location, [location]).archives.get(address)
+        loses_nothing = bool(old and successor and successor.holds >= old.holds)
+        recoded = []
+        if not (loses_nothing and successor and not successor.needs):
+            scope = scope or Scope(Store.around(root_around(place)))
+            try:
+                if not loses_nothing:
+                    _require_known(location, scope, is_removed=successor is None)
+                recoded = _release(location, scope, threads, successor)
+            except InputError as error:
+                raise InputError(
+                    f"{label_of(location)} stays, as other archives may need it. {error}"
+                ) from None
+        with recording(location, successor):
+            yield recoded
 
 
-def _require_knowable(store: Store, location: str) -> None:
-    address = address_of(location)
-    for other in store.archives:
-        if address_of(other) != address and other in store.unreadable:
-            raise InputError(f"{store.unreadable[other]} Or move it out of {label_of(store.root)}.")
-        if (
-            address_of(other) != address
-            and os.path.islink(other)
-            and Path(other).resolve().as_posix() == address
+def _require_known(location: str, scope: Scope, is_removed: bool) -> None:
+    """Add the recorded dependants to the store, and raise unless it then has them all."""
+    store, address = scope.store, address_of(location)
+    store.refresh(location)
+    for record in records_of(location, own.holds) if (own := store.archives.get(address)) else ():
+        if record.location:
+            store.refresh(record.location)
+        there = record.location and store.archives.get(address_of(record.location))
+        if any(
+            each.content == record.content
+            for each in chain([there] if there else [], store.archives.values())
         ):
-            raise InputError(f"{other} is a link to it. Remove that first.")
+            continue
+        if not scope.is_complete:
+            raise InputError(
+                f"{label_of(record.location or record.link)} was packed against it, and has been moved or "
+                f"deleted. Say where to look with `weightsmith remove {label_of(location)} --store DIR`: "
+                "what is not under DIR then counts as deleted."
+            )
+        record.delete()
+    for other, why in store.unreadable.items():
+        if other != address and other not in scope.leaving:
+            raise InputError(f"{why} Mend that, or move it out of {label_of(store.root)}.")
+    if is_removed and os.path.islink(alias := store.aliases.get(address, "")):
+        raise InputError(f"{alias} is a link to it. Remove that first.")
 
 
-def _recode(location: str, dependants: list[LinkedArchive], threads: int | None) -> list[Recoded]:
-    """All are recoded and verified before any is replaced."""
-    leaving = open_archive(location)
-    leaving.chain()
-    bases = _new_bases(leaving, [each.location for each in dependants])
-    with ExitStack() as stack:
-        for each in dependants:
-            stack.enter_context(held(place_of(each.location), each.file, alone=True))
-        if leaving.index.base:
-            stack.enter_context(Lineage.behind(leaving.base[0]).held())
-        archives, staged = {each.location: each for each in dependants}, []
-        for path, base in bases.items():
-            output = Output(place_of(path), force=True, durable=True)
-            scratch = stack.enter_context(output.staging()) / "recoded"
-            staged.append((output, _staged(archives[path], base, scratch, threads)))
-        for output, archive in staged:
-            output.expect(archive.file.size)
-            output.write_file(archive.file.chunks())
-    return [
-        Recoded(
-            path=label_of(archive.location),
-            base=label_of(base) if (base := bases[archive.location]) and archive.index.base else None,
-            source_bytes=archives[archive.location].file.size,
-            output_bytes=archive.file.size,
-        )
-        for _, archive in staged
-    ]
-
-
-def _new_bases(leaving: LinkedArchive, dependants: list[str]) -> dict[str, str | None]:
-    """The one most like it takes its place and goes first. So no chain grows longer."""
-    own, sketches = (
-        Sketch.of(open_source(leaving.location)),
-        {each: Sketch.of(open_source(each)) for each in dependants},
+def _release(location: str, scope: Scope, threads: int | None, successor: Summary | None) -> list[Recoded]:
+    store, address = scope.store, address_of(location)
+    store.refresh(location)
+    found = store.dependants_of(location)
+    behind = (
+        set(map(address_of, future_chain(successor.link))) if found and successor and successor.link else ()
     )
-    heir = max(dependants, key=lambda each: (sketches[each].width, own.gain_from(sketches[each])))
-    above = {leaving.base[0]: Sketch.of(open_source(leaving.base[0]))} if leaving.index.base else {}
+    if circular := next((each for each in found if address_of(each.location) in behind), None):
+        raise InputError(
+            f"Its successor needs {label_of(circular.location)}, which needs it. Choose another base."
+        )
+    if not (found := [each for each in found if not (successor and successor.serves(each))]):
+        return []
+    archives = [_opened(each.location, location) for each in found]
+    recoded = rebase(
+        archives, lambda link: (own := address_of(link)) == address or own in scope.leaving, threads
+    )
+    for each in found:
+        store.refresh(each.location)
+    if not isinstance(place_of(location), Path) and _has_new_records(location, store, successor):
+        raise OutputError(
+            f"Another run has just packed against {label_of(location)}, so it stays. Try again."
+        )
+    return recoded
 
-    def best(sketch: Sketch, choices: dict[str, Sketch]) -> str | None:
-        gains = {location: sketch.gain_from(each) for location, each in choices.items()}
-        return max((each for each in gains if gains[each] >= LEAST_GAIN), key=gains.__getitem__, default=None)
 
-    others = {
-        each: best(sketches[each], above | {heir: sketches[heir]}) for each in dependants if each != heir
-    }
-    return {heir: best(sketches[heir], above)} | others
+def _has_new_records(location: str, store: Store, successor: Summary | None) -> bool:
+    """A bucket has no locks, so it is asked again."""
+    for record in records_of(location, Summary.read(location).holds):
+        if record.location:
+            store.refresh(record.location)
+    return any(not (successor and successor.serves(each)) for each in store.dependants_of(location))
 
 
-def _staged(archive: LinkedArchive, base: str | None, scratch: Path, threads: int | None) -> LinkedArchive:
-    """The archive again at `scratch`, and opened as if it were in its own place."""
-    cargo = cargo_of(archive, None if base is None else Lineage.behind(base).base_for(archive.location))
-    size = sum(file.size for file in archive.index.files)
-    with Output(scratch).file() as stream, progress("Recoding", size) as advance:
-        write_archive(cargo, stream.write, threads, advance)
-    staged = LinkedArchive(archive.location, FileBlob(scratch, archive.label))
-    staged.chain()
-    if [(f.path, f.hash) for f in staged.index.files] != [(f.path, f.hash) for f in archive.index.files]:
-        raise InputError(f"{archive.label} does not match its recorded hashes. Copy or download it again.")
-    with progress("Verifying", size) as advance:
-        for path in staged.paths():
-            for chunk in staged.blob(path).checked_chunks(threads):
-                advance(len(chunk))
-    return staged
+def _opened(dependant: str, base: str) -> LinkedArchive:
+    """With its whole chain checked. Its own link may lead nowhere, where the base was known by content."""
+    with suppress(InputError):
+        (archive := open_archive(dependant)).chain()
+        return archive
+    (archive := open_archive(dependant, base)).chain()
+    return archive
+
+
+def _release_originals(files: list[Path], output: Place, threads: int | None) -> list[Recoded]:
+    """Recode the archives nearby that were packed against these files, which keep no record of them."""
+    if not files or not isinstance(output, Path):
+        return []
+    store = scope.store if (scope := _scope.get()) else Store.near(output)
+    addresses = {address_of(str(file)) for file in files}
+    places = {*addresses, *(str(folder) for address in addresses for folder in Path(address).parents)}
+    recoded = []
+    for place in sorted(places):
+        archives = []
+        for each in store.dependants_of(place):
+            with suppress(WeightsmithError):  # then it cannot be unpacked as it is
+                archive = open_archive(each.location)
+                if not addresses.isdisjoint(address_of(str(needed)) for needed in archive.places_of_bases()):
+                    archive.chain()
+                    archives.append(archive)
+        recoded += rebase(archives, lambda link: False, threads) if archives else []
+    return recoded

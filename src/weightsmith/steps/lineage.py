@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from weightsmith.archive.bases import BaseTensors
 from weightsmith.archive.writer import Base
 from weightsmith.core.errors import InputError, UsageError
-from weightsmith.sources.chains import MAX_DEPTH, LinkedArchive, future_chain, identify, link_to
+from weightsmith.sources.chains import MAX_DEPTH, LinkedArchive, future_chain, identify
 from weightsmith.sources.kinship import choose_bases, packed_in
+from weightsmith.sources.links import link_to
 from weightsmith.sources.sketch import Sketch
 from weightsmith.sources.source import Source, open_source
 from weightsmith.sources.store import Store, root_around
@@ -67,6 +68,6 @@ class Lineage:
 def base_in_store(source: Source, output: Place, threads: int | None) -> str | None:
     """The archive near `output` that predicts the source best, if any does."""
     store = Store.at(root_around(output))
-    apart = [each for each in store.archives if is_within(each, source.label)]
+    apart = [each for each in store.locations if is_within(each, source.label)]
     old = packed_in(store, [location_of(output), source.label, *apart], threads)
     return choose_bases({"": Sketch.of(source)}, old)[""]

@@ -47,9 +47,11 @@ class DiskWriter:
             self._check(path, is_file=True)
             (os.replace if self.rules.force else _move_to_free_name)(hidden, path)
 
-    def write_beside(self, files: Mapping[str, Chunks], stale: Sequence[str]) -> int:
+    def write_beside(
+        self, files: Mapping[str, Chunks], empty_folders: Sequence[str], stale: Sequence[str]
+    ) -> int:
         with _explained(self.path), self._in_folder(self.path.parent):
-            return self._write_into(self.path.parent, files, (), stale, near=self.path)
+            return self._write_into(self.path.parent, files, empty_folders, stale, near=self.path)
 
     def write_folder(
         self, files: Mapping[str, Chunks], empty_folders: Sequence[str], stale: Sequence[str]

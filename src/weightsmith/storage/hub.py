@@ -18,6 +18,7 @@ class HubTree(Tree):
 
     def __init__(self, snapshot: Snapshot, folder: str) -> None:
         self.label = str(HubAddress(snapshot.repo, None, folder))
+        self.is_listed = snapshot.is_listed  # or else only the cached files are known
         self._snapshot = snapshot
         self._folder = folder
         prefix = posixpath.join(folder, "")

@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from weightsmith.core.errors import OutputError
 from weightsmith.storage.disk import DiskWriter
-from weightsmith.storage.locations import STDOUT, Location, Place, place_of
-from weightsmith.storage.rules import Chunks, Rules, write_chunks
+from weightsmith.storage.locations import STDOUT, Location, Place, exists, is_folder, location_of, place_of
+from weightsmith.storage.rules import ARCHIVE_SUFFIX, Chunks, Rules, write_chunks
 from weightsmith.storage.stdout import StdoutWriter
 from weightsmith.storage.uploads import StoreWriter
 from weightsmith.storage.urls import Url
@@ -17,18 +18,23 @@ from weightsmith.storage.witness import witnessed_files, witnessed_stream
 class Output:
     """Where a job writes. Making one refuses a bad destination, so do that before the work.
 
-    Nothing is replaced without `force`, and nothing in `inputs` ever is. A `durable` output reaches the disk
-    before it gets its name, for when people go on to delete the original.
+    Nothing is replaced without `force`, and nothing in `inputs` ever is. Only an output that `is_archive`
+    replaces an archive, which others may need. It reaches the disk before it gets its name, since people go
+    on to delete the original.
     """
 
     def __init__(
-        self, path: Place, force: bool = False, inputs: tuple[Place, ...] = (), durable: bool = False
+        self, path: Place, force: bool = False, inputs: tuple[Place, ...] = (), is_archive: bool = False
     ) -> None:
         self.path = path
         self.force = force
         self.inputs = inputs
-        self._writer = _writer_for(path, Rules(force, inputs), durable)
+        self.is_archive = is_archive
+        self._writer = _writer_for(path, Rules(force, inputs), is_archive)
         self._writer.check()
+        is_named = path.suffix.lower() == ARCHIVE_SUFFIX
+        if force and is_named and not is_archive and exists(location_of(path)) and not is_folder(path):
+            raise OutputError(f"{path} is an archive, and the output is not. Choose another name.")
 
     @property
     def location(self) -> str:
@@ -56,19 +62,21 @@ class Output:
         with self.file() as stream:
             return write_chunks(stream, chunks)
 
-    def write_beside(self, files: Mapping[str, Chunks], stale: Sequence[str] = ()) -> int:
+    def write_beside(
+        self, files: Mapping[str, Chunks], stale: Sequence[str] = (), empty_folders: Sequence[str] = ()
+    ) -> int:
         """Write files by their paths from this output's folder, and return their total size.
 
         None gets its name until all are written, and they get them in order: put an index or a graph last.
         The `stale` files go as they come, under the same rules as files that are replaced.
         """
-        if list(files) == [self.path.name] and not stale:
+        if list(files) == [self.path.name] and not stale and not empty_folders:
             return self.write_file(*files.values())
         files = witnessed_files(self.path, files)
         if isinstance(self._writer, DiskWriter):
-            return self._writer.write_beside(files, stale)
+            return self._writer.write_beside(files, empty_folders, stale)
         with self._removing(self.path.parent, stale):
-            return self._writer.write_beside(files)
+            return self._writer.write_beside(files, empty_folders)
 
     def write_folder(
         self, files: Mapping[str, Chunks], empty_folders: Sequence[str] = (), stale: Sequence[str] = ()
@@ -102,10 +110,10 @@ def names_in(folder: Place) -> list[str]:
 
 
 def output_at(
-    location: Location | Url, force: bool, inputs: tuple[Place, ...] = (), durable: bool = False
+    location: Location | Url, force: bool, inputs: tuple[Place, ...] = (), is_archive: bool = False
 ) -> Output:
     """The output that a user names, by a path or a URL."""
-    return Output(place_of(location), force, inputs, durable)
+    return Output(place_of(location), force, inputs, is_archive)
 
 
 def _writer_for(place: Place, rules: Rules, durable: bool = False) -> DiskWriter | StoreWriter | StdoutWriter:

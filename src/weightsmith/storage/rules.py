@@ -8,6 +8,8 @@ from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import OutputError
 from weightsmith.storage.locations import Place
 
+ARCHIVE_SUFFIX = ".wsz"
+
 Chunks: TypeAlias = Iterable[bytes | Array]  # arrays are flat uint8
 
 

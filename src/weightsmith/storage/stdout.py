@@ -35,13 +35,13 @@ class StdoutWriter:
             with self.file() as stream:
                 shutil.copyfileobj(held, stream)
 
-    def write_beside(self, files: Mapping[str, Chunks]) -> int:
+    def write_beside(self, files: Mapping[str, Chunks], empty_folders: object) -> int:
         raise UsageError(
             "`-o -` writes one file, and this result is a folder or several files. Name a place."
         )
 
     def write_folder(self, files: Mapping[str, Chunks], empty_folders: object) -> int:
-        return self.write_beside(files)
+        return self.write_beside(files, empty_folders)
 
     @contextmanager
     def staging(self) -> Iterator[Path]:

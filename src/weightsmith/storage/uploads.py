@@ -38,22 +38,15 @@ class StoreWriter:
             self._check(self._url, is_file=True)
             upload.publish()
 
-    def write_beside(self, files: Mapping[str, Chunks]) -> int:
-        return self._write_all(self._url.parent, files)
+    def write_beside(self, files: Mapping[str, Chunks], empty_folders: Iterable[str]) -> int:
+        return self._write_all(self._url.parent, files, empty_folders)
 
     def write_folder(self, files: Mapping[str, Chunks], empty_folders: Iterable[str]) -> int:
         status = self._store.status(self._url)
         if status and not status.is_folder:
             raise OutputError(f"{self._url} is a file, and the output is a folder. Choose another output.")
-        size = self._write_all(self._url, dict(sorted(files.items(), key=lambda f: f[0].endswith(_LAST))))
-        for name in empty_folders:
-            key = self._store.key(self._url / name)
-            with self._store.explained(self._url / name):
-                if self._store.has_objects:
-                    self._store.fs.pipe_file(f"{key}/", b"")
-                else:
-                    self._store.fs.makedirs(key, exist_ok=True)
-        return size
+        files = dict(sorted(files.items(), key=lambda file: file[0].endswith(_LAST)))
+        return self._write_all(self._url, files, empty_folders)
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
@@ -66,7 +59,7 @@ class StoreWriter:
     def remove(self) -> None:
         self._store.attempt(self._url, lambda: self._store.fs.rm_file(self._store.key(self._url)))
 
-    def _write_all(self, folder: Url, files: Mapping[str, Chunks]) -> int:
+    def _write_all(self, folder: Url, files: Mapping[str, Chunks], empty_folders: Iterable[str]) -> int:
         for name in files:
             self._check(folder / name, is_file=True)
         size = 0
@@ -79,6 +72,13 @@ class StoreWriter:
                 upload.finish()
             for upload in uploads:
                 upload.publish()
+        for name in empty_folders:
+            key = self._store.key(folder / name)
+            with self._store.explained(folder / name):
+                if self._store.has_objects:
+                    self._store.fs.pipe_file(f"{key}/", b"")
+                else:
+                    self._store.fs.makedirs(key, exist_ok=True)
         return size
 
     def _check(self, url: Url, is_file: bool = False) -> None:
