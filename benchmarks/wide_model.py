@@ -71,7 +71,7 @@ def main() -> None:
             save_model(folder, blocks, args.tokenizer)
         statistics, archive = folder.with_suffix(".stats"), folder.with_suffix(".wsz")
         for verb, output, *options in (
-            ("calibrate", statistics, "--text", args.text, "--tokens", args.tokens),
+            ("calibrate", statistics, "--text", args.text, "--no-blend", "--tokens", args.tokens),
             ("pack", archive, "--bits", 4.5, "--calibration", statistics),
         ):
             seconds, peak = run_measured([command, verb, folder, "-o", output, "--force", *options])

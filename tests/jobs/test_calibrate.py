@@ -153,7 +153,7 @@ def save_t5(folder):
 def test_a_text_reaches_every_weight_under_its_name_in_the_file(tmp_path, save):
     save(tmp_path / "model")
     save_text(tmp_path / "text", 2000)
-    report = ws.calibrate(tmp_path / "model", text=tmp_path / "text", tokens=1024)
+    report = ws.calibrate(tmp_path / "model", text=tmp_path / "text", tokens=1024, blend=False)
     weights = tmp_path / "model/model.safetensors"
     assert (report.tokens, report.unreached) == (1024, [])
     assert {layer.name for layer in report.layers} == {

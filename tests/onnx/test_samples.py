@@ -8,6 +8,7 @@ from tests.onnx.building import Builder
 from weightsmith.core.errors import InputError
 from weightsmith.onnx.runtime.samples import Samples
 from weightsmith.onnx.runtime.sessions import Session
+from weightsmith.onnx.runtime.split import Split
 from weightsmith.sources.inputs import Inputs
 
 X = np.arange(28, dtype=np.float32).reshape(7, 4)
@@ -132,3 +133,24 @@ def test_a_folder_with_no_inputs_says_so(tmp_path):
     (tmp_path / "photo.raw").write_bytes(b"pixels")
     with pytest.raises(InputError, match=r"holds no \.npz file"):
         samples_at(tmp_path, taking(x=["n", 4]))
+
+
+@pytest.mark.parametrize(
+    ("x", "cause"), [(0 * X, "only zeros"), (0 * X[:1], "only zeros"), (X[[1] * 9], "all alike")]
+)
+def test_samples_that_say_nothing_are_refused(npz, x, cause):
+    with pytest.raises(InputError, match=cause):
+        Split(samples_at(npz(x=x), taking(x=["n", 4])))
+
+
+@pytest.mark.parametrize("batch", ["n", 2])
+@pytest.mark.parametrize("repeat", [np.tile, np.repeat])
+def test_no_sample_that_is_held_out_is_a_copy_of_one_to_calibrate_on(npz, batch, repeat):
+    split = Split(samples_at(npz(x=X[repeat(np.arange(7), 4)]), taking(x=[batch, 4])))
+    fitted, held_out = (
+        {row[0] for each in batches for row in each.feeds["x"]}
+        for batches in (split.calibration("Calibrating"), split.held_out())
+    )
+    assert held_out
+    assert len(fitted) > 3
+    assert not fitted & held_out

@@ -5,7 +5,9 @@ import json
 import os
 import shutil
 import weakref
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -21,6 +23,8 @@ from weightsmith.storage.workspace import Workspace, workspace_for
 from weightsmith.torch import lazy
 from weightsmith.torch.calibration.passes import gather_statistics
 from weightsmith.torch.calibration.sums import stack_experts
+
+calibrate = partial(ws.calibrate, blend=False)
 
 SIZES = {
     "vocab_size": len(WORDS),
@@ -95,7 +99,7 @@ def test_blocks_give_the_statistics_of_the_whole_model(tmp_path, family):
         saved(tmp_path / "model", family, save_original_format=False),
         save_text(tmp_path / "text", 256),
     )
-    report = ws.calibrate(folder, text=tmp_path / "text")
+    report = calibrate(folder, text=tmp_path / "text")
     whole = gather_statistics(
         loaded(folder, family), [batch_of(each, family) for each in windows.reshape(4, 1, 64)]
     )
@@ -112,7 +116,7 @@ def test_experts_that_a_file_keeps_apart_get_their_own_statistics(tmp_path, text
         saved(tmp_path / "apart", "mixtral"),
         saved(tmp_path / "stacked", "mixtral", save_original_format=False),
     )
-    assert ws.calibrate(apart, text=text).unreached == ws.calibrate(stacked, text=text).unreached == []
+    assert calibrate(apart, text=text).unreached == calibrate(stacked, text=text).unreached == []
     both = statistics_of(stacked)["model.layers.1.mlp.experts.gate_up_proj"]
     up = statistics_of(apart)["model.layers.1.block_sparse_moe.experts.2.w3.weight"]
     np.testing.assert_allclose(up.covariance[0], both.covariance[2], atol=1e-4)
@@ -179,18 +183,18 @@ def test_only_one_block_is_in_memory_at_a_time(tmp_path, text, monkeypatch, verb
         return tensor
 
     monkeypatch.setattr(lazy, "to_torch", watched)
-    ws.calibrate(folder, text=text) if verb == "calibrate" else ws.compare(folder, folder, text=text)
+    calibrate(folder, text=text) if verb == "calibrate" else ws.compare(folder, folder, text=text)
     assert set().union(*most) == {"0", "1", "2"}
     assert max(map(len, most)) == 1
 
 
 def test_a_model_whose_blocks_cannot_be_found_runs_whole_and_says_so(tmp_path, text, monkeypatch):
     folder = saved(tmp_path / "model", "llama")
-    ws.calibrate(folder, text=text)
+    calibrate(folder, text=text)
     expected = dict(statistics_of(folder))
     (tmp_path / "model.stats").unlink()
     monkeypatch.setattr("weightsmith.torch.language.find_blocks", lambda module: [])
-    assert any("ran whole" in note for note in ws.calibrate(folder, text=text).notes)
+    assert any("ran whole" in note for note in calibrate(folder, text=text).notes)
     for name, layer in statistics_of(folder).items():
         assert_alike(layer, expected.pop(name))
     assert not expected
@@ -198,7 +202,7 @@ def test_a_model_whose_blocks_cannot_be_found_runs_whole_and_says_so(tmp_path, t
 
 def test_a_model_whose_blocks_give_more_than_tensors_runs_whole_and_says_so(tmp_path, text, monkeypatch):
     folder, layer = saved(tmp_path / "model", "albert"), tf.models.albert.modeling_albert.AlbertLayerGroup
-    ws.calibrate(folder, text=text)
+    calibrate(folder, text=text)
     expected, forward = dict(statistics_of(folder)), layer.forward
 
     def boxed(self, states, *args, **kwargs):
@@ -210,7 +214,7 @@ def test_a_model_whose_blocks_give_more_than_tensors_runs_whole_and_says_so(tmp_
     monkeypatch.setattr(
         transformer, "forward", lambda *args, **kwargs: (outer(*args, **kwargs).last_hidden_state.states,)
     )
-    assert "gives more than tensors" in " ".join(ws.calibrate(folder, text=text, force=True).notes)
+    assert "gives more than tensors" in " ".join(calibrate(folder, text=text, force=True).notes)
     for name, found in statistics_of(folder).items():
         assert_alike(found, expected.pop(name))
     assert not expected
@@ -241,14 +245,14 @@ def test_a_run_that_is_cut_short_resumes_to_the_same_file(tmp_path, text, monkey
         write(workspace, name, chunks)
 
     monkeypatch.setattr(Workspace, "write", counted)
-    ws.calibrate(folder, tmp_path / "whole.stats", text=text)
+    calibrate(folder, tmp_path / "whole.stats", text=text)
     total, limit = len(written), int(share * len(written))
     written.clear()
     with pytest.raises(KeyboardInterrupt):
-        ws.calibrate(folder, text=text)
+        calibrate(folder, text=text)
     assert not (tmp_path / "model.stats").exists()
     done, limit = len(written), None
-    report = ws.calibrate(folder, text=text)
+    report = calibrate(folder, text=text)
     assert (tmp_path / "model.stats").read_bytes() == (tmp_path / "whole.stats").read_bytes()
     assert len(written) - done < total
     assert any("earlier run" in note for note in report.notes)
@@ -268,13 +272,13 @@ def test_a_full_disk_leaves_no_file_and_the_next_run_resumes(cli, tmp_path, text
             "write",
             lambda w, name, chunks: replace(w, name, full(chunks) if name == "block-1.part" else chunks),
         )
-        outcome = cli("calibrate", folder, "--text", text)
+        outcome = cli("calibrate", folder, "--text", text, "--no-blend")
     assert (outcome.status, "space" in outcome.stderr, (tmp_path / "model.stats").exists()) == (
         1,
         True,
         False,
     )
-    assert "earlier run" in cli("calibrate", folder, "--text", text).stdout
+    assert "earlier run" in cli("calibrate", folder, "--text", text, "--no-blend").stdout
 
 
 def test_what_an_earlier_run_left_never_serves_other_text(tmp_path, text, monkeypatch):
@@ -284,10 +288,44 @@ def test_what_an_earlier_run_left_never_serves_other_text(tmp_path, text, monkey
             "weightsmith.jobs.calibrate.join_parts",
             lambda *_: (_ for _ in ()).throw(KeyboardInterrupt),
         )
-        ws.calibrate(folder, text=text)
+        calibrate(folder, text=text)
     save_text(text, 256, seed=1)
-    ws.calibrate(folder, text=text)
-    ws.calibrate(folder, tmp_path / "fresh.stats", text=text)
+    calibrate(folder, text=text)
+    calibrate(folder, tmp_path / "fresh.stats", text=text)
+    assert (tmp_path / "model.stats").read_bytes() == (tmp_path / "fresh.stats").read_bytes()
+
+
+def edit(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def swap_two_words(folder):
+    text = (folder / "tokenizer.json").read_text()
+    (folder / "tokenizer.json").write_text(text.replace('"w7"', '"w"').replace('"w8"', '"w7"'))
+
+
+CHANGES = {
+    "nothing": lambda folder: None,
+    "tokenizer": swap_two_words,
+    "template": lambda folder: (folder / "chat_template.jinja").write_text("w9 {{ messages[0].content }} w3"),
+    "generation": lambda folder: edit(folder / "generation_config.json", eos_token_id=[4, 5, 6]),
+    "config": lambda folder: edit(folder / "config.json", rms_norm_eps=0.1),
+    "tokens": lambda folder: None,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_run_resumes_only_if_nothing_that_made_its_samples_has_changed(tmp_path, monkeypatch, change):
+    folder = saved(tmp_path / "model", "llama")
+    with monkeypatch.context() as patch:
+        patch.setattr("weightsmith.torch.calibration.pretrained._sweep", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            ws.calibrate(folder, tokens=256)
+    CHANGES[change](folder)
+    options = {"tokens": 512 if change == "tokens" else 256}
+    report = ws.calibrate(folder, **options)
+    ws.calibrate(folder, tmp_path / "fresh.stats", **options)
+    assert any("earlier run" in note for note in report.notes) == (change == "nothing")
     assert (tmp_path / "model.stats").read_bytes() == (tmp_path / "fresh.stats").read_bytes()
 
 
@@ -297,7 +335,7 @@ def test_two_runs_do_not_share_one_output(tmp_path, text):
         workspace_for(tmp_path / "model.stats", "other work"),
         pytest.raises(ws.WeightsmithError, match="Another run"),
     ):
-        ws.calibrate(folder, text=text)
+        calibrate(folder, text=text)
 
 
 @pytest.mark.parametrize(
@@ -311,7 +349,7 @@ def test_work_that_cannot_fit_is_refused_at_once(tmp_path, text, monkeypatch, ta
     folder = saved(tmp_path / "model", "llama")
     monkeypatch.setattr(target, stand_in)
     with pytest.raises(ws.WeightsmithError, match=message):
-        ws.calibrate(folder, text=text)
+        calibrate(folder, text=text)
     assert sorted(os.listdir(tmp_path)) == ["model", "text"]
 
 
@@ -321,7 +359,7 @@ def test_a_weight_with_nan_is_named(tmp_path, text):
     weights["model.layers.1.mlp.up_proj.weight"][0, 0] = torch.nan
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(ws.WeightsmithError, match=r"'model\.layers\.1\.mlp\.up_proj\.weight' holds NaN"):
-        ws.calibrate(folder, text=text)
+        calibrate(folder, text=text)
 
 
 def test_an_embedding_that_a_file_holds_twice_has_statistics_under_both_names(tmp_path, text):
@@ -331,7 +369,7 @@ def test_an_embedding_that_a_file_holds_twice_has_statistics_under_both_names(tm
         weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()},
         folder / "model.safetensors",
     )
-    assert ws.calibrate(folder, text=text).unreached == []
+    assert calibrate(folder, text=text).unreached == []
 
 
 def test_wide_layers_get_more_text(tmp_path):
@@ -341,7 +379,7 @@ def test_wide_layers_get_more_text(tmp_path):
     tf.LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
     save_tokenizer(tmp_path / "model")
     save_text(tmp_path / "text", 12_000)
-    assert ws.calibrate(tmp_path / "model", text=tmp_path / "text").tokens >= 2 * 4400
+    assert calibrate(tmp_path / "model", text=tmp_path / "text").tokens >= 2 * 4400
 
 
 @pytest.mark.parametrize(("device", "status"), [("tpu", 2), ("cuda:99", 1)])
@@ -356,8 +394,8 @@ def test_a_device_that_is_not_there_is_refused(cli, tmp_path, text, device, stat
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_gpu_gives_the_statistics_of_the_cpu(tmp_path, text, family):
     folder = saved(tmp_path / "model", family)
-    ws.calibrate(folder, text=text)
+    calibrate(folder, text=text)
     expected = dict(statistics_of(folder))
-    ws.calibrate(folder, text=text, device="cuda", force=True)
+    calibrate(folder, text=text, device="cuda", force=True)
     for name, layer in statistics_of(folder).items():
         assert_alike(layer, expected[name])

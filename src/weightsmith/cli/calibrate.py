@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from weightsmith.cli.command import command
 from weightsmith.cli.options import (
@@ -11,7 +11,6 @@ from weightsmith.cli.options import (
     ImageStd,
     Member,
     TrustRemoteCode,
-    flag,
     option,
 )
 
@@ -35,7 +34,13 @@ def calibrate(
         "FILE", "Text or JSONL to run on. By default a transformers model writes its own."
     ),
     tokens: int | None = option("N", "How many tokens to use. By default, from the width of the layers."),
-    blend: bool = flag("Take half of the tokens from --text, and half from the model's own samples."),
+    blend: Annotated[
+        bool | None,
+        Option(
+            "--blend/--no-blend",
+            help="Add as much of the model's own text to --text. By default, if the model can write.",
+        ),
+    ] = None,
     device: str | None = option("cpu|cuda", "Where a transformers model's blocks run, one at a time."),
     adapter: Adapter = None,
     member: Member = None,

@@ -13,6 +13,7 @@ from weightsmith.codecs.triangles import from_triangle, join_covariance, split_c
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import Array, as_bytes, is_float
 from weightsmith.core.errors import InputError
+from weightsmith.core.fingerprint import Fingerprint
 from weightsmith.core.tensor import ArrayTensor, Tensor
 from weightsmith.formats import safetensors
 from weightsmith.formats.model import Model
@@ -70,9 +71,16 @@ def encode_layers(layers: Mapping[str, LayerStatistics]) -> Checkpoint:
     return Checkpoint(arrays, {_MANIFEST: json.dumps(entries)})
 
 
-def join_parts(parts: Iterable[Checkpoint], identities: Mapping[str, Any], output: Output) -> int:
-    """Write a statistics file, and return its size."""
+def join_parts(
+    parts: Iterable[Checkpoint],
+    identities: Mapping[str, Any],
+    output: Output,
+    data: Fingerprint | None = None,
+) -> int:
+    """Write a statistics file that was made from `data`, and return its size."""
     arrays, manifest = _joined(parts, identities)
+    if data is not None:
+        manifest["data"] = data.hashes
     metadata = {_MANIFEST: json.dumps(manifest, separators=(",", ":"))}
     return output.write_file(chunks_of(safetensors.write(Checkpoint(arrays, metadata))))
 
@@ -87,10 +95,13 @@ def _joined(parts: Iterable[Checkpoint], identities: Mapping[str, Any]) -> tuple
 
 
 def write_statistics(
-    layers: Mapping[str, LayerStatistics], weights: Mapping[str, Tensor], output: Output
+    layers: Mapping[str, LayerStatistics],
+    weights: Mapping[str, Tensor],
+    output: Output,
+    data: Fingerprint | None = None,
 ) -> int:
     """Write the layers' statistics, and return the file's size. `weights` has theirs, and may have others."""
-    return join_parts([encode_layers(layers)], identities_of(weights), output)
+    return join_parts([encode_layers(layers)], identities_of(weights), output, data)
 
 
 @dataclass(frozen=True)
@@ -136,6 +147,17 @@ class Statistics(Mapping[str, LayerStatistics]):
 def open_statistics(location: Location, model: Model) -> Statistics:
     """The statistics at a location, which must have been made from the weights of `model`."""
     return _statistics(*_read_manifest(location), model)
+
+
+def fingerprint_in(location: Location) -> Fingerprint | None:
+    """The fingerprint of the data that statistics were made from, if they record one."""
+    label, _, manifest = _read_manifest(location)
+    match manifest.get("data"):
+        case None:
+            return None
+        case [*hashes] if all(isinstance(each, int) for each in hashes):
+            return Fingerprint.of(hashes)
+    raise InputError(f"{label} is damaged: the fingerprint of its data cannot be read. {_REMAKE}")
 
 
 def statistics_in(parts: Iterable[Checkpoint], identities: Mapping[str, Any], model: Model) -> Statistics:

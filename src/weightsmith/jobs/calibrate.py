@@ -18,10 +18,11 @@ from weightsmith.sources.pretrained import description_of, unused_trust
 from weightsmith.sources.source import open_source
 from weightsmith.steps.calibration import calibrated_on
 from weightsmith.steps.dependants import replacing
+from weightsmith.steps.held_out import fingerprint_of
 from weightsmith.steps.judge import Contender, Runner
 from weightsmith.steps.names import beside
 from weightsmith.steps.results import output_for
-from weightsmith.steps.texts import CALIBRATION_TOKENS, inputs_of_text
+from weightsmith.steps.texts import GraphText
 from weightsmith.storage.locations import Location
 
 
@@ -30,6 +31,7 @@ class CalibrateReport(Coverage):
     source: str
     output: str
     output_bytes: int
+    data: str  # what the model was run on
     samples: int  # for text, its windows
     tokens: int | None
     seconds: float
@@ -45,7 +47,7 @@ def calibrate(
     image_std: Numbers | None = None,
     text: Location | None = None,
     tokens: int | None = None,
-    blend: bool = False,
+    blend: bool | None = None,
     device: str | None = None,
     adapter: Location | None = None,
     member: str | None = None,
@@ -56,9 +58,9 @@ def calibrate(
     """Write the statistics that `pack`, `prune` and `quantize` take as `calibration`.
 
     An ONNX model runs on all of `inputs`, or on `text`. A transformers model runs one block at a time, on
-    `device`, on about `tokens` tokens: spread over `text`, or else written by the model itself, or with
-    `blend`, half of each. A run that was cut short is resumed. For any other torch module, use
-    `weightsmith.torch.calibrate`.
+    `device`, on about `tokens` tokens: spread over `text`, or else written by the model itself. A model that
+    can write blends `text` with as much of its own, unless `blend` is false. A run that was cut short is
+    resumed. For any other torch module, use `weightsmith.torch.calibrate`.
     """
     started = time.perf_counter()
     _check_options(inputs, text, tokens, blend, device)
@@ -67,30 +69,29 @@ def calibrate(
     source = open_source(src, adapter=adapter)
     model = pair_in(source, member) or true_model(source, member)
     output = output_for(source, beside(source, suffix=SUFFIX) if dst is None else dst, force, [inputs, text])
+    corpus = Corpus(text, blend, tokens)
+    data = samples or corpus
     if model.format.has_graph and samples is None:
-        if text is None or blend or device not in (None, "cpu"):
+        if text is None or device not in (None, "cpu"):
             raise UsageError(
                 f"{model.label} is an ONNX model, which needs --inputs X.npz or --text FILE to run on, "
-                "and takes no --blend or --device."
+                "and takes no --device."
             )
-        description = description_of(source, model)
-        samples = inputs_of_text(text, model, description, tokens or CALIBRATION_TOKENS, trust_remote_code)
+        maker = GraphText(model, description_of(source, model), trust_remote_code, threads)
+        data, samples = maker.to_calibrate(corpus)
+        del maker  # it may hold the model
     calibration = (
-        calibrated_on(
-            Corpus(text, blend, tokens),
-            Contender(source, model),
-            output,
-            Runner(trust_remote_code, device, threads),
-        )
+        calibrated_on(corpus, Contender(source, model), output, Runner(trust_remote_code, device, threads))
         if samples is None
-        else nullcontext(_from_inputs(model, samples, threads))
+        else nullcontext(_from_inputs(model, samples, str(data), threads))
     )
-    with calibration as done, replacing(output, output.path, threads):
-        output_bytes = join_parts(done.parts, done.identities, output)
+    with calibration as done, replacing(output, [output.path], threads):
+        output_bytes = join_parts(done.parts, done.identities, output, fingerprint_of(data, model, threads))
     return CalibrateReport(
         source=source.label,
         output=output.location,
         output_bytes=output_bytes,
+        data=done.data,
         samples=done.samples,
         tokens=done.tokens,
         layers=done.coverage.layers,
@@ -101,7 +102,7 @@ def calibrate(
 
 
 def _check_options(
-    inputs: Location | None, text: Location | None, tokens: int | None, blend: bool, device: str | None
+    inputs: Location | None, text: Location | None, tokens: int | None, blend: bool | None, device: str | None
 ) -> None:
     if inputs is not None and text is not None:
         raise UsageError("Give either --inputs X.npz for an ONNX model or --text FILE for a language model.")
@@ -113,7 +114,7 @@ def _check_options(
         raise UsageError("--device is for transformers models. ONNX models run on the CPU.")
 
 
-def _from_inputs(model: Model, inputs: Inputs, threads: int | None) -> Calibrated:
+def _from_inputs(model: Model, inputs: Inputs, label: str, threads: int | None) -> Calibrated:
     model.require_graph("--inputs", "use --text for a language model, or else weightsmith.torch.calibrate")
     require_extra("onnx", "Calibrating an ONNX model")
     from weightsmith.onnx.measure.calibration import calibrate_model
@@ -122,5 +123,5 @@ def _from_inputs(model: Model, inputs: Inputs, threads: int | None) -> Calibrate
     coverage = coverage_of(covered_layers(layers), model.checkpoint, model.label)
     tokens = sum(window[IDS].size for window in inputs.made) if inputs.is_text else None
     return Calibrated(
-        coverage, [encode_layers(layers)], identities_of(model.checkpoint), samples, tokens, notes
+        coverage, [encode_layers(layers)], identities_of(model.checkpoint), label, samples, tokens, notes
     )

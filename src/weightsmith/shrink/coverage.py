@@ -40,6 +40,7 @@ class Calibrated:
     coverage: Coverage
     parts: list[Checkpoint]
     identities: Mapping[str, object]  # of the weights that they were made from
+    data: str  # a label of what the model was really run on
     samples: int  # for text, its windows
     tokens: int | None
     notes: list[str]

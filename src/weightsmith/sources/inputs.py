@@ -27,6 +27,7 @@ class Inputs:
     image_std: tuple[float, ...] | None = None
     made: Sequence[Mapping[str, Tensor]] = ()  # each as an npz file would hold it
     is_text: bool = False
+    held_out: int = 0  # how many of the last that were made are only for evaluation, if that is settled
 
     @staticmethod
     def of(

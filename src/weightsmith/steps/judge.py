@@ -3,18 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.formats.model import Model
 from weightsmith.shrink.budget import Rule
 from weightsmith.shrink.drift import Run
-from weightsmith.sources.corpus import JUDGED_TOKENS, Corpus
+from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import CONFIG, Description, description_of, weights_of
 from weightsmith.sources.source import Source
-from weightsmith.steps.texts import inputs_of_text
+from weightsmith.steps.texts import GraphText
 from weightsmith.storage.locations import Location
 
 
@@ -73,8 +72,18 @@ class Contender:
         return description_of(self.source, self.model)
 
 
-# Runs a model against the reference. Returns the figures, and notes for the report.
-Judge: TypeAlias = Callable[[Contender], tuple[Run, list[str]]]
+@dataclass(frozen=True)
+class Judge:
+    """Runs models against the reference."""
+
+    data: str  # a label of what they are really run on
+    measure: Callable[[Contender], tuple[Run, list[str]]]
+    notes: list[str]
+
+    def __call__(self, contender: Contender) -> tuple[Run, list[str]]:
+        """The figures, and notes for the report."""
+        run, remarks = self.measure(contender)
+        return run, list(dict.fromkeys(self.notes + remarks))
 
 
 def judge_for(
@@ -82,16 +91,16 @@ def judge_for(
 ) -> AbstractContextManager[Judge]:
     """A judge of any number of models. A reference with no config borrows that of the `other`."""
     data, runner = trial.data, trial.runner
-    if isinstance(data, Corpus):
-        if not (data.file and reference.model.format.has_graph):
-            return _by_text(reference, data, runner, other)
-        if other:
-            other.model.require_graph(f"Comparing with {reference.model.label} on --text")
-        description = reference.description or (other.description if other else None)
-        data = inputs_of_text(
-            data.file, reference.model, description, JUDGED_TOKENS, runner.trust_remote_code
-        )
-    return _by_inputs(reference, data, trial.rule, runner.threads)
+    if isinstance(data, Inputs):
+        return _by_inputs(reference, data, trial, data, other)
+    if not (data.file and reference.model.format.has_graph):
+        return _by_text(reference, data, runner, other)
+    if other:
+        other.model.require_graph(f"Comparing with {reference.model.label} on --text")
+    description = reference.description or (other.description if other else None)
+    maker = GraphText(reference.model, description, runner.trust_remote_code, runner.threads)
+    used, inputs = maker.to_evaluate(data)
+    return _by_inputs(reference, inputs, trial, used, other)
 
 
 def description_to_run(contender: Contender, other: Contender | None = None) -> Description:
@@ -110,7 +119,7 @@ def description_to_run(contender: Contender, other: Contender | None = None) -> 
 
 @contextmanager
 def _by_inputs(
-    reference: Contender, inputs: Inputs, rule: Rule | None, threads: int | None
+    reference: Contender, inputs: Inputs, trial: Trial, used: Corpus | Inputs, other: Contender | None
 ) -> Iterator[Judge]:
     require_extra("onnx", "Comparing outputs")
     from weightsmith.onnx.runtime.chains import Chain, start
@@ -118,18 +127,19 @@ def _by_inputs(
     from weightsmith.onnx.runtime.pairs import with_decoder_ids
     from weightsmith.onnx.runtime.samples import Samples
 
-    first, notes = start(reference.model, threads), list[str]()
-    # Either way, unfit inputs are refused before any long work.
-    if isinstance(first, Chain):
-        inputs, notes = with_decoder_ids(inputs, first)
+    threads = trial.runner.threads
+    first, notes = start(reference.model, threads), _made_up(trial.data, used)
+    samples = Samples(inputs, first)  # unfit inputs are refused before any long work
+    if other:  # a comparison chooses nothing, so one sample may serve, however often it comes
+        samples.require_values()
     else:
-        Samples(inputs, first)
-
-    def judge(other: Contender) -> tuple[Run, list[str]]:
-        run, remarks = measure_drift(first, start(other.model, threads), inputs, rule)
-        return run, list(dict.fromkeys(notes + remarks))
-
-    yield judge
+        samples.require_variety()
+    if isinstance(first, Chain):
+        inputs, remarks = with_decoder_ids(inputs, first)
+        notes += remarks
+    yield Judge(
+        str(used), lambda each: measure_drift(first, start(each.model, threads), inputs, trial.rule), notes
+    )
 
 
 @contextmanager
@@ -149,8 +159,14 @@ def _by_text(
     with blueprint_of(description, runner.trust_remote_code) as blueprint:
         first = Reference(blueprint, reference.model, corpus, runner.device, runner.threads)
 
-        def judge(contender: Contender) -> tuple[Run, list[str]]:
+        def measure(contender: Contender) -> tuple[Run, list[str]]:
             with blueprint_of(contender.description or description, runner.trust_remote_code) as its_own:
                 return first.compare(its_own, contender.model), first.notes
 
-        yield judge
+        yield Judge(str(first.corpus), measure, _made_up(corpus, first.corpus))
+
+
+def _made_up(given: Corpus | Inputs, used: Corpus | Inputs) -> list[str]:
+    if str(given) == str(used):
+        return []
+    return [f"There is too little new text in {given}, so the outputs were compared on {used}."]

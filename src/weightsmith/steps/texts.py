@@ -1,5 +1,9 @@
 """`--text` for an ONNX model: the tokenizer beside it turns the text into its inputs."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
 from weightsmith.core.dtypes import Array
@@ -7,6 +11,7 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.tensor import ArrayTensor, Tensor
 from weightsmith.formats.model import Model
+from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.generators import DECODER_IDS, IDS, MASK, POSITIONS
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import CONFIG, Description, generation_setting
@@ -15,24 +20,62 @@ from weightsmith.storage.locations import Location
 CALIBRATION_TOKENS = 16_384
 
 
-def inputs_of_text(
-    text: Location, graph: Model, description: Description | None, tokens: int, trust_remote_code: bool
-) -> Inputs:
-    """About so many `tokens`, a window for each sample."""
-    if description is None:
-        raise InputError(
-            f"--text needs the {CONFIG} and the tokenizer of {graph.label} beside it, where `export --cache` "
-            "puts them. Copy them there, or use --inputs."
-        )
-    require_extra("torch", "Running a model on text")
-    from weightsmith.torch.pretrained import blueprint_of
-    from weightsmith.torch.text import read_windows
+class GraphText:
+    """Makes the samples of an ONNX model from text, a window for each, and says what each set came from."""
 
-    with blueprint_of(description, trust_remote_code) as blueprint:
-        config = blueprint.describe()[0]
-        windows = read_windows(text, (0.0, 1.0), blueprint.tokenizer(), config, tokens)
-    start = generation_setting(graph, "decoder_start_token_id") if config.is_encoder_decoder else None
-    return Inputs(text, made=[_arrays(window.numpy(), start) for window in windows], is_text=True)
+    def __init__(
+        self, graph: Model, description: Description | None, trust_remote_code: bool, threads: int | None
+    ) -> None:
+        if description is None:
+            raise InputError(
+                f"--text needs the {CONFIG} and the tokenizer of {graph.label} beside it, where "
+                "`export --cache` puts them. Copy them there, or use --inputs."
+            )
+        require_extra("torch", "Running a model on text")
+        require_extra("onnx", "Running an ONNX model")
+        from weightsmith.torch.pretrained import blueprint_of
+        from weightsmith.torch.sampler import GraphWriter
+
+        with blueprint_of(description, trust_remote_code) as blueprint:
+            config = blueprint.describe()[0]
+            self._writer = GraphWriter(graph, blueprint.tokenizer(), config, threads)
+        self._start = (
+            generation_setting(graph, "decoder_start_token_id") if config.is_encoder_decoder else None
+        )
+
+    def to_calibrate(self, corpus: Corpus) -> tuple[Corpus, Inputs]:
+        from weightsmith.torch.text import calibration_mix
+
+        mix = calibration_mix(corpus, self._writer, corpus.tokens or CALIBRATION_TOKENS)
+        return mix.corpus, self._inputs(corpus, mix.windows(self._writer))
+
+    def to_evaluate(self, corpus: Corpus) -> tuple[Corpus, Inputs]:
+        from weightsmith.torch.text import evaluation_windows
+
+        used, windows = evaluation_windows(corpus, self._writer)
+        return used, self._inputs(corpus, windows)
+
+    def _inputs(self, corpus: Corpus, windows: Sequence[Any]) -> Inputs:
+        assert corpus.file is not None
+        made = [_arrays(row.numpy()[None], self._start) for window in windows for row in window]
+        return Inputs(corpus.file, made=made, is_text=True)
+
+
+def inputs_of_text(
+    text: Location,
+    graph: Model,
+    description: Description | None,
+    tokens: int,
+    trust_remote_code: bool,
+    blend: bool | None = None,
+    threads: int | None = None,
+) -> Inputs:
+    """About so many `tokens` to calibrate on, and after them, samples that are held out."""
+    maker = GraphText(graph, description, trust_remote_code, threads)
+    fitted, held_out = Corpus(text, blend, tokens).split()
+    last = maker.to_evaluate(held_out)[1].made
+    first = maker.to_calibrate(fitted)[1]
+    return replace(first, made=[*first.made, *last], held_out=len(last))
 
 
 def _arrays(ids: Array, start: int | None) -> dict[str, Tensor]:

@@ -78,7 +78,8 @@ def workspace_for(output: Place, work: str) -> Iterator[Workspace]:
         home = Path(tempfile.gettempdir(), f"weightsmith-{xxhash.xxh3_64_hexdigest(str(output).encode())}")
     folder = home / xxhash.xxh3_128_hexdigest(work.encode())
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        home.mkdir(0o700, parents=True, exist_ok=True)  # it holds what the model made of private text
+        folder.mkdir(exist_ok=True)
         lock = FileLock(home / "lock").acquire(timeout=0)
     except Timeout:
         raise OutputError(f"Another run is making {output}. Wait for it, or choose another output.") from None

@@ -14,15 +14,15 @@ from weightsmith.core.progress import progress
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.model import Model
 from weightsmith.shrink.drift import Perplexity, Run, Tally
-from weightsmith.sources.corpus import JUDGED_TOKENS, Corpus
+from weightsmith.sources.corpus import Corpus
 from weightsmith.storage.spill import Spill
 from weightsmith.storage.workspace import temporary_workspace
 from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.language import LanguageModel, device_named
 from weightsmith.torch.live import using_threads
 from weightsmith.torch.pretrained import Blueprint
-from weightsmith.torch.sampler import as_windows, require_causal, sample_texts
-from weightsmith.torch.text import read_windows
+from weightsmith.torch.sampler import ModuleWriter
+from weightsmith.torch.text import evaluation_windows
 
 
 class Reference:
@@ -32,23 +32,17 @@ class Reference:
         self, blueprint: Blueprint, weights: Model, text: Corpus, device: str | None, threads: int | None
     ) -> None:
         self._device, self._threads, spill = device_named(device), threads, Spill()
-        model, tokenizer = LanguageModel.of(blueprint, weights, self._device), blueprint.tokenizer()
-        self.notes: list[str] = []
-        if text.file is None:
-            require_causal(model)
-            with using_threads(threads):
-                self._windows = as_windows(
-                    sample_texts(model, tokenizer, JUDGED_TOKENS, self.notes, text.seed)
-                )
-        else:
-            self._windows = read_windows(text.file, text.span, tokenizer, model.config, JUDGED_TOKENS)
+        model = LanguageModel.of(blueprint, weights, self._device)
+        writer = ModuleWriter(model, blueprint.tokenizer())
+        with using_threads(threads):
+            self.corpus, self._windows = evaluation_windows(text, writer)
         self._first = _Pass(model, self._windows, threads)
         self._outputs: list[Tensor] = []
         for values in self._first:
             if not np.isfinite(values).all():
                 raise InputError(f"{weights.label} gives NaN or infinity, so it cannot be the reference.")
             self._outputs.append(spill.keep(values))
-        self.notes += self._first.notes
+        self.notes = writer.notes + self._first.notes
 
     def compare(self, blueprint: Blueprint, weights: Model) -> Run:
         first = self._first

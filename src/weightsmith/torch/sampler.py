@@ -1,36 +1,167 @@
 """Text that a causal model writes itself, which is calibration data that no user has to find."""
 
+from abc import ABC, abstractmethod
 from collections import deque
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 import torch
 from transformers import Cache
 
-from weightsmith.core.errors import InputError
 from weightsmith.core.progress import progress, tell
 from weightsmith.core.units import format_bytes, plural
+from weightsmith.formats.model import Model
+from weightsmith.sources.generators import IDS, STATES
+from weightsmith.sources.pretrained import generation_setting
 from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.language import LanguageModel, free_memory
 from weightsmith.torch.lazy import NarrowPager
-from weightsmith.torch.text import WINDOW, frame_of, window_length
 
+if TYPE_CHECKING:
+    from weightsmith.onnx.runtime.sessions import Session
+
+# Takes the next token of each text, as [rows, 1], and gives the logits that follow, as [rows, vocabulary].
+Step: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
+
+WINDOW = 512
 _LENGTH = 256  # many short texts are more varied than a few long ones
 _LEAST_CACHE = 400e6
 _TOP_P = 0.95
 _REDRAWS = 3
 _CHAT_ONE_IN = 4
 _MARK = "\x00"  # stands for what the user says, while the chat template is rendered
+_GIVE_TEXT = "Give it some with --text FILE --no-blend."
 
 
-def require_causal(model: LanguageModel) -> None:
-    if model.is_encoder_decoder or not model.module.can_generate():
-        raise InputError(
-            f"{model.weights.label} is a {type(model.module).__name__}, which cannot write its own text. "
-            "Give it some with --text FILE."
-        )
+class Writer(ABC):
+    """A model with its tokenizer and config, which may be able to write."""
+
+    def __init__(self, label: str, tokenizer: Any, config: Any, ends: Any) -> None:
+        self.label, self.tokenizer, self.config = label, tokenizer, config
+        self.ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self.notes: list[str] = []
+
+    @cached_property
+    def can_write(self) -> bool:
+        return self._is_causal()
+
+    def write(self, tokens: int, seed: int = 0) -> torch.Tensor:
+        """About `tokens` tokens, a text in each row.
+
+        Each step reads every weight, so as many texts as fit are written at once.
+        """
+        length = window_length(self.tokenizer, self.config, min(_LENGTH, tokens))
+        count = max(1, round(tokens / length))
+        generator = torch.Generator().manual_seed(seed)
+        opener, texts = _Opener(self, generator), []
+        with explained(f"{self.label} cannot write text", _GIVE_TEXT), self._ready(tokens) as cache_room:
+            at_once = max(1, int(cache_room / (_cache_bytes(self.config) or 1)))
+            batches = torch.arange(count).tensor_split(-(-count // at_once))
+            with progress("Writing text", len(batches) * length) as advance:
+                for rows in batches:
+                    scripts = [opener.opening(int(row)) for row in rows]
+                    written = [torch.tensor([script.popleft() for script in scripts])]
+                    step = self._start(len(rows))
+                    for _ in range(1, length):
+                        logits = step(written[-1][:, None])[:, : len(self.tokenizer)]
+                        drawn = _draw(logits, generator).tolist()
+                        written.append(
+                            torch.tensor(list(map(opener.next_token, rows.tolist(), scripts, drawn)))
+                        )
+                        advance(1)
+                    texts.append(torch.stack(written, dim=1))
+        return torch.cat(texts)
+
+    @abstractmethod
+    def _is_causal(self) -> bool:
+        """Whether it predicts a token from those before it alone, and keeps a cache of them."""
+
+    @abstractmethod
+    def _start(self, rows: int) -> Step:
+        """Begin so many texts, with an empty cache."""
+
+    def _ready(self, tokens: int) -> AbstractContextManager[float]:
+        """Keep the model ready to write, and give the bytes that its cache may take."""
+        return nullcontext(_LEAST_CACHE)
 
 
-def cache_bytes(config: Any) -> int:
+class ModuleWriter(Writer):
+    """A transformers model."""
+
+    def __init__(self, model: LanguageModel, tokenizer: Any) -> None:
+        ends = getattr(getattr(model.module, "generation_config", None), "eos_token_id", None)
+        super().__init__(model.weights.label, tokenizer, model.config, ends)
+        self._model = model
+
+    def _is_causal(self) -> bool:
+        if self._model.is_encoder_decoder or not self._model.module.can_generate():
+            return False
+        failure = explained(f"{self.label} cannot write text", _GIVE_TEXT)
+        with failure, quietly(), torch.no_grad(), NarrowPager(self._model.device, 0).active():
+            return bool(self._forward(torch.zeros((1, 1), dtype=torch.long), {})[1])
+
+    def _start(self, rows: int) -> Step:
+        cache: dict[str, Cache] = {}
+
+        def step(ids: torch.Tensor) -> torch.Tensor:
+            nonlocal cache
+            logits, cache = self._forward(ids, cache)
+            return logits
+
+        return step
+
+    def _forward(self, ids: torch.Tensor, cache: dict[str, Cache]) -> tuple[torch.Tensor, dict[str, Cache]]:
+        outputs = self._model.module(input_ids=ids.to(self._model.device), use_cache=True, **cache)
+        # Its name differs between families, and between releases of transformers.
+        cache = {name: each for name, each in outputs.items() if isinstance(each, Cache)}
+        return outputs.logits[:, -1].cpu(), cache
+
+    @contextmanager
+    def _ready(self, tokens: int) -> Iterator[float]:
+        weight_room, cache_room = _rooms(self._model, tokens, self.notes)
+        with quietly(), torch.no_grad(), NarrowPager(self._model.device, weight_room).active():
+            yield cache_room
+
+
+class GraphWriter(Writer):
+    """An ONNX model, which can write if it is a decoder with a key-value cache."""
+
+    def __init__(self, graph: Model, tokenizer: Any, config: Any, threads: int | None) -> None:
+        super().__init__(graph.label, tokenizer, config, generation_setting(graph, "eos_token_id"))
+        self._graph, self._threads = graph, threads
+
+    @cached_property
+    def _session(self) -> "Session":
+        from weightsmith.onnx.runtime.sessions import Session  # the torch extra alone does not bring it
+
+        return Session(self._graph, threads=self._threads)
+
+    def _is_causal(self) -> bool:
+        if self.config.is_encoder_decoder or self._session.cache is None:
+            return False
+        return all(each.name != STATES for each in self._session.inputs)
+
+    def _start(self, rows: int) -> Step:
+        decoding = self._session.decoding({IDS: np.zeros((rows, 1), np.int64)})
+        return lambda ids: torch.tensor(decoding.step(ids.numpy())[:, -1]).float()
+
+
+def window_length(tokenizer: Any, config: Any, most: int = WINDOW) -> int:
+    limits = (most, tokenizer.model_max_length, getattr(config, "max_position_embeddings", None))
+    return int(min(each for each in limits if each and each > 0))
+
+
+def frame_of(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The tokens that go before and after any text. Some models are lost without them."""
+    bare, framed = (tokenizer("a", add_special_tokens=flag)["input_ids"] for flag in (False, True))
+    start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), None)
+    return ([], []) if start is None else (framed[:start], framed[start + len(bare) :])
+
+
+def _cache_bytes(config: Any) -> int:
     """Of the keys and values of one sample."""
     heads = getattr(config, "num_attention_heads", 1)
     width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
@@ -43,48 +174,6 @@ def cache_bytes(config: Any) -> int:
     )
 
 
-def sample_texts(
-    model: LanguageModel, tokenizer: Any, tokens: int, notes: list[str], seed: int = 0
-) -> torch.Tensor:
-    """About `tokens` tokens, a text in each row.
-
-    Each step reads every weight, so as many texts as fit are written at once.
-    """
-    weight_room, cache_room = _rooms(model, tokens, notes)
-    length = window_length(tokenizer, model.config, min(_LENGTH, tokens))
-    count = max(1, round(tokens / length))
-    generator = torch.Generator().manual_seed(seed)
-    opener = _Opener(model, tokenizer, generator)
-    batches = torch.arange(count).tensor_split(
-        -(-count // max(1, int(cache_room / (cache_bytes(model.config) or 1))))
-    )
-    failure = explained(f"{model.weights.label} cannot write text", "Give it some with --text FILE.")
-    texts = []
-    with (
-        failure,
-        quietly(),
-        torch.no_grad(),
-        NarrowPager(model.device, weight_room).active(),
-        progress("Writing text", len(batches) * length) as advance,
-    ):
-        for rows in batches:
-            scripts = [opener.opening(int(row)) for row in rows]
-            written, cache = [torch.tensor([script.popleft() for script in scripts])], dict[str, Cache]()
-            for _ in range(1, length):
-                outputs = model.module(
-                    input_ids=written[-1][:, None].to(model.device), use_cache=True, **cache
-                )
-                # Its name differs between families, and between releases of transformers.
-                cache = {name: each for name, each in outputs.items() if isinstance(each, Cache)}
-                if not cache:
-                    raise ValueError("it keeps no cache of earlier tokens")
-                drawn = _draw(outputs.logits[:, -1, : len(tokenizer)].cpu(), generator).tolist()
-                written.append(torch.tensor(list(map(opener.next_token, rows.tolist(), scripts, drawn))))
-                advance(1)
-            texts.append(torch.stack(written, dim=1))
-    return torch.cat(texts)
-
-
 def _rooms(model: LanguageModel, tokens: int, notes: list[str]) -> tuple[float, float]:
     """The memory for the weights, and for the cache."""
     size = sum(tensor.nbytes for tensor in model.weights.checkpoint.distinct().values())
@@ -93,12 +182,12 @@ def _rooms(model: LanguageModel, tokens: int, notes: list[str]) -> tuple[float, 
     if size > spare - cache:
         notes.append(
             f"The weights take {format_bytes(size)} and do not fit in memory, so writing text means "
-            "reading them again for each token. --text is much faster."
+            "reading them again for each token. --text with --no-blend is much faster."
         )
         tell(notes[-1])
     else:
         tell(
-            f"With no --text, the model writes {plural(tokens, 'token')} of its own, which is slow on a CPU. "
+            f"The model writes {plural(tokens, 'token')} of its own, which is slow on a CPU. "
             f"That takes up to {format_bytes(size + cache)} of memory."
         )
     return spare - cache, cache
@@ -111,17 +200,15 @@ def as_windows(texts: torch.Tensor) -> list[torch.Tensor]:
 class _Opener:
     """Starts each text from a random token, or as a user's turn, which the model then writes too."""
 
-    def __init__(self, model: LanguageModel, tokenizer: Any, generator: torch.Generator) -> None:
-        self._generator = generator
+    def __init__(self, writer: Writer, generator: torch.Generator) -> None:
+        self._generator, self._ends, tokenizer = generator, writer.ends, writer.tokenizer
         special = set(tokenizer.all_special_ids) | set(tokenizer.get_added_vocab().values())
-        size = min(len(tokenizer), model.config.vocab_size)
+        size = min(len(tokenizer), writer.config.vocab_size)
         self._ordinary = [token for token in range(size) if token not in special] or list(range(size))
-        ends = model.module.generation_config.eos_token_id
-        self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self._opening = frame_of(tokenizer)[0]
         self._user_turn = self._reply = list[int]()
         if tokenizer.chat_template:
-            with explained("The chat template cannot be rendered", "Give some text with --text FILE."):
+            with explained("The chat template cannot be rendered", _GIVE_TEXT):
                 turn = [{"role": "user", "content": _MARK}]
                 chat = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
             before, _, after = chat.partition(_MARK)

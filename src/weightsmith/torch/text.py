@@ -1,108 +1,137 @@
-"""`--text`: windows of tokens, spread evenly over a file of any size."""
+"""Text as windows of tokens: a file's, the model's own, or both."""
 
-import json
-import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError
-from weightsmith.core.limits import MAX_HEADER_BYTES
-from weightsmith.core.text import UTF_8, readings
-from weightsmith.storage.locations import Location, locate_file
+from weightsmith.core.units import plural
+from weightsmith.sources.corpus import Corpus
+from weightsmith.sources.text_file import WHOLE, Span, TextFile
 from weightsmith.torch.errors import explained
+from weightsmith.torch.sampler import WINDOW, Writer, as_windows, frame_of, window_length
 
-WINDOW = 512
-_MOST_BYTES_PER_TOKEN = 32  # ordinary text has about 4
-_CUT = re.compile(rb"\A[\x80-\xbf]+|[\xc0-\xff][\x80-\xbf]*\Z")  # a character at either end of a part
+_JUDGED_TOKENS = 4096
+_EVALUATION_SEED = 1  # calibration's samples have 0, so the two share none
+_RUN = 8  # tokens in a row, which seldom come twice by chance
+# These count tokens that are not repeats.
+_LEAST_TOKENS = 32
+_LEAST_NAMED = 128  # to evaluate on alone, if the user chose that very text
+_LEAST_HELD_OUT = 1024  # and if it is the end of the text that they gave to calibrate on
 
 
-def read_windows(
-    location: Location, span: tuple[float, float], tokenizer: Any, config: Any, tokens: int
-) -> list[torch.Tensor]:
-    """About `tokens` tokens from a `span` of the file, as [1, length] windows that the model can take."""
-    label, text = _read_spread(location, span, max(1, tokens // WINDOW), tokenizer)
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    if len(ids) < 2:
-        raise InputError(f"{label} holds too little text: it needs two tokens at the very least.")
-    if max(ids) >= getattr(config, "vocab_size", np.inf):
-        raise InputError(f"{label} gives token {max(ids):,}, which the model lacks. Use its own tokenizer.")
-    opening, closing = frame_of(tokenizer)
-    length = max(2, window_length(tokenizer, config) - len(opening) - len(closing))
+@dataclass(frozen=True)
+class Mix:
+    """Windows of a file, and how many tokens the model is to write besides, as `corpus` describes."""
+
+    corpus: Corpus
+    read: list[torch.Tensor]
+    own_tokens: int
+
+    def windows(self, writer: Writer, seed: int = 0) -> list[torch.Tensor]:
+        return self.read + (as_windows(writer.write(self.own_tokens, seed)) if self.own_tokens else [])
+
+
+def writes_own(corpus: Corpus, writer: Writer) -> bool:
+    """Whether calibration takes the model's own samples. Raises if it must, and the model cannot write."""
+    if corpus.file is not None and not corpus.blend:
+        return corpus.blend is None and writer.can_write
+    if not writer.can_write:
+        remedy = "Give it some with --text FILE" if corpus.file is None else "Leave out --blend"
+        raise InputError(f"{writer.label} cannot write its own text. {remedy}.")
+    return True
+
+
+def calibration_mix(corpus: Corpus, writer: Writer, tokens: int) -> Mix:
+    """About so many `tokens`, of which a blend takes half from each side."""
+    corpus = replace(corpus, blend=writes_own(corpus, writer))
+    if corpus.file is None:
+        return Mix(corpus, [], tokens)
+    own_tokens, file = max(2, tokens // 2) if corpus.blend else 0, TextFile.open(corpus.file)
+    ids = _tokens_of(file, corpus.span, writer, tokens - own_tokens)
+    distinct = _require_text(file, ids)
+    if not own_tokens and distinct < min(len(ids) // 4, WINDOW):
+        raise InputError(
+            f"{file.label} repeats the same {distinct} tokens or so, which is too little to calibrate on "
+            "alone. Give varied text."
+        )
+    return Mix(corpus, _cut(ids, writer, tokens - own_tokens), own_tokens)
+
+
+def evaluation_windows(corpus: Corpus, writer: Writer) -> tuple[Corpus, list[torch.Tensor]]:
+    """What is really evaluated on, and its windows. Too little text is made up with the model's own."""
+    mix = _evaluation_mix(corpus, writer)
+    return mix.corpus, mix.windows(writer, _EVALUATION_SEED)
+
+
+def _evaluation_mix(corpus: Corpus, writer: Writer) -> Mix:
+    if corpus.file is None:
+        return calibration_mix(corpus, writer, _JUDGED_TOKENS)
+    file, least = TextFile.open(corpus.file), _LEAST_NAMED
+    _require_text(file, ids := _tokens_of(file, WHOLE, writer, _JUDGED_TOKENS))
+    if corpus.span != WHOLE:
+        is_seen = file.fingerprint(corpus.span).is_in(file.fingerprint((0.0, corpus.span[0])))
+        ids, least = [] if is_seen else _tokens_of(file, corpus.span, writer, _JUDGED_TOKENS), _LEAST_HELD_OUT
+    distinct = _count_distinct(ids)
+    if distinct >= least or not writer.can_write:
+        if distinct < _LEAST_TOKENS:
+            raise InputError(
+                f"Nothing is left to evaluate on: {corpus} is too short, or repeats the rest, and "
+                f"{writer.label} cannot write its own text. Give more text, and varied."
+            )
+        return Mix(corpus, _cut(ids, writer, _JUDGED_TOKENS), 0)
+    if distinct < _LEAST_TOKENS:
+        return Mix(Corpus(), [], _JUDGED_TOKENS)
+    read = _cut(ids, writer, distinct)
+    return Mix(replace(corpus, blend=True), read, _JUDGED_TOKENS - sum(each.numel() for each in read))
+
+
+def _tokens_of(file: TextFile, span: Span, writer: Writer, tokens: int) -> list[int]:
+    """The tokens of enough of a span to cut so many `tokens` from."""
+    tokenizer = writer.tokenizer
+    template = partial(_chat, tokenizer) if tokenizer.chat_template else None
+    text = file.read(span, max(1, tokens // WINDOW), template)
+    ids: list[int] = (
+        tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"] if text.strip() else []
+    )
+    if max(ids, default=0) >= getattr(writer.config, "vocab_size", np.inf):
+        raise InputError(
+            f"{file.label} gives token {max(ids):,}, which the model lacks. Use its own tokenizer."
+        )
+    return ids
+
+
+def _chat(tokenizer: Any, messages: list[Any], where: str) -> str:
+    with explained(f"{where} does not fit the chat template", "Give each message a role and content."):
+        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+
+
+def _require_text(file: TextFile, ids: Sequence[int]) -> int:
+    """The number of tokens that are not repeats. Raises if that is a handful."""
+    if (distinct := _count_distinct(ids)) >= _LEAST_TOKENS:
+        return distinct
+    if len(ids) >= _LEAST_TOKENS:
+        cause = "it repeats the same few tokens"
+    elif ids:
+        cause = f"it has only {plural(len(ids), 'token')}"
+    else:
+        cause = "each line's `text` or `messages` is empty" if file.is_json_lines() else "it is blank"
+    raise InputError(f"{file.label} holds too little text: {cause}. Give a few pages of varied text or more.")
+
+
+def _count_distinct(ids: Sequence[int]) -> int:
+    return len({tuple(ids[at : at + _RUN]) for at in range(len(ids))})
+
+
+def _cut(ids: list[int], writer: Writer, tokens: int) -> list[torch.Tensor]:
+    """About so many `tokens`, as evenly spaced [1, length] windows that the model can take."""
+    opening, closing = frame_of(writer.tokenizer)
+    length = max(2, window_length(writer.tokenizer, writer.config) - len(opening) - len(closing))
     starts = range(0, len(ids) - 1, length)
     count = min(len(starts), max(1, round(tokens / length)))
     chosen = (starts[index * len(starts) // count] for index in range(count))
     return [torch.tensor([opening + ids[start : start + length] + closing]) for start in chosen]
-
-
-def window_length(tokenizer: Any, config: Any, most: int = WINDOW) -> int:
-    limits = (most, tokenizer.model_max_length, getattr(config, "max_position_embeddings", None))
-    return int(min(each for each in limits if each and each > 0))
-
-
-def _read_spread(
-    location: Location, span: tuple[float, float], parts: int, tokenizer: Any
-) -> tuple[str, str]:
-    """The file's label and its text, or if that is long, evenly spaced parts of it."""
-    blob = locate_file(location, "Give one file of UTF-8 text, or of JSON lines.")
-    size = WINDOW * _MOST_BYTES_PER_TOKEN
-    start, stop = (round(each * blob.size) for each in span)
-    if _is_json_lines(blob):
-        return blob.label, "\n\n".join(_records(blob, range(start, stop), parts, size, tokenizer))
-    if stop - start <= parts * size:
-        parts, size = 1, stop - start
-    pieces = [blob.read(start + part * (stop - start) // parts, size) for part in range(parts)]
-    data = pieces[0] if size == blob.size else b"\n".join(_CUT.sub(b"", piece) for piece in pieces)
-    for text in readings(data, UTF_8):
-        return blob.label, text
-    raise InputError(f"{blob.label} is not UTF-8 text. Convert it, as with iconv.")
-
-
-def _is_json_lines(blob: Blob) -> bool:
-    if blob.label.lower().endswith((".jsonl", ".ndjson", ".json")):
-        return True
-    with suppress(ValueError, RecursionError):
-        return isinstance(json.loads(blob.stream().readline(MAX_HEADER_BYTES)), dict)
-    return False
-
-
-def _records(blob: Blob, span: range, parts: int, size: int, tokenizer: Any) -> Iterator[str]:
-    """The text of the lines that start within `size` bytes of each part's start. A long line is cut."""
-    offset, period = -span.start, max(size, len(span) // parts)
-    for number, line in enumerate(blob.stream(), 1):
-        is_near = offset % period < size or len(line) > period - offset % period
-        if is_near and 0 < offset + len(line) <= len(span) and line.strip():
-            text = _text_of(line, f"Line {number:,} of {blob.label}", tokenizer)
-            yield text if period == size else text[:size]
-        offset += len(line)
-
-
-def _text_of(line: bytes, where: str, tokenizer: Any) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        raise InputError(f"{where} is not JSON in UTF-8. Write one whole object on each line.") from None
-    match record:
-        case {"messages": [*messages]} if messages and (tokenizer.chat_template or "text" not in record):
-            if not tokenizer.chat_template:
-                raise InputError(f"{where} has `messages`, and the model has no chat template. Give `text`.")
-            with explained(
-                f"{where} does not fit the chat template", "Give each message a role and content."
-            ):
-                if not all("role" in message and message.keys() - {"role"} for message in messages):
-                    raise ValueError("a message is incomplete")
-                return str(tokenizer.apply_chat_template(messages, tokenize=False))
-        case {"text": str(text)}:
-            return text
-    raise InputError(f"{where} has neither a `text` string nor a list of `messages`. Give each line one.")
-
-
-def frame_of(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The tokens that go before and after any text. Some models are lost without them."""
-    bare, framed = (tokenizer("a", add_special_tokens=flag)["input_ids"] for flag in (False, True))
-    start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), None)
-    return ([], []) if start is None else (framed[:start], framed[start + len(bare) :])

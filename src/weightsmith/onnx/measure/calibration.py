@@ -43,6 +43,7 @@ def _calibrate(
     model: Model, session: Session, inputs: Inputs
 ) -> tuple[dict[str, LayerStatistics], int, list[str]]:
     samples = Samples(inputs, session)
+    samples.require_variety()
     batches = announced("Calibrating", samples.batches(), samples.count, lambda each: each.count)
     layers, notes = calibrate_graph(model, session, batches, samples.count)
     return layers, samples.count, samples.notes + notes

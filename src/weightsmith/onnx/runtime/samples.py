@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from weightsmith.core.dtypes import Array, is_float, is_integer
 from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
+from weightsmith.core.fingerprint import hash_sample
 from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.registry import read_model
@@ -56,6 +58,12 @@ class _File:
     )  # with the model's axis for the samples
     stacked: dict[str, Tensor] = field(default_factory=dict)  # each sample is a whole input
 
+    def samples(self) -> Iterator[list[Array]]:
+        """The arrays that make each sample what it is."""
+        tensors = [*(tensor for tensor, _ in self.batched.values()), *self.stacked.values()]
+        for at in range(self.count):
+            yield [_read(each, at, at + 1) for each in tensors] or [t.numpy() for t in self.settings.values()]
+
 
 class Samples:
     """The samples at a location, checked against the models that are to run on them, and read on demand."""
@@ -63,7 +71,7 @@ class Samples:
     def __init__(self, inputs: Inputs, *sessions: Runnable) -> None:
         files, self.notes = _open_files(inputs, sessions[0])
         given = {name for file in files for name in file.tensors}
-        self._is_text = inputs.is_text
+        self._label, self._is_text, self.held_out = str(inputs), inputs.is_text, inputs.held_out
         takers = [_Taker(session.label, session.inputs_from(given)) for session in sessions]
         self._inputs = [each for taker in takers for each in taker.inputs]
         if inputs.is_text and (other := next((i for i in self._inputs if i.name not in given), None)):
@@ -77,6 +85,25 @@ class Samples:
         if any(session.is_random for session in sessions):
             self.notes.append(
                 "The model draws random numbers. Every run that was measured got the same ones."
+            )
+
+    @cached_property
+    def hashes(self) -> list[int]:
+        """The hash of each sample, in order."""
+        return [hash_sample(arrays) for file in self._files for arrays in file.samples()]
+
+    def require_values(self) -> None:
+        """Refuse samples that are all zero, on which a model's weights make no difference."""
+        arrays = (each for file in self._files for sample in file.samples() for each in sample)
+        if self._inputs and not any(each.any() for each in arrays):
+            raise InputError(f"{self._label} holds only zeros. Save real inputs of the model.")
+
+    def require_variety(self) -> None:
+        """Refuse samples that no choice can rest on: all zero, or copies of one."""
+        self.require_values()
+        if self.count > 1 and len(set(self.hashes)) == 1:
+            raise InputError(
+                f"The {self.count:,} samples of {self._label} are all alike. Save different, real inputs."
             )
 
     def batches(self, size: int = 1) -> Iterator[Batch]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import accumulate
 
 import numpy as np
 
@@ -19,30 +19,46 @@ _MADE_UP_LENGTH = 64
 
 
 class Split:
-    """Batches to calibrate on, and batches held out, evenly spaced. With only one batch, it is both."""
+    """Batches to calibrate on, and batches held out, evenly spaced. With only one batch, it is both.
+
+    A batch that repeats earlier samples is neither, so nothing that is held out has been calibrated on.
+    """
 
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
-        self._total = sum(1 for _ in samples.batches())  # which also finds a bad value before the long work
-        self._period = min(self._total, max(_HELD_OUT_ONE_IN, self._total // _MOST_HELD_OUT))
-        self.holds_out = self._total > 1
-        self._for_calibration = self._total - self._total // self._period if self.holds_out else 1
-        self.calibration_samples = samples.count * self._for_calibration // self._total
+        counts = [batch.count for batch in samples.batches()]  # which finds a bad value before the long work
+        samples.require_variety()
+        fresh = list(_fresh_batches(counts, samples.hashes))
+        if samples.held_out:
+            self._held_out = list(range(len(counts) - samples.held_out, len(counts)))
+        else:
+            period = min(len(fresh), max(_HELD_OUT_ONE_IN, len(fresh) // _MOST_HELD_OUT))
+            self._held_out = fresh[period - 1 :: period]
+        self.holds_out = fresh != self._held_out
+        self._calibration = sorted(set(fresh) - set(self._held_out)) or fresh
+        self.calibration_samples = sum(counts[number] for number in self._calibration)
 
     def calibration(self, activity: str, most: int | None = None) -> Iterator[Batch]:
         """The batches that choices may rest on, or `most` of them from all through."""
-        count = min(self._for_calibration, most or self._total)
-        batches = (
-            batch
-            for number, batch in enumerate(self._samples.batches(), 1)
-            if number % self._period or not self.holds_out
-        )
-        step = self._for_calibration // count
-        return announced(activity, islice(batches, 0, count * step, step), count)
+        count = min(len(self._calibration), most or len(self._calibration))
+        return self._batches(activity, self._calibration[:: len(self._calibration) // count][:count])
 
     def held_out(self) -> Iterator[Batch]:
-        batches = islice(self._samples.batches(), self._period - 1, None, self._period)
-        return announced("Checking", batches, self._total // self._period)
+        return self._batches("Checking", self._held_out)
+
+    def _batches(self, activity: str, numbers: Sequence[int]) -> Iterator[Batch]:
+        wanted, batches = set(numbers), zip(range(numbers[-1] + 1), self._samples.batches(), strict=False)
+        return announced(activity, (batch for number, batch in batches if number in wanted), len(numbers))
+
+
+def _fresh_batches(counts: Sequence[int], hashes: Sequence[int]) -> Iterator[int]:
+    """The numbers of the batches in which most samples come for the first time."""
+    seen: set[int] = set()
+    for number, (count, stop) in enumerate(zip(counts, accumulate(counts), strict=True)):
+        own = set(hashes[stop - count : stop])
+        if len(own - seen) > len(own) / 2:
+            yield number
+            seen |= own
 
 
 def shortened(batch: Batch, session: Session, length: int) -> Batch:

@@ -8,7 +8,7 @@ def view(report: CalibrateReport) -> View:
     if report.tokens is not None:
         data = f"{plural(report.tokens, 'token')} in {plural(report.samples, 'window')}"
     facts = [
-        ("data", data),
+        ("data", f"{data}, from {report.data}"),
         (
             "covered",
             f"{len(report.layers):,} of {plural(len(report.layers) + len(report.unreached), 'weight')}",

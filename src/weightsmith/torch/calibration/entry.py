@@ -1,12 +1,13 @@
 """Calibrating a live module from Python."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from weightsmith.core.checkpoint import Checkpoint
+from weightsmith.core.fingerprint import Fingerprint, hash_sample
 from weightsmith.core.tensor import ArrayTensor
 from weightsmith.formats.statistics import write_statistics
 from weightsmith.shrink.coverage import Coverage, coverage_of, covered_layers
@@ -28,10 +29,30 @@ def calibrate(
     """
     output = output_at(dst, force)
     checkpoint = _checkpoint_of(model)
-    layers = gather_statistics(model, batches, logits=logits)
+    hashes: set[int] = set()
+
+    def noted(batch: Any) -> Any:
+        hashes.update(_hash_samples(batch))
+        return batch
+
+    layers = gather_statistics(model, map(noted, batches), logits=logits)
     coverage = coverage_of(covered_layers(layers), checkpoint, type(model).__name__)
-    write_statistics(layers, checkpoint.distinct(), output)
+    write_statistics(layers, checkpoint.distinct(), output, Fingerprint.of(hashes))
     return coverage
+
+
+def _hash_samples(batch: Any) -> Iterator[int]:
+    """The hashes that a batch's samples would have as the `--inputs` of the module's export."""
+    parts = (
+        batch.values()
+        if isinstance(batch, Mapping)
+        else batch
+        if isinstance(batch, tuple | list)
+        else [batch]
+    )
+    dense = (each for each in parts if isinstance(each, torch.Tensor) and each.layout == torch.strided)
+    arrays = [each.detach().cpu().float().numpy() for each in dense if each.ndim and not each.is_nested]
+    return map(hash_sample, zip(*arrays, strict=False))
 
 
 def _checkpoint_of(model: nn.Module) -> Checkpoint:

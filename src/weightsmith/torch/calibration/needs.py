@@ -9,7 +9,7 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.units import format_bytes
 from weightsmith.torch.calibration.sums import MOST_COUPLED_OUTPUTS
 from weightsmith.torch.language import LanguageModel, free_memory
-from weightsmith.torch.text import WINDOW
+from weightsmith.torch.sampler import WINDOW
 
 _LEAST_TOKENS = 8192
 _TOKENS_PER_INPUT = 2  # of the widest layer. With fewer vectors than inputs, a covariance is singular.

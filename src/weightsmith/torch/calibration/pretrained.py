@@ -7,15 +7,16 @@ from importlib.metadata import version
 
 import numpy as np
 import torch
+import xxhash
 
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.dtypes import Array, as_float32
+from weightsmith.core.dtypes import Array, as_float32, is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.progress import progress, tell
 from weightsmith.formats import safetensors
 from weightsmith.formats.model import Model
 from weightsmith.formats.pieces import chunks_of
-from weightsmith.formats.statistics import encode_layers, identities_of
+from weightsmith.formats.statistics import digest_of, encode_layers, identities_of
 from weightsmith.shrink.coverage import (
     Calibrated,
     CoveredLayer,
@@ -25,6 +26,7 @@ from weightsmith.shrink.coverage import (
 )
 from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.sources.corpus import Corpus
+from weightsmith.sources.pretrained import Description
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import Place
 from weightsmith.storage.workspace import workspace_for
@@ -36,8 +38,8 @@ from weightsmith.torch.language import LanguageModel, device_named
 from weightsmith.torch.lazy import Lazy
 from weightsmith.torch.live import using_threads
 from weightsmith.torch.pretrained import Blueprint
-from weightsmith.torch.sampler import as_windows, require_causal, sample_texts
-from weightsmith.torch.text import read_windows
+from weightsmith.torch.sampler import ModuleWriter, as_windows
+from weightsmith.torch.text import Mix, calibration_mix, writes_own
 
 _OWN_TEXT_FACTOR = 2  # a model's own samples say less for each token than real text does
 _BACKWARD_WORK = 3  # of a stage, over its work on the way forward
@@ -48,34 +50,28 @@ def calibrate_pretrained(
     blueprint: Blueprint, weights: Model, text: Corpus, output: Place, device: str | None, threads: int | None
 ) -> Iterator[Calibrated]:
     """The statistics, under the names that the weight file has. They lie beside `output` until this ends."""
-    model, tokenizer = LanguageModel.of(blueprint, weights, device_named(device)), blueprint.tokenizer()
-    samples_itself = text.file is None or text.blend
-    if samples_itself:
-        require_causal(model)
-    tokens = text.tokens or tokens_for(model) * (_OWN_TEXT_FACTOR if samples_itself else 1)
-    own_tokens = tokens if text.file is None else max(2, tokens // 2) * bool(text.blend)
-    windows = (
-        []
-        if text.file is None
-        else read_windows(text.file, text.span, tokenizer, model.config, tokens - own_tokens)
-    )
-    needs, notes = Needs.of(model, own_tokens + sum(each.numel() for each in windows)), list[str]()
+    model = LanguageModel.of(blueprint, weights, device_named(device))
+    writer = ModuleWriter(model, blueprint.tokenizer())
+    with using_threads(threads):
+        tokens = text.tokens or tokens_for(model) * (_OWN_TEXT_FACTOR if writes_own(text, writer) else 1)
+    mix = calibration_mix(text, writer, tokens)
+    windows, notes = list(mix.read), writer.notes
+    needs = Needs.of(model, mix.own_tokens + sum(each.numel() for each in windows))
     needs.require_memory(model.device)
     if broken := first_with_nan(weights.checkpoint):
         raise InputError(
             f"{weights.label}: tensor {broken!r} holds NaN, so the model cannot be run. Repair it."
         )
     identities = identities_of(weights.checkpoint)
-    config = {key: value for key, value in model.module.config.to_dict().items() if key != "_name_or_path"}
-    work = [version("weightsmith"), identities, config, own_tokens, [each.tolist() for each in windows]]
-    with workspace_for(output, json.dumps(work, default=str)) as workspace, using_threads(threads):
+    work = _work(blueprint, model, identities, mix)
+    with workspace_for(output, work) as workspace, using_threads(threads):
         workspace.require_room(needs.disk)
         tell(str(needs))
         if workspace.has("stage-0.json") or workspace.has("text.npy"):
             notes.append("An earlier run was cut short, and this one went on from where it stopped.")
-        if own_tokens:
+        if mix.own_tokens:
             if not workspace.has("text.npy"):
-                workspace.save("text", sample_texts(model, tokenizer, own_tokens, notes, text.seed).numpy())
+                workspace.save("text", writer.write(mix.own_tokens).numpy())
             windows += as_windows(torch.from_numpy(workspace.load("text")))
         runner = model.runner(windows, workspace)
         parts = _sweep(model, runner, identities)
@@ -85,9 +81,24 @@ def calibrate_pretrained(
         coverage = coverage_of(
             sorted(covered, key=lambda each: order[each.name]), weights.checkpoint, weights.label
         )
-        yield Calibrated(
-            coverage, parts, identities, sum(map(len, windows)), sum(each.numel() for each in windows), notes
-        )
+        samples, tokens = sum(map(len, windows)), sum(each.numel() for each in windows)
+        yield Calibrated(coverage, parts, identities, str(mix.corpus), samples, tokens, notes)
+
+
+def _work(blueprint: Blueprint, model: LanguageModel, identities: Mapping[str, object], mix: Mix) -> str:
+    """All that the samples and the sums depend on, so that a run resumes only what it would have made."""
+    files = Description(blueprint.label, LocalTree(blueprint.folder), "").files()
+    tensors = model.weights.checkpoint.items()
+    work = {
+        "releases": [version(each) for each in ("weightsmith", "torch", "transformers")],
+        "floats": identities,
+        "integers": {name: digest_of(each) for name, each in tensors if not is_float(each.dtype)},
+        "files": {name: xxhash.xxh3_64_hexdigest(b"".join(chunks)) for name, chunks in files.items()},
+        "template": blueprint.tokenizer().chat_template,  # which may lie in a subfolder
+        "options": [blueprint.trust_remote_code, model.device.type],
+        "text": [mix.own_tokens, [each.tolist() for each in mix.read]],
+    }
+    return json.dumps(work, sort_keys=True)
 
 
 def _sweep(model: LanguageModel, runner: BlockRunner, identities: Mapping[str, object]) -> list[Checkpoint]:
