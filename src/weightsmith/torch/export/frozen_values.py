@@ -47,7 +47,7 @@ class FrozenValues(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if getattr(func, "__name__", "") in _CONVERSIONS and torch.jit.is_tracing():
+        if getattr(func, "__name__", "") in _CONVERSIONS and torch._C._get_tracing_state():
             frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
             caller = next(frame for frame in frames if frame.f_globals.get("__name__") not in _DISPATCHERS)
             if caller.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
