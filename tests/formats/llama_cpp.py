@@ -173,12 +173,12 @@ def llama_tokens(path, text):
     return json.loads(run("llama-tokenize", "-m", path, "-f", prompt, "--ids", "--no-escape"))
 
 
-def llama_logits(path, text=TEXT * 3):
+def llama_logits(path, text=TEXT * 3, options=()):
     """The tokens of `text` and up to three more, and llama.cpp's logits after each, with a float32 cache."""
     while len(llama_tokens(path, text)) % 4:  # llama-results reserves no room to pad its arrays
         text += "~"
     results = path.with_suffix(".logits")
-    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
+    exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", *options)
     run("llama-results", "-m", path, "-p", text, "-o", results, "-c", 1024, "-t", 1, "-fit", "off", *exact)
     arrays = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
     return arrays["tokens"].tolist(), arrays["logits"].reshape(len(arrays["tokens"]), -1)
