@@ -29,6 +29,7 @@ def export(
     shape: list[str] | None = option("NAME=1x3x224x224", "Fix an input's shape. May be repeated."),
     simplify: bool = flag("Simplify the graph with onnxslim."),
     atol: float = option("X", "How far an output may be from torch's.", 1e-3),
+    allow_frozen_values: bool = flag("Accept code that branches on its inputs, and keep the traced branch."),
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Export a model to ONNX, and check it against torch at several shapes."""

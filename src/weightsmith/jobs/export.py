@@ -31,6 +31,7 @@ def export(
     shape: Shapes | None = None,
     simplify: bool = False,
     atol: float = 1e-3,
+    allow_frozen_values: bool = False,
     trust_remote_code: bool = False,
     force: bool = False,
     threads: int | None = None,
@@ -39,7 +40,7 @@ def export(
 
     Batch, sequence and image sizes are dynamic, but for the inputs that `shape` fixes, given as
     "NAME=1x3x224x224" or as a mapping. Raises CheckError, and writes nothing, if onnxruntime and torch
-    differ by more than `atol`.
+    differ by more than `atol`, or if the model branches on its inputs' values, unless `allow_frozen_values`.
 
     With `cache`, write a folder that generates: a decoder with a key-value cache, its encoder if it has one,
     the config and the tokenizer, all named as Optimum names them.
@@ -55,7 +56,14 @@ def export(
     from weightsmith.torch.export.entry import export_pretrained
     from weightsmith.torch.export.pipeline import Settings
 
-    settings = Settings(target=target, opset=opset, simplify=simplify, atol=atol, threads=threads)
+    settings = Settings(
+        target=target,
+        opset=opset,
+        simplify=simplify,
+        atol=atol,
+        allow_frozen_values=allow_frozen_values,
+        threads=threads,
+    )
     source = replace(_open(os.fspath(src)), adapter=None if adapter is None else _open(os.fspath(adapter)))
     usual = beside(source, "onnx", "") if cache else beside(source, suffix=ONNX.suffix)
     path = usual if dst is None else destination_of(dst)

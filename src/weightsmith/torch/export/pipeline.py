@@ -44,7 +44,7 @@ class Settings:
     simplify: bool
     atol: float
     threads: int | None
-    allow_frozen_values: bool = False
+    allow_frozen_values: bool
 
     def __post_init__(self) -> None:
         if self.target not in TARGETS:
