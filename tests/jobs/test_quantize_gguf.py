@@ -103,10 +103,16 @@ def test_bits_count_all_tensor_bytes_over_all_weights(wide, tmp_path, bits):
 
 
 def test_a_budget_is_met_narrowly_or_nothing_is_written(wide, tmp_path):
-    report = ws.quantize(wide[0], tmp_path / "a.gguf", budget="kl=0.01", **wide[2])
+    with pytest.raises(ws.WeightsmithError, match="was calibrated on"):
+        ws.quantize(wide[0], tmp_path / "a.gguf", budget="kl=0.01", **wide[2])
+    (other := tmp_path / "other.txt").write_text(
+        " ".join(np.random.default_rng(1).choice(TEXT.split(" "), 500))
+    )
+    options = wide[2] | {"text": other}
+    report = ws.quantize(wide[0], tmp_path / "a.gguf", budget="kl=0.01", **options)
     assert 0.006 < report.run.outputs[0].kl <= 0.01
     with pytest.raises(ws.CheckError, match="Nothing was written"):
-        ws.quantize(wide[0], tmp_path / "b.gguf", budget="kl=1e-9", **wide[2])
+        ws.quantize(wide[0], tmp_path / "b.gguf", budget="kl=1e-9", **options)
     assert not (tmp_path / "b.gguf").exists()
 
 
@@ -161,7 +167,8 @@ def test_no_calibration_runs_the_model_only_to_measure(wide, tmp_path):
     plain = ws.quantize(wide[0], tmp_path / "a.gguf", no_calibration=True)
     assert (plain.run, plain.calibration, plain.passed) == (None, None, None)
     measured = ws.quantize(wide[0], tmp_path / "b.gguf", no_calibration=True, text=wide[2]["text"])
-    assert (measured.calibration, measured.judged_on) == (None, str(wide[2]["text"]))
+    assert measured.calibration is None
+    assert measured.judged_on.startswith(str(wide[2]["text"]))
 
 
 def test_text_is_blended_unless_that_is_declined(tmp_path, text, cli):

@@ -204,3 +204,13 @@ def test_int8_whose_held_out_samples_are_ruined_is_unusable(files):
 def test_no_calibration_is_for_gguf_alone(files, options):
     with pytest.raises(UsageError, match="--no-calibration"):
         weightsmith.quantize(files[0], no_calibration=True, **options)
+
+
+@pytest.mark.parametrize(("verb", "options"), [("quantize", {"precision": "int8"}), ("prune", {})])
+def test_a_budget_is_not_checked_on_the_data_that_made_the_statistics(files, verb, options):
+    model, inputs = files
+    calibration = weightsmith.calibrate(model, inputs=inputs).output
+    with pytest.raises(InputError, match="was calibrated on"):
+        getattr(weightsmith, verb)(
+            model, inputs=inputs, calibration=calibration, budget="error=0.1", **options
+        )

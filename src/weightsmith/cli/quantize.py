@@ -42,7 +42,7 @@ def quantize(
     blend: bool | None = Option(
         None,
         "--blend/--no-blend",
-        help="For GGUF: calibrate on the model's own samples as well as on --text, as is the default.",
+        help="Calibrate on the model's own samples as well as on --text. By default, if it can write.",
         show_default=False,
     ),
     device: str | None = option("cpu|cuda", "For GGUF: where the model's blocks run, one at a time."),

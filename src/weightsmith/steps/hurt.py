@@ -64,7 +64,8 @@ def _flaw(output: OutputDrift, bits: float) -> str | None:
 
 def hurt_by_rounding(errors: Mapping[str, Error]) -> dict[str, str]:
     """What happened to each, worst first. Not for error feedback, which makes large errors on purpose."""
-    limit = min(_ERASED, max(_GRAVE, _OUTSTANDING * sum(errors.values(), Error()).relative_error))
+    overall = sum(errors.values(), Error()).relative_error
+    limit = _GRAVE if overall >= _GRAVE else min(_ERASED, max(_GRAVE, _OUTSTANDING * overall))
     hurt = {}
     for name, error in sorted(errors.items(), key=lambda item: -item[1].relative_error):
         if error.relative_error >= limit:
@@ -94,7 +95,3 @@ def hurt_by_pruning(
         if (error >= _GRAVE and 1 - zeros < _LEAST_KEPT * (1 - sparsity))
         or (error >= _ERASED and name not in refitted)
     }
-
-
-def hurt_notes(hurt: Mapping[str, str], remedy: str) -> list[str]:
-    return unusable(hurt, remedy=f"Use --exclude or {remedy}.")

@@ -15,6 +15,7 @@ from weightsmith.jobs.prune.zeros import zero_weights
 from weightsmith.shrink.budget import Budget, Rule
 from weightsmith.sources.inputs import Inputs, Numbers
 from weightsmith.sources.source import open_source
+from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.results import output_in_kind
 from weightsmith.storage.locations import Location, label_of
 
@@ -86,6 +87,8 @@ def prune(
         source, model, dst, force, tag="pruned", alone=channels, read=[calibration, inputs]
     )
     options = replace(options, statistics=open_statistics(calibration, model) if calibration else None)
+    if limits:
+        require_held_out(samples, calibration, model, options.threads)
     method = prune_channels if channels else zero_weights
     if samples:
         require_extra("onnx", "Running a model on --inputs")

@@ -60,8 +60,10 @@ def quantize(
 
     For llama.cpp, write a transformers model as a .gguf file. `precision` is then a type such as "iq4_nl" or
     a size such as "q4_k_m", the default; or give `bits` for each weight, or a `budget`. It calibrates on
-    the model's own samples and on any `text`, or with `blend=False` on the text alone, unless it has
-    `calibration`. That needs torch. With `no_calibration` it rounds by the weights alone. An `adapter` is
+    the model's own samples, which needs torch, unless it has `calibration`. With `no_calibration` it rounds
+    by the weights alone.
+
+    A model that can write blends `text` with as much of its own, unless `blend` is false. An `adapter` is
     merged in first.
     """
     names, threads = Filter.of(include, exclude, also), thread_count(threads)
@@ -84,10 +86,8 @@ def quantize(
             Runner(trust_remote_code, device, threads),
         )
         return quantize_to_gguf(original, dst, target, evidence, names, runner, force)
-    if blend or no_calibration or (bits, device) != (None, None):
-        raise UsageError(
-            "--bits, --blend, --no-calibration and --device are for a GGUF output: -o model.gguf."
-        )
+    if no_calibration or (bits, device) != (None, None):
+        raise UsageError("--bits, --no-calibration and --device are for a GGUF output: -o model.gguf.")
     if precision is not None:
         if scale is not None or integers or also:
             raise UsageError(
@@ -95,14 +95,22 @@ def quantize(
                 "not go with --scale, --integers or --also."
             )
         wanted = Precision(
-            precision, symmetric, shapes, samples, text, calibration, Budget.of(budget), trust_remote_code
+            precision,
+            symmetric,
+            shapes,
+            samples,
+            text,
+            blend,
+            calibration,
+            Budget.of(budget),
+            trust_remote_code,
         )
         source = open_source(src, adapter=adapter)
         model = pair_in(source, member) or derived_model(source, member, to_run=False)
         return quantize_graph(source, model, dst, wanted, names, force, threads)
-    if (inputs, text, calibration, budget) != (None, None, None, None):
+    if blend or (inputs, text, calibration, budget) != (None, None, None, None):
         raise UsageError(
-            "--inputs, --text, --calibration and --budget go with --precision, or with a .gguf output."
+            "--inputs, --text, --blend, --calibration and --budget go with --precision, or a .gguf output."
         )
     if scale is None:
         raise UsageError(

@@ -16,6 +16,7 @@ from weightsmith.formats.table import ONNX
 from weightsmith.shrink.allocation import Allotment, WideNode
 from weightsmith.shrink.budget import Budget
 from weightsmith.shrink.drift import NOT_FINITE, OutputDrift, Run
+from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.generators import (
     Pair,
     is_generating_folder,
@@ -25,6 +26,7 @@ from weightsmith.sources.generators import (
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import description_of
 from weightsmith.sources.source import Source
+from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.hurt import unusable
 from weightsmith.steps.results import output_in_kind
 from weightsmith.steps.selection import REBUILD, SHRINK, nodes_named_by, select_tensors
@@ -74,6 +76,7 @@ class Precision:
     shapes: Mapping[str, tuple[int, ...]]
     inputs: Inputs | None
     text: Location | None
+    blend: bool | None
     calibration: Location | None
     budget: Budget | None
     trust_remote_code: bool
@@ -89,6 +92,8 @@ class Precision:
             )
         if self.inputs is not None and self.text is not None:
             raise UsageError("--inputs and --text each give the data to run on. Give one.")
+        if self.blend and self.text is None:
+            raise UsageError("--blend adds the model's own samples to --text, so it needs --text FILE.")
         if self.budget and not self.has_samples:
             raise UsageError("--budget is checked by running the model, so it needs --inputs or --text.")
         if self.symmetric and (self.name != "int8" or not self.has_samples):
@@ -117,9 +122,19 @@ def quantize_graph(
     read = [inputs.location if inputs else wanted.text, calibration]
     as_folder = _is_for_folder(source, model, dst, wanted)
     output = output_in_kind(source, model, dst, force, tag=wanted.name, alone=not as_folder, read=read)
+    if wanted.budget:
+        require_held_out(inputs or Corpus(wanted.text), calibration, model, threads)
     description = description_of(source, model)
     if wanted.text is not None:
-        inputs = inputs_of_text(wanted.text, model, description, CALIBRATION_TOKENS, wanted.trust_remote_code)
+        inputs = inputs_of_text(
+            wanted.text,
+            model,
+            description,
+            CALIBRATION_TOKENS,
+            wanted.trust_remote_code,
+            wanted.blend,
+            threads,
+        )
     request = Request(
         precision=wanted.name,
         symmetric=wanted.symmetric,
@@ -139,6 +154,7 @@ def quantize_graph(
         output_bytes = save_graph(next(iter(graphs.values())).model, output, allow_custom=False)
     lowered = _as_one(*graphs.values())
     run, notes = lowered.run, lowered.notes + list(_notes(wanted, lowered.run))
+    notes += description.notes() if as_folder and description else []
     return PrecisionReport(
         source=source.label,
         output=output.location,

@@ -36,6 +36,7 @@ from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.sources.corpus import Corpus
 from weightsmith.steps.calibration import calibrated_on
 from weightsmith.steps.gguf import conversion_of
+from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.hurt import hurt_by_rounding, unusable
 from weightsmith.steps.judge import Contender, Runner, Trial, judge_for
 from weightsmith.steps.names import beside
@@ -100,6 +101,8 @@ def quantize_to_gguf(
     fitted, held_out = Corpus(evidence.text, evidence.blend).split()
     if not evidence.calibrates and evidence.text is not None:
         held_out = Corpus(evidence.text)
+    if target.budget:
+        require_held_out(held_out, evidence.calibration, model, runner.threads)
 
     with ExitStack() as stack:
         judge = stack.enter_context(judge_for(original, Trial(held_out, runner))) if is_judged else None
@@ -148,7 +151,7 @@ def quantize_to_gguf(
             )
             for name, each in matrices.items()
         ],
-        judged_on=str(held_out) if best.run else None,
+        judged_on=judge.data if judge else None,
         run=best.run,
         hurt=hurt,
         unusable=[] if target.budget else _unusable(best, hurt, conversion),
@@ -206,7 +209,7 @@ def _statistics(
     elif evidence.calibrates:
         with calibrated_on(corpus, original, output, runner) as done:
             notes += done.coverage.notes + done.notes
-            yield statistics_in(done.parts, done.identities, original.model), str(corpus)
+            yield statistics_in(done.parts, done.identities, original.model), done.data
     else:
         yield {}, None
 
