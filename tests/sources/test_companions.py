@@ -86,7 +86,7 @@ def test_a_batch_follows_the_same_rule(folder, tmp_path):
     assert files_in(tmp_path / "out/m") == {"model.safetensors", *NEEDED}
 
 
-@pytest.mark.parametrize("verb", ["pack", "convert"])
+@pytest.mark.parametrize("verb", [*IN_KIND, "convert"])
 def test_the_report_says_what_was_left_behind(folder, tmp_path, verb):
     notes = " ".join(VERBS[verb](folder, tmp_path / "out").notes)
     assert all(name in notes for name in (".env", ".git/", "credentials.json", "wandb/"))

@@ -168,6 +168,20 @@ def test_a_part_is_refused_unless_its_file_is_named(part, tmp_path, archived):
     assert list(ws.load(source, member=part.name)) == list(ws.load(part)) == names
 
 
+@pytest.mark.parametrize("beside", ["nothing", "config.json", "optimizer.pt"])
+def test_a_batch_refuses_a_part_that_it_found(part, tmp_path, beside):
+    if beside == "nothing":
+        part.with_name("config.json").unlink()
+    elif beside == "optimizer.pt":
+        ws.save({"exp_avg": np.ones(4)}, part.with_name(beside))
+    for verb, options in ("convert", {}), ("prune", {"sparsity": 0.5}), ("pack", {"bits": 8}):
+        (failure,) = ws.run_batch(verb, [part.parent], tmp_path / verb, **options).failures
+        assert "name its file" in failure.error
+    assert "name its file" in ws.survey(part.parent, scale=256).failures[0].error
+    assert not ws.run_batch("pack", [part.parent], tmp_path / "lossless").failures
+    assert not ws.run_batch("convert", [part], tmp_path / "named").failures
+
+
 def test_naming_its_folder_does_not_name_a_part(part):
     with pytest.raises(ws.WeightsmithError, match="name its file"):
         ws.load(part.parents[1], member="m")

@@ -105,6 +105,12 @@ def test_ordinary_results_raise_no_alarm(tmp_path, cli, command):
     assert (outcome.status, outcome.stderr) == (0, "")
 
 
+def test_weights_that_are_all_half_wrong_are_hurt(tmp_path):
+    ws.save({"fc.weight": np.random.default_rng(0).standard_normal((256, 256), "f")}, tmp_path / "m.npz")
+    report = ws.pack(tmp_path / "m.npz", bits=1)
+    assert (report.passed, list(report.rounding.hurt)) == (False, ["fc.weight"])
+
+
 def test_a_large_error_that_calibration_chose_raises_no_alarm(tmp_path):
     b = Builder({"x": ["n", 64]})
     faint = b.node("Mul", b.node("MatMul", "x", b.weight(64, 64, name="faint")), b.constant(np.float32(1e-4)))

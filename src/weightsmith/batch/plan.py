@@ -67,6 +67,9 @@ def plan(
                 receipt=mirror.receipt(name) if mirror else None,
                 options=options | own,
                 recorded_options=recorded | own_recorded,
+                needs_whole=item not in found.named
+                and "member" not in options
+                and _reads_values(verb, options),
                 force=force,
                 threads=threads,
             )
@@ -75,6 +78,12 @@ def plan(
         mirror.check(named)
         mirror.sweep(name for _, name in named)
     return _with_inputs_guarded(tasks, mirror.folder) if mirror and force and verb.writes else tasks, found
+
+
+def _reads_values(verb: Verb, options: Options) -> bool:
+    if verb.name == "pack":
+        return not options.keys().isdisjoint(("bits", "scale", "budget", "optimizer_bits"))
+    return verb.name != "inspect" and verb.unit is not Unit.ARCHIVE
 
 
 def _with_inputs_guarded(tasks: list[Task], out_dir: str) -> list[Task]:

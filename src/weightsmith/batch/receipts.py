@@ -40,6 +40,7 @@ class Receipt:
     content: str | None = None  # of an archive, which stays when it is coded against another base
     chain: str | None = None  # the stamp of an archive's chain, when that was last known to be whole
     passed: bool | None = None
+    unusable: list[str] = field(default_factory=list)
 
     def same_work(self, other: "Receipt") -> bool:
         return (self.source, self.inputs, self.options) == (other.source, other.inputs, other.options)

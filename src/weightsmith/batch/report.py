@@ -11,6 +11,7 @@ class BatchItem:
     output: str | None
     skipped: bool  # its receipt showed that the output was up to date
     passed: bool | None  # None if the job checks nothing
+    unusable: list[str]  # why its result is unfit to use, also if it was skipped
     source_bytes: int
     output_bytes: int
     report: Report | None  # the job's own; None if skipped

@@ -30,7 +30,7 @@ from weightsmith.batch.verbs import verb_named
 from weightsmith.core.errors import NothingToDoError, OutputError, UsageError, WeightsmithError
 from weightsmith.core.progress import Display, shown_by
 from weightsmith.core.report import Failure, Report
-from weightsmith.sources.source import Source, open_source
+from weightsmith.sources.source import Source, open_source, require_whole_at
 from weightsmith.steps.dependants import Scope, within
 from weightsmith.storage.locations import exists, place_of
 from weightsmith.storage.outputs import output_at
@@ -50,6 +50,7 @@ class Task:
     recorded_options: dict[str, Any] = field(default_factory=dict)  # as a receipt holds them
     needed_by: str | None = None  # another item of the batch, which reads what is now at `output`
     scope: Scope | None = None  # what may need that, if the batch has looked
+    needs_whole: bool = False  # a search found the source, so a part of a model is refused
     force: bool
     threads: int
 
@@ -101,6 +102,7 @@ def _without_receipt(task: Task) -> BatchItem:
         output=output,
         skipped=False,
         passed=getattr(report, "passed", None),
+        unusable=getattr(report, "unusable", []),
         source_bytes=source_bytes,
         output_bytes=getattr(report, "output_bytes", 0),
         report=report,
@@ -162,7 +164,12 @@ def _with_receipt(task: Task, output: str, location: str) -> BatchItem:
         with suppress(OutputError):  # the job's own error says more
             write_receipt(location, earlier)
         raise
-    receipt = replace(claim, outputs=output_stamps(output), passed=getattr(report, "passed", None))
+    receipt = replace(
+        claim,
+        outputs=output_stamps(output),
+        passed=getattr(report, "passed", None),
+        unusable=getattr(report, "unusable", []),
+    )
     receipt = _with_archive(receipt, output)
     # A report with failures in it is written, but as unfinished, so that the next run meets them again.
     if not getattr(report, "failures", None):
@@ -244,6 +251,8 @@ def _may_redo(task: Task, output: str, earlier: Receipt, claim: Receipt) -> bool
 
 def _run_job(task: Task, force: bool) -> Report:
     verb = verb_named(task.verb)
+    if task.needs_whole:
+        require_whole_at(task.source, task.options.get("member_b", task.options.get("member")))
     arguments = {verb.source: task.source, **task.options, "threads": task.threads}
     if verb.writes:
         return verb.job(**arguments, dst=task.output, force=force)
@@ -262,6 +271,7 @@ def _item(task: Task, output: str, receipt: Receipt, report: Report | None) -> B
         output=redact(output.rstrip("/")),
         skipped=report is None,
         passed=receipt.passed,
+        unusable=receipt.unusable,
         source_bytes=size_of(receipt.inputs),
         output_bytes=size_of(output_stamps(output) if receipt.content and not report else receipt.outputs),
         report=report,

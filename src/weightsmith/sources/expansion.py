@@ -48,6 +48,7 @@ class Unit(Enum):
 class Expansion:
     items: list[Item] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    named: set[Item] = field(default_factory=set)  # the files that the user named, and no search found
     lists: list[str] = field(default_factory=list)  # those that were read
     notes: list[str] = field(default_factory=list)
 
@@ -78,6 +79,7 @@ def expand(
     for location in named:
         walk.add(location, _name_of(location) if len(named) > 1 else "")
     walk.found.items = with_parts_joined(walk.found.items, walk.named)
+    walk.found.named = set(walk.named)
     return walk.found
 
 

@@ -112,7 +112,7 @@ def write_changed(
     model: Model,
     changes: Mapping[str, Tensor],
     output: Output,
-    notes: list[str] | None = None,
+    notes: list[str],
 ) -> int:
     """Write the source with tensors of one model replaced, and return the bytes written.
 
@@ -127,8 +127,7 @@ def write_changed(
         companions = companions_in_kind(
             model.tree, paths_with(source, model), [model], source.models, has_card=not is_merged(model)
         )
-        if notes is not None:
-            notes += companions.notes()
+        notes += companions.notes()
         others: Files = {path: [whole(model.tree.blob(path))] for path in companions.kept}
         size += sum(model.tree.blob(path).size for path in others)
         folder = posixpath.dirname(model.path)

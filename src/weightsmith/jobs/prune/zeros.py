@@ -35,7 +35,8 @@ def zero_weights(source: Source, model: Model, output: Output, options: Options)
     changes |= fitted.weights
     rows = _measure(model, changes, thresholds, options.threads)
     changed = {row.name: changes[row.name] for row in rows if row.zeroed}
-    output_bytes = write_changed(source, model, changed | fitted.biases, output)
+    notes = [*model.notes, *fitted.notes, *_notes(model, selection)]
+    output_bytes = write_changed(source, model, changed | fitted.biases, output, notes)
     outcomes = {row.name: (row.zeros / row.weights, row.relative_error) for row in rows}
     hurt = hurt_by_pruning(outcomes, options.sparsity, fitted.weights)
     return PruneReport(
@@ -56,7 +57,7 @@ def zero_weights(source: Source, model: Model, output: Output, options: Options)
         unusable=unusable(hurt, remedy="Prune less, or use --scope tensor or --exclude."),
         uncalibrated=fitted.uncalibrated,
         corrected_biases=list(fitted.biases),
-        notes=[*model.notes, *fitted.notes, *_notes(model, selection)],
+        notes=notes,
     )
 
 

@@ -14,13 +14,13 @@ from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.patterns import Filter
 from weightsmith.core.progress import announced
 from weightsmith.core.report import LossyReport
-from weightsmith.core.tensor import ArrayTensor, map_values
+from weightsmith.core.tensor import map_values
 from weightsmith.formats.model import Model
-from weightsmith.formats.table import FORMATS, Format
+from weightsmith.formats.table import FORMATS
 from weightsmith.shrink.error import tensor_error
 from weightsmith.shrink.fixed_point import Extent, check_extents, extents_of, quantize_values, to_integers
 from weightsmith.sources.source import Source
-from weightsmith.steps.destination import Destination
+from weightsmith.steps.destination import SCALE_KEY, Destination
 from weightsmith.steps.hurt import hurt_by_rounding, unusable
 from weightsmith.steps.losses import Loss, TensorLoss, tensor_losses, total_loss
 from weightsmith.steps.names import beside, format_for_integers
@@ -28,7 +28,6 @@ from weightsmith.steps.results import output_in_kind, write_changed
 from weightsmith.steps.selection import FIXED_POINT, overruled_notes, select_tensors
 from weightsmith.storage.locations import Location
 
-_SCALE_KEY = "weightsmith.scale"
 _DTYPES_KEY = "weightsmith.dtypes"
 
 
@@ -65,7 +64,7 @@ def quantize_at_scale(
     originals = {name: model.checkpoint[name] for name in selection.chosen}
     extents = extents_of({name: model.as_stored(name, tensor) for name, tensor in originals.items()}, threads)
     check_extents(extents, scale, model.label)
-    whole_numbers = _as_integers(model, extents, scale, destination.format) if destination else None
+    whole_numbers = _as_integers(model, extents, scale) if destination else None
     rounded = {name: map_values(t, lambda x: quantize_values(x, scale)) for name, t in originals.items()}
     total = sum(tensor.size for tensor in originals.values())
     errors = {
@@ -80,7 +79,7 @@ def quantize_at_scale(
         if not model.format.is_flat or source.entry is None:
             notes.append("The output holds the tensors alone, under their dotted names.")
     else:
-        size = write_changed(source, model, rounded, output)
+        size = write_changed(source, model, rounded, output, notes)
     return QuantizeReport(
         source=source.label,
         output=output.location,
@@ -110,13 +109,10 @@ def _integer_destination(source: Source, model: Model, dst: Location | None, for
     return destination
 
 
-def _as_integers(model: Model, extents: Mapping[str, Extent], scale: float, format: Format) -> Checkpoint:
-    """The model with the tensors of `extents` as integers, to be written in `format`.
-
-    The scale goes in the metadata, or where the format has none, in a tensor of its own.
-    """
+def _as_integers(model: Model, extents: Mapping[str, Extent], scale: float) -> Checkpoint:
+    """The model with the tensors of `extents` as integers, and the scale in its metadata."""
     checkpoint = model.checkpoint
-    if _SCALE_KEY in checkpoint.metadata or _SCALE_KEY in checkpoint:
+    if SCALE_KEY in checkpoint.metadata or SCALE_KEY in checkpoint:
         raise InputError(f"{model.label} holds integers at a scale already. Start from the original.")
     for name, extent in extents.items():
         if extent.non_finite:
@@ -132,8 +128,5 @@ def _as_integers(model: Model, extents: Mapping[str, Extent], scale: float, form
             tensors[name] = map_values(
                 tensor, lambda x: to_integers(x, scale).astype(np.int32), DTYPES["int32"]
             )
-    if not format.has_metadata:
-        tensors[_SCALE_KEY] = ArrayTensor(np.array(scale))
-        return Checkpoint(tensors, checkpoint.metadata, checkpoint.aliases)
-    record = {_SCALE_KEY: repr(scale), _DTYPES_KEY: json.dumps(dtypes)}
+    record = {SCALE_KEY: repr(scale), _DTYPES_KEY: json.dumps(dtypes)}
     return Checkpoint(tensors, checkpoint.metadata | record, checkpoint.aliases)

@@ -17,7 +17,7 @@ from weightsmith.jobs.survey.spreadsheet import rows_as_csv
 from weightsmith.jobs.survey.tally import GolombCode, SurveyRow, tally
 from weightsmith.shrink.fixed_point import check_extents, check_scale, extents_of
 from weightsmith.sources.expansion import expand
-from weightsmith.sources.source import open_source
+from weightsmith.sources.source import open_source, require_whole_at
 from weightsmith.steps.hurt import hurt_by_rounding, unusable
 from weightsmith.steps.selection import FIXED_POINT, select_tensors
 from weightsmith.storage.locations import Location, label_of
@@ -73,7 +73,11 @@ def survey(
     output = None if csv is None else output_at(csv, force, found.local_inputs())
 
     hurt: dict[str, str] = {}
-    results = [result for item in found.items for result in _survey_item(item.location, options, hurt)]
+    results = [
+        result
+        for item in found.items
+        for result in _survey_item(item.location, item in found.named, options, hurt)
+    ]
     rows = [result for result in results if isinstance(result, SurveyRow)]
     if output and rows:
         output.write_file([rows_as_csv(rows, order, signed)])
@@ -106,10 +110,14 @@ def _code(order: int, signed: str) -> GolombCode:
     return GolombCode(order, "h264" if signed == "h264" else "sign-bit")
 
 
-def _survey_item(location: str, options: _Options, hurt: dict[str, str]) -> Iterator[SurveyRow | Failure]:
+def _survey_item(
+    location: str, is_named: bool, options: _Options, hurt: dict[str, str]
+) -> Iterator[SurveyRow | Failure]:
     """Rows and failures for a file, or for each model in an archive. Adds to `hurt`."""
     source = label_of(location)
     try:
+        if not is_named:
+            require_whole_at(location)
         models = open_source(location).usable_models()
         if not models:
             raise InputError(f"{source} holds no weight file.")

@@ -46,7 +46,7 @@ def _alarms(unmet: list[BatchItem]) -> list[str]:
         for alarm in (
             view_of(item.report).alarms
             if item.report
-            else [f"{item.output} is up to date, but did not pass when it was written."]
+            else item.unusable or [f"{item.output} is up to date, but did not pass when it was written."]
         )
     ]
 

@@ -93,7 +93,7 @@ def _work(blueprint: Blueprint, model: LanguageModel, identities: Mapping[str, o
         "releases": [version(each) for each in ("weightsmith", "torch", "transformers")],
         "floats": identities,
         "integers": {name: digest_of(each) for name, each in tensors if not is_float(each.dtype)},
-        "files": {name: xxhash.xxh3_64_hexdigest(b"".join(chunks)) for name, chunks in files.items()},
+        "files": {name: [xxhash.xxh3_64_hexdigest(bytes(c)) for c in each] for name, each in files.items()},
         "template": blueprint.tokenizer().chat_template,  # which may lie in a subfolder
         "options": [blueprint.trust_remote_code, model.device.type],
         "text": [mix.own_tokens, [each.tolist() for each in mix.read]],
