@@ -92,7 +92,7 @@ class LanguageModel(Model):
         def calibrate(path: Path) -> None:
             text = self.work / "calibration.txt"
             text.write_text(self._calibration_text(), encoding="utf-8")
-            ws.calibrate(self.folder, path, text=text, tokens=self.calibration_tokens)
+            ws.calibrate(self.folder, path, text=text, tokens=self.calibration_tokens, blend=False)
 
         return self.kept("model.stats", calibrate)
 

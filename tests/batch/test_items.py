@@ -76,7 +76,11 @@ def test_force_does_not_replace_the_base_of_another_item(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("verb", "options"), [("quantize", {"precision": "int8"}), ("prune", {"channels": True, "no_calibration": True, "sparsity": 0.5})]
+    ("verb", "options"),
+    [
+        ("quantize", {"precision": "int8"}),
+        ("prune", {"channels": True, "no_calibration": True, "sparsity": 0.5}),
+    ],
 )
 def test_a_graph_that_is_written_without_its_folder_gets_a_suffix(tmp_path, verb, options):
     (folder := tmp_path / "store/net-0.5B").mkdir(parents=True)

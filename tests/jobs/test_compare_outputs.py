@@ -87,7 +87,8 @@ def test_an_encoder_is_judged_by_its_hidden_states(cli, home, expected, tmp_path
 
 
 def test_a_long_text_is_sampled_even_through_wide_characters(home, tmp_path):
-    (tmp_path / "long").write_text("w1 w2 語語語 " * 50_001, "utf-8")
+    words = np.random.default_rng(0).choice([*WORDS, *["語語語"] * 48], 150_001)
+    (tmp_path / "long").write_text(" ".join(words), "utf-8")
     assert ws.compare(home / "a", home / "a", text=tmp_path / "long").run.tokens == 4096
 
 

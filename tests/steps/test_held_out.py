@@ -96,3 +96,31 @@ def test_nothing_is_calibrated_or_packed_by_samples_that_say_nothing(home, tmp_p
     for job, options in ((ws.calibrate, {}), (ws.pack, {"budget": "error=0.1"})):
         with pytest.raises(ws.WeightsmithError, match=cause):
             job(home / "graph.onnx", tmp_path / "out", inputs=tmp_path / "x.npz", **options)
+
+
+@pytest.mark.parametrize(
+    ("verb", "options"),
+    [
+        ("pack", {"budget": "error=0.5"}),
+        ("prune", {"budget": "error=0.9"}),
+        ("quantize", {"precision": "int8", "budget": "error=0.5"}),
+    ],
+)
+def test_no_verb_evaluates_on_the_inputs_of_its_statistics(home, tmp_path, verb, options):
+    np.savez(tmp_path / "seen.npz", x=X[:40])
+    np.savez(tmp_path / "new.npz", x=X[-40:])
+    output = tmp_path / ("out.wsz" if verb == "pack" else "out.onnx")
+    options = {"dst": output, "calibration": home / "graph.stats", **options}
+    with pytest.raises(ws.WeightsmithError, match="was calibrated on"):
+        getattr(ws, verb)(home / "graph.onnx", inputs=tmp_path / "seen.npz", **options)
+    assert not output.exists()
+    getattr(ws, verb)(home / "graph.onnx", inputs=tmp_path / "new.npz", **options)
+    assert output.exists()
+
+
+@pytest.mark.parametrize(("verb", "name"), [("pack", "out.wsz"), ("quantize", "out.gguf")])
+def test_no_budget_is_met_on_the_text_of_its_statistics(cli, home, tmp_path, verb, name):
+    options = "--budget", "kl=0.02", "--calibration", home / "model.stats", "--text", home / "seen.txt"
+    outcome = cli(verb, home / "model", "-o", tmp_path / name, *options)
+    assert (outcome.status, "was calibrated on" in outcome.stderr) == (1, True)
+    assert not (tmp_path / name).exists()

@@ -55,7 +55,8 @@ def _root(
 ) -> None:
     """Take a trained model from a checkpoint to something small, and see what each step cost.
 
-    Exit status: 0 done, 1 bad input or failed job, 2 wrong usage, 3 a check was not met.
+    Exit status: 0 done, 1 bad input or failed job, 2 wrong usage, 3 a check was not met or the result is
+    unusable.
     """
 
 

@@ -39,6 +39,7 @@ from weightsmith.sources.discovery import is_hidden
 from weightsmith.sources.inputs import Inputs, Numbers
 from weightsmith.sources.pretrained import unused_trust
 from weightsmith.sources.source import Source, open_source
+from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.hurt import unusable
 from weightsmith.steps.judge import Trial
 from weightsmith.steps.lineage import Lineage, base_in_store
@@ -210,6 +211,9 @@ def _pack_lossy(packer: Packer, weights: Weights, target: Target, base: Location
         check_extents(extents_of(labelled, threads), target.scale, source.label)
         changes = {key: target.rounded(tensor) for key, tensor in weights.chosen.items()}
         return _Result(packer.write(changes, weights.chosen), weights)
+    if isinstance(target, Quality):
+        for model in weights.models.values():
+            require_held_out(target.trial.data, target.calibration, model, threads)
     calibration = None if target.calibration is None else Calibration(target.calibration, weights, threads)
     planned = calibration.levels if calibration else partial(data_free_levels, weights, threads)
     if isinstance(target, Quality):
