@@ -127,7 +127,7 @@ def scaling(args: argparse.Namespace) -> None:
 
 
 def upkeep(args: argparse.Namespace) -> None:
-    """Replacing every archive and removing half, where the models are a run, and where they share one base."""
+    """Replacing every archive and removing half, in a run, and among models that share one base."""
 
     def seconds(is_run: bool, count: int) -> list[float]:
         shutil.rmtree(folder := args.work / "upkeep", ignore_errors=True)

@@ -1,4 +1,4 @@
-# If this fails, a user's script has broken too: mend the library. Edit it only as CHANGELOG.md tells users to.
+# If this fails, a user's script has broken too: mend the library. Edit it only as CHANGELOG.md says.
 # A later release gets a program of its own beside this one.
 """A user's script, written against Weightsmith 0.1.0. Run it in an empty folder.
 
