@@ -1,11 +1,11 @@
-// Rounding one block of inputs in every row, under the best of many scales. shrink/blocks.py has the method.
+// Rounding one block of inputs in every row, under the best of many scales. quant/schemes has the method.
 #pragma once
 
 #include <cstddef>
 
 namespace weightsmith {
 
-constexpr size_t kLongestBlock = 32;
+constexpr size_t kLongestBlock = 128;
 constexpr size_t kTrialsAtOnce = 32;
 constexpr size_t kTableLevels = 16;
 

@@ -35,7 +35,7 @@ inline float stored(float wanted, float unit, Storable storable) {
 struct BlockRow {
   size_t length;
   float weights[kLongestBlock], targets[kLongestBlock], costs[kLongestBlock];
-  float shares[kLongestBlock][kLongestBlock];
+  float shares[kLongestBlock * (kLongestBlock - 1) / 2];  // the lower triangle, row by row
   bool has_feedback;
 };
 
@@ -59,7 +59,7 @@ void try_scales(const BlockGrid& grid, const BlockRow& row, Tried& __restrict tr
   for (size_t j = 0; j < row.length; ++j) {
     WEIGHTSMITH_EACH_TRIAL wanted[t] = row.targets[j];
     for (size_t k = 0; row.has_feedback && k < j; ++k) {
-      WEIGHTSMITH_EACH_TRIAL wanted[t] += row.shares[j][k] * tried.errors[k][t];
+      WEIGHTSMITH_EACH_TRIAL wanted[t] += row.shares[j * (j - 1) / 2 + k] * tried.errors[k][t];
     }
     WEIGHTSMITH_EACH_TRIAL {
       const float multiple = (wanted[t] + tried.offsets[t]) * inverses[t];
@@ -117,7 +117,7 @@ void search_scales(const BlockGrid& grid, const BlockSearch& search) {
   for (size_t j = 0; j < row.length; ++j) {
     row.costs[j] = search.costs[j];
     for (size_t k = 0; row.has_feedback && k < j; ++k) {
-      row.shares[j][k] = search.shares[j * search.share_stride + k];
+      row.shares[j * (j - 1) / 2 + k] = search.shares[j * search.share_stride + k];
     }
   }
   for (size_t output = 0; output < search.outputs; ++output) {

@@ -94,11 +94,11 @@ GATE = """
 import os, time
 from weightsmith.steps import results
 write = results.write_archive
-def held(cargo, sink, threads, advance):
+def held(contents, sink, threads, advance):
     open("held", "w").close()
     while not os.path.exists("gate"):
         time.sleep(0.01)
-    return write(cargo, sink, threads, advance)
+    return write(contents, sink, threads, advance)
 results.write_archive = held
 """
 # Tests that a shell runs in the background pass on its deafness to Ctrl-C.

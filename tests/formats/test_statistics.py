@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from weightsmith.codecs.triangles import join_covariance, split_covariance
+from weightsmith.codecs.triangles import join_hessian, split_hessian
 from weightsmith.core.errors import InputError
 from weightsmith.formats.statistics import open_statistics, write_statistics
-from weightsmith.shrink.statistics import LayerStatistics, Layout
+from weightsmith.quant.statistics import LayerStatistics, Layout
 from weightsmith.sources.source import open_source
 from weightsmith.storage.outputs import Output
 
@@ -69,11 +69,11 @@ def test_statistics_come_back_and_shared_arrays_are_stored_once(tmp_path, versio
 def test_a_covariance_takes_a_quarter_and_keeps_its_correlations(groups, width, offset, exponent):
     rng = np.random.default_rng(width)
     x = (rng.normal(size=(groups, 40, width)) + offset) * rng.choice([0, 1, 100], width) * 10.0**exponent
-    covariance, mean = np.float32(x.mT @ x / 40), np.float32(x.mean(1))
-    deviations, triangle = split_covariance(covariance, mean)
-    assert triangle.nbytes <= covariance.nbytes / 4
-    allowed = 2e-5 * deviations[:, :, None] * deviations[:, None] + 1e-6 * np.abs(covariance)
-    assert (np.abs(join_covariance(deviations, triangle, mean) - covariance) <= allowed).all()
+    hessian, mean = np.float32(x.mT @ x / 40), np.float32(x.mean(1))
+    deviations, triangle = split_hessian(hessian, mean)
+    assert triangle.nbytes <= hessian.nbytes / 4
+    allowed = 2e-5 * deviations[:, :, None] * deviations[:, None] + 1e-6 * np.abs(hessian)
+    assert (np.abs(join_hessian(deviations, triangle, mean) - hessian) <= allowed).all()
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,11 @@ from torch import nn
 
 import weightsmith as ws
 from tests.onnx.building import Builder, run
-from tests.shrink.layers import correlated, layer_for
+from tests.quant.layers import correlated, layer_for
 from tests.torch.tiny_language_model import WORDS, save_language_model, save_text, save_tokenizer
 from weightsmith.formats.statistics import write_statistics
+from weightsmith.quant.statistics import Layout
 from weightsmith.shrink import calibrated_grid
-from weightsmith.shrink.statistics import Layout
 from weightsmith.storage.outputs import Output
 from weightsmith.torch import calibrate
 

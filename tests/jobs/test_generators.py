@@ -73,7 +73,7 @@ def test_statistics_of_a_folder_guide_its_rounding(name, home, tmp_path):
     ws.calibrate(source, tmp_path / "model.stats", **data)
     guided = ws.quantize(source, tmp_path / "guided", precision="int4", calibration=tmp_path / "model.stats")
     ws.quantize(source, tmp_path / "plain", precision="int4")
-    assert not {each.name for each in guided.layers if each.form == "int4"} & guided.uncalibrated.keys()
+    assert not {each.name for each in guided.layers if each.precision == "int4"} & guided.uncalibrated.keys()
     assert len(guided.uncalibrated) < len(guided.layers) / 2
     guided, plain = (
         ws.compare(source, tmp_path / each, **data).run.outputs[0] for each in ("guided", "plain")

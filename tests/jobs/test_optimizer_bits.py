@@ -12,7 +12,7 @@ import weightsmith as ws
 from tests.archive import reference
 from tests.archive.models import contents, saved
 from weightsmith.core.dtypes import DTYPES
-from weightsmith.shrink.moments import keep_mantissa
+from weightsmith.steps.selection.optimizer_state import keep_mantissa
 
 
 def network(width=96):

@@ -19,8 +19,8 @@ import weightsmith as ws
 from tests.formats.llama_cpp import FAMILIES, TEXT, llama_logits, make_model, run, transformers_logits
 from tests.formats.test_adapters import adapted, edit
 from tests.storage.fixtures import require_program
-from weightsmith.formats.gguf.blocks import TYPES
 from weightsmith.formats.gguf.presets import PRESETS
+from weightsmith.formats.gguf.types import TYPES
 
 
 def kl(expected, found):
@@ -76,7 +76,7 @@ def test_every_type_is_used_throughout_and_more_bits_lose_less(wide, tmp_path):
     for name in TYPES:
         report = ws.quantize(folder, path := tmp_path / f"{name}.gguf", precision=name.lower(), **options)
         assert set(types_in(path).values()) == {name, "F32"}
-        assert {each.form for each in report.layers} == {name}
+        assert {each.precision for each in report.layers} == {name}
         losses[name] = llama_kl(path, model)
     by_width = [losses[name] for name in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")]
     assert all(wider < narrower / 2 for narrower, wider in pairwise(by_width))
@@ -99,7 +99,9 @@ def test_bits_count_all_tensor_bytes_over_all_weights(wide, tmp_path, bits):
     found = 8 * tensor_bytes(tmp_path / "a.gguf") / wide[1].num_parameters()
     assert bits - 0.05 < found <= bits
     assert report.bits_per_weight == pytest.approx(found)
-    assert {each.name: each.form for each in report.layers}.items() <= types_in(tmp_path / "a.gguf").items()
+    assert {each.name: each.precision for each in report.layers}.items() <= types_in(
+        tmp_path / "a.gguf"
+    ).items()
 
 
 def test_a_budget_is_met_narrowly_or_nothing_is_written(wide, tmp_path):
@@ -131,7 +133,7 @@ def test_with_no_data_it_writes_its_own_and_with_an_adapter_that_is_merged_first
     reference = adapted(base, tmp_path / "lora", spread=0.3)
     report = ws.quantize(tmp_path / "base", adapter=tmp_path / "lora", precision="q8_0")
     assert report.adapter == str(tmp_path / "lora")
-    assert report.calibration == report.judged_on == "the model's own samples"
+    assert report.calibration == report.evaluated_on == "the model's own samples"
     assert (
         llama_kl(tmp_path / "base_Q8_0.gguf", reference)
         < 0.003
@@ -168,7 +170,7 @@ def test_no_calibration_runs_the_model_only_to_measure(wide, tmp_path):
     assert (plain.run, plain.calibration, plain.passed) == (None, None, None)
     measured = ws.quantize(wide[0], tmp_path / "b.gguf", no_calibration=True, text=wide[2]["text"])
     assert measured.calibration is None
-    assert measured.judged_on.startswith(str(wide[2]["text"]))
+    assert measured.evaluated_on.startswith(str(wide[2]["text"]))
 
 
 def test_text_is_blended_unless_that_is_declined(tmp_path, text, cli):

@@ -68,7 +68,7 @@ def test_each_excluded_weight_stays_exact(tmp_path, precision, has_inputs):
     options = {"precision": precision, "inputs": tmp_path / "x.npz" if has_inputs else None, "force": True}
     for weight in (each for each in model.graph.initializer if len(each.dims) > 1):
         report = weightsmith.quantize(path, exclude=weight.name, **options)
-        assert [layer.form for layer in report.layers if layer.reason == "excluded"] == ["float"]
+        assert [layer.precision for layer in report.layers if layer.reason == "excluded"] == ["float"]
         assert np.array_equal(weightsmith.load(report.output)[weight.name], numpy_helper.to_array(weight))
         assert error(model, onnx.load(report.output), x=correlated(8, 4, 8, 8, seed=1)) < 0.2
 
@@ -151,7 +151,7 @@ def test_weights_that_cannot_be_quantised_are_named_with_the_reason(tmp_path):
     hidden = b.node("MatMul", "x", normal(b, 64, 64))
     model = finished(b, b.node("Mul", hidden, normal(b, 16, 1, 64, name="mixer")))
     report, _ = lower(tmp_path, model, "int8")
-    assert (report.layers[1].name, report.layers[1].form) == ("mixer", "float")
+    assert (report.layers[1].name, report.layers[1].precision) == ("mixer", "float")
     assert "Mul" in report.layers[1].reason
 
 

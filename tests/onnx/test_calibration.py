@@ -38,7 +38,7 @@ def assert_predicts_the_outputs(model, x, axis):
     layer = statistics_of(model, batches_of(x))["w"]
     matrices = layer.layout.to_matrices(numpy_helper.to_array(constant_tensors(model.graph)["w"]))
     outputs = np.moveaxis(run(model, x=x)[0], axis, 0).reshape(layer.layout.groups, layer.layout.outputs, -1)
-    power = np.einsum("goi,gij,goj->go", matrices, layer.covariance, matrices)
+    power = np.einsum("goi,gij,goj->go", matrices, layer.hessian, matrices)
     np.testing.assert_allclose(power, (outputs**2).mean(axis=2), rtol=1e-4)
     np.testing.assert_allclose(np.einsum("goi,gi->go", matrices, layer.mean), outputs.mean(axis=2), atol=1e-5)
     assert layer.count == outputs.shape[2]
@@ -84,7 +84,7 @@ def test_layers_with_one_input_share_statistics_and_the_graph_is_left_alone():
     model = b.model(b.node("Add", *(b.node("MatMul", hidden, b.weight(6, 3, name=name)) for name in "qk")))
     before = model.SerializeToString()
     layers = statistics_of(model, batches_of(random(20, 6)))
-    assert layers["q"].covariance is layers["k"].covariance
+    assert layers["q"].hessian is layers["k"].hessian
     assert model.SerializeToString() == before
 
 
@@ -108,7 +108,7 @@ def test_a_transposed_convolutions_statistics_predict_its_outputs(group):
     layer = statistics_of(model, batches_of(x := random(4, 4, 5, 5)))["w"]
     matrices = layer.layout.to_matrices(numpy_helper.to_array(constant_tensors(model.graph)["w"]))
     by_place = run(model, x=x)[0].reshape(4, group * 3, 5, 2, 5, 2)
-    power = np.einsum("goi,gij,goj->go", matrices, layer.covariance, matrices)
+    power = np.einsum("goi,gij,goj->go", matrices, layer.hessian, matrices)
     np.testing.assert_allclose(power.reshape(-1, 2, 2), (by_place**2).mean(axis=(0, 2, 4)), rtol=1e-4)
 
 

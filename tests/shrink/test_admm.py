@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from weightsmith.quant.statistics import LayerStatistics, Layout
 from weightsmith.shrink.admm import costs_of, largest_of_runs, share_zeros, sparsify
 from weightsmith.shrink.channel_costs import Reading, channel_costs
 from weightsmith.shrink.least_squares import LinearFit
-from weightsmith.shrink.statistics import LayerStatistics, Layout
 
 RANDOM = np.random.default_rng(0)
 WEIGHT = RANDOM.normal(size=(24, 32))
@@ -14,9 +14,9 @@ CORRELATED = RANDOM.normal(size=(4000, 32)) @ (RANDOM.normal(size=(32, 32)) * 0.
 
 
 def layer_of(weight, inputs, *, has_bias=False, sensitivity=None):
-    covariance, mean = np.float32(inputs.T @ inputs / len(inputs)), np.float32(inputs.mean(0))
+    hessian, mean = np.float32(inputs.T @ inputs / len(inputs)), np.float32(inputs.mean(0))
     known = None if sensitivity is None else np.full((1, len(weight)), sensitivity)
-    statistics = LayerStatistics(Layout(weight.shape), covariance[None], mean[None], len(inputs), known)
+    statistics = LayerStatistics(Layout(weight.shape), hessian[None], mean[None], len(inputs), known)
     return LinearFit.of(weight, statistics, has_bias)
 
 

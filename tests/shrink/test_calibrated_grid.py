@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.shrink.layers import correlated, cost, layer_for
+from tests.quant.layers import correlated, cost, layer_for
 from weightsmith.codecs.grid import Snapped
+from weightsmith.quant.statistics import Layout
 from weightsmith.shrink.calibrated_grid import can_plan, plan_rounding, round_weight
-from weightsmith.shrink.statistics import Layout
 
 LAYOUTS = [
     Layout((96, 40)),
@@ -48,7 +48,7 @@ def test_coupled_outputs_make_up_for_each_other():
         values, integers = quantised(weight, layer, 0.001)
         errors = values - weight
         bits = np.log2(np.abs(integers) + 0.5).mean()
-        return np.trace(curvature @ errors @ layer.covariance[0] @ errors.T) * 4**bits
+        return np.trace(curvature @ errors @ layer.hessian[0] @ errors.T) * 4**bits
 
     assert loss_at_equal_size(layer) < 0.5 * loss_at_equal_size(replace(layer, coupling=None))
 

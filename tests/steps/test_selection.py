@@ -6,12 +6,12 @@ import pytest
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import InputError
 from weightsmith.core.patterns import Filter
+from weightsmith.core.roles import role_of
 from weightsmith.core.tensor import ComputedTensor, Role, Usage
 from weightsmith.formats.model import FlatModel
 from weightsmith.formats.table import SAFETENSORS
 from weightsmith.shrink.axes import input_axes
-from weightsmith.shrink.roles import role_of
-from weightsmith.steps.selection import SHRINK, select_tensors
+from weightsmith.steps.selection.select import SHRINK, select_tensors
 from weightsmith.storage.local import LocalTree
 
 

@@ -10,7 +10,7 @@ import pytest
 import weightsmith as ws
 from tests.archive.models import contents, saved, weights
 from tests.interruptions import every_interruption
-from weightsmith.archive.writer import Cargo, write_archive
+from weightsmith.archive.writer import ArchiveContents, write_archive
 from weightsmith.storage.outputs import Output
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -145,9 +145,9 @@ def test_an_archive_and_then_its_name_reach_the_disk(tmp_path, monkeypatch, is_m
     ],
 )
 def test_an_archive_that_could_not_be_opened_is_not_written(paths, cause):
-    cargo = Cargo(name="h", entry=None, files=[(path, [("", b"text")]) for path in paths])
+    contents = ArchiveContents(name="h", entry=None, files=[(path, [("", b"text")]) for path in paths])
     with pytest.raises(ws.WeightsmithError, match=cause):
-        write_archive(cargo, len, 1, lambda done: None)
+        write_archive(contents, len, 1, lambda done: None)
 
 
 @pytest.mark.parametrize(

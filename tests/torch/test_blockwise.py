@@ -119,7 +119,7 @@ def test_experts_that_a_file_keeps_apart_get_their_own_statistics(tmp_path, text
     assert calibrate(apart, text=text).unreached == calibrate(stacked, text=text).unreached == []
     both = statistics_of(stacked)["model.layers.1.mlp.experts.gate_up_proj"]
     up = statistics_of(apart)["model.layers.1.block_sparse_moe.experts.2.w3.weight"]
-    np.testing.assert_allclose(up.covariance[0], both.covariance[2], atol=1e-4)
+    np.testing.assert_allclose(up.hessian[0], both.hessian[2], atol=1e-4)
     np.testing.assert_allclose(up.sensitivity[0], both.sensitivity[2, 48:], rtol=1e-4)
     for folder in (apart, stacked):
         losses = []
@@ -141,7 +141,7 @@ def test_an_expert_that_few_tokens_reached_leans_on_the_others():
         return SimpleNamespace(layout=layout, count=count, **parts)
 
     stack = stack_experts({0: expert(99, 1), 1: expert(1, 101)}, 3)
-    np.testing.assert_allclose(stack.covariance[:, 0, 0], [1, (101 + 3 * 2) / 4, 2], rtol=1e-6)
+    np.testing.assert_allclose(stack.hessian[:, 0, 0], [1, (101 + 3 * 2) / 4, 2], rtol=1e-6)
     np.testing.assert_allclose(stack.sensitivity[:, 0], [99 + 16, 1 + 16, 16])
 
 

@@ -33,7 +33,7 @@ def test_a_layers_statistics_predict_the_power_of_its_outputs(make, shape, axis)
     module, x = make(), torch.randn(shape) + 0.5
     layer = gather_statistics(module, [x])["weight"]
     matrices = layer.layout.to_matrices(module.weight.detach().numpy())
-    power = np.einsum("goi,gij,goj->go", matrices, layer.covariance, matrices).reshape(-1)
+    power = np.einsum("goi,gij,goj->go", matrices, layer.hessian, matrices).reshape(-1)
     np.testing.assert_allclose(
         power, module(x).detach().movedim(axis, 0).flatten(1).square().mean(1), rtol=1e-4
     )
@@ -48,7 +48,7 @@ def test_the_statistics_predict_the_kl_divergence_of_a_small_change():
         before, change = model(x).log_softmax(1), 1e-3 * torch.randn(40, 8).double()
         model[0].weight += change
         kl = (before.exp() * (before - model(x).log_softmax(1))).sum(1).mean()
-    predicted = np.einsum("o,oi,ij,oj->", layer.sensitivity[0], change, layer.covariance[0], change) / 2
+    predicted = np.einsum("o,oi,ij,oj->", layer.sensitivity[0], change, layer.hessian[0], change) / 2
     assert predicted == pytest.approx(float(kl), rel=0.25)
 
 
@@ -73,7 +73,7 @@ def test_ties_and_shared_inputs_are_kept_once_and_unreached_layers_are_listed(tm
     )
     assert report.unreached == ["spare.weight", "aside.weight"]
     layers = gather_statistics(model, batches)
-    assert layers["query.weight"].covariance is layers["key.weight"].covariance
+    assert layers["query.weight"].hessian is layers["key.weight"].hessian
     np.testing.assert_allclose(layers["places.weight"].sensitivity[0], [1 / 6] * 6 + [0] * 3)
 
 

@@ -1,4 +1,4 @@
-"""An archive's own content as cargo, so that it can be coded against another base and give the same bytes."""
+"""Reading an archive so that it can be coded against another base, and give the same bytes."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -6,7 +6,7 @@ from functools import cache
 from weightsmith.archive.blocks import RecordTensor
 from weightsmith.archive.index import Codec, FileEntry, Position, TensorEntry
 from weightsmith.archive.reader import Archive
-from weightsmith.archive.writer import Base, Cargo, Part
+from weightsmith.archive.writer import ArchiveContents, Base, Part
 from weightsmith.codecs.blocks import block_layout
 from weightsmith.codecs.grid import Grid, Snapped
 from weightsmith.codecs.gridded import GridTensor
@@ -16,7 +16,7 @@ from weightsmith.core.tensor import Tensor
 from weightsmith.formats.pieces import Span
 
 
-def cargo_of(archive: Archive, base: Base | None) -> Cargo:
+def contents_of(archive: Archive, base: Base | None) -> ArchiveContents:
     """Rounded tensors keep their integers, so nothing is rounded again."""
     index = archive.index
 
@@ -47,7 +47,7 @@ def cargo_of(archive: Archive, base: Base | None) -> Cargo:
             done = entry.offset + entry.size
         yield "", Span(blob, done, blob.size - done)
 
-    return Cargo(
+    return ArchiveContents(
         name=index.name,
         entry=index.entry,
         files=[(file.path, parts(number, file)) for number, file in enumerate(index.files)],

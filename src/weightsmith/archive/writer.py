@@ -70,7 +70,7 @@ class Twin(StoredTensor):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cargo:
+class ArchiveContents:
     """What goes into an archive. A `GridTensor` among the parts is stored as its integers."""
 
     name: str
@@ -95,10 +95,10 @@ class Packed:
 
 
 def write_archive(
-    cargo: Cargo, write: Callable[[bytes], object], threads: int | None, advance: Advance
+    contents: ArchiveContents, write: Callable[[bytes], object], threads: int | None, advance: Advance
 ) -> Packed:
     """Write the archive through `write`. The bytes do not depend on `threads`."""
-    planner = _Planner(cargo)
+    planner = _Planner(contents)
     records = []
     stored: Counter[tuple[str, str | None]] = Counter()
     write(header := container.header())
@@ -149,20 +149,20 @@ def _run(batch: list[_Task]) -> list[tuple[_Task, Array | None, bytes | None, tu
 class _Planner:
     """Turns files into tasks, and builds the index as it goes. Blocks are numbered in the order of tasks."""
 
-    def __init__(self, cargo: Cargo) -> None:
+    def __init__(self, contents: ArchiveContents) -> None:
         self.repeats = 0
-        self._cargo = cargo
+        self._contents = contents
         self._files: list[_File] = []
         self._blocks = 0
         self._seen: Repeats[TensorEntry] = Repeats()
-        self._matcher = cargo.base.tensors.matcher() if cargo.base else None
+        self._matcher = contents.base.tensors.matcher() if contents.base else None
         self._base_paths: dict[str, int] = {}
         self._positions: dict[Hashable, tuple[Position, Tensor]] = {}  # each keeps its tensor, and so its id
         self._guides: dict[int, Tensor] = {}  # by the first block of what each guides
         self._extended: set[int] = set()  # likewise by first blocks
 
     def tasks(self) -> Iterator[_Task]:
-        for path, parts in self._cargo.files:
+        for path, parts in self._contents.files:
             self._files.append(file := _File(path))
             pending = bytearray()
             for name, piece in parts:
@@ -186,15 +186,19 @@ class _Planner:
 
     def index(self) -> Index:
         """Call this once all tasks are done."""
-        cargo, link = self._cargo, None
-        if cargo.base and self._base_paths:
-            link = BaseLink(cargo.base.location, [cargo.base.identify(path) for path in self._base_paths])
+        contents, link = self._contents, None
+        if contents.base and self._base_paths:
+            link = BaseLink(
+                contents.base.location, [contents.base.identify(path) for path in self._base_paths]
+            )
         files = [
             FileEntry(f.path, f.size, f.hasher.hexdigest(), list(map(self._completed, f.tensors)), f.skeleton)
             for f in self._files
         ]
-        lossy = cargo.lossy or any(t.codec is not Codec.LOSSLESS for file in files for t in file.tensors)
-        return Index(cargo.name, cargo.entry, lossy, link, files, cargo.empty_folders, cargo.is_run_top)
+        lossy = contents.lossy or any(t.codec is not Codec.LOSSLESS for file in files for t in file.tensors)
+        return Index(
+            contents.name, contents.entry, lossy, link, files, contents.empty_folders, contents.is_run_top
+        )
 
     def _completed(self, entry: TensorEntry) -> TensorEntry:
         """With what is known only at the end. A guide may come after what it guides."""
@@ -264,12 +268,12 @@ class _Planner:
     ) -> tuple[bytes | None, Array]:
         if is_repeat:
             return None, as_bytes(tensor.read(start, stop))
-        block, held = encode_range(tensor, start, stop, reference, self._cargo.use_golomb, entry.record)
+        block, held = encode_range(tensor, start, stop, reference, self._contents.use_golomb, entry.record)
         if entry.codec is Codec.LOSSLESS and is_extended(block):
             self._extended.add(entry.first_block)
         values = values_of(held)
-        if self._cargo.observe and isinstance(held, Snapped) and held.original is not None:
-            self._cargo.observe(tensor, start, held.original, values)
+        if self._contents.observe and isinstance(held, Snapped) and held.original is not None:
+            self._contents.observe(tensor, start, held.original, values)
         return block, as_bytes(values)
 
 

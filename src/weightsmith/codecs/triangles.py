@@ -15,7 +15,7 @@ _BAND = 256  # rows; mirroring goes by tiles, which stay in the cache
 
 
 def to_triangle(matrices: Array, deviations: Array | None = None, mean: Array | None = None) -> Array:
-    """int16 [groups, pairs], row by row: of correlations, or covariances with these deviations and mean."""
+    """int16 [groups, pairs], row by row: of correlations, or Hessians with these deviations and mean."""
     groups, size, _ = matrices.shape
     triangle, done = np.empty((groups, math.comb(size, 2)), np.int16), 0
     for start in range(0, size, _BAND):
@@ -44,19 +44,19 @@ def from_triangle(triangle: Array, size: int) -> Array:
     return matrices
 
 
-def split_covariance(covariance: Array, mean: Array) -> tuple[Array, Array]:
+def split_hessian(hessian: Array, mean: Array) -> tuple[Array, Array]:
     """The deviations and the correlations about the mean, so that a large mean hides nothing."""
-    deviations = np.sqrt(np.maximum(np.einsum("gii->gi", covariance) - np.square(mean), 0), dtype=np.float32)
-    return deviations, to_triangle(covariance, deviations, mean)
+    deviations = np.sqrt(np.maximum(np.einsum("gii->gi", hessian) - np.square(mean), 0), dtype=np.float32)
+    return deviations, to_triangle(hessian, deviations, mean)
 
 
-def join_covariance(deviations: Array, correlation: Array, mean: Array) -> Array:
-    covariance = from_triangle(correlation, mean.shape[1])
+def join_hessian(deviations: Array, correlation: Array, mean: Array) -> Array:
+    hessian = from_triangle(correlation, mean.shape[1])
     for start in range(0, mean.shape[1], _BAND):
         rows = slice(start, start + _BAND)
-        covariance[:, rows] *= deviations[:, rows, None] * deviations[:, None, :]
-        covariance[:, rows] += mean[:, rows, None] * mean[:, None, :]
-    return covariance
+        hessian[:, rows] *= deviations[:, rows, None] * deviations[:, None, :]
+        hessian[:, rows] += mean[:, rows, None] * mean[:, None, :]
+    return hessian
 
 
 def _above(rows: int, columns: int) -> Array:

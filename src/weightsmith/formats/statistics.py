@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from weightsmith.codecs.triangles import from_triangle, join_covariance, split_covariance, to_triangle
+from weightsmith.codecs.triangles import from_triangle, join_hessian, split_hessian, to_triangle
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import Array, as_bytes, is_float
 from weightsmith.core.errors import InputError
@@ -18,7 +18,7 @@ from weightsmith.core.tensor import ArrayTensor, Tensor
 from weightsmith.formats import safetensors
 from weightsmith.formats.model import Model
 from weightsmith.formats.pieces import chunks_of
-from weightsmith.shrink.statistics import LayerStatistics, Layout
+from weightsmith.quant.statistics import LayerStatistics, Layout
 from weightsmith.storage.locations import Location, locate
 from weightsmith.storage.outputs import Output
 
@@ -47,7 +47,7 @@ def identities_of(weights: Mapping[str, Tensor]) -> dict[str, Any]:
 def encode_layers(layers: Mapping[str, LayerStatistics]) -> Checkpoint:
     """A part of a statistics file, which may be kept as safetensors until the whole is written."""
     arrays: dict[str, Tensor] = {}
-    inputs: dict[object, dict[str, str]] = {}  # the fields of the layers that share a covariance
+    inputs: dict[object, dict[str, str]] = {}  # the fields of the layers that share a hessian
 
     def store(name: str, **parts: Array | None) -> dict[str, str]:
         found = {part: array for part, array in parts.items() if array is not None}
@@ -56,9 +56,9 @@ def encode_layers(layers: Mapping[str, LayerStatistics]) -> Checkpoint:
 
     entries = {}
     for name, layer in layers.items():
-        key = layer.covariance.__array_interface__["data"], layer.covariance.shape
+        key = layer.hessian.__array_interface__["data"], layer.hessian.shape
         if key not in inputs:
-            deviations, correlation = split_covariance(layer.covariance, layer.mean)
+            deviations, correlation = split_hessian(layer.hessian, layer.mean)
             inputs[key] = store(name, mean=layer.mean, deviations=deviations, correlation=correlation)
         coupling = None if layer.coupling is None else to_triangle(layer.coupling[None])[0]
         fields = {key: value for key, value in vars(layer.layout).items() if key != "shape"}
@@ -125,7 +125,7 @@ class Statistics(Mapping[str, LayerStatistics]):
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise InputError(f"{self.label} is damaged: the statistics of {name!r} are not finite. {_REMAKE}")
         if "correlation" in arrays:
-            arrays["covariance"] = join_covariance(
+            arrays["covariance"] = join_hessian(
                 arrays.pop("deviations"), arrays.pop("correlation"), arrays["mean"]
             )
             if "coupling" in arrays:

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from weightsmith.core.roles import is_parameter, parts_of, role_of
 from weightsmith.core.tensor import Role, Tensor
-from weightsmith.shrink.roles import is_parameter, parts_of, role_of
 
 # Weights that are not stored as torch's [outputs, inputs, ...].
 _KERNEL = re.compile(r"(^|[./])kernel(:0)?$")  # Keras and Flax: [..., inputs, outputs]

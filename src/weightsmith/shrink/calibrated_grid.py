@@ -14,9 +14,9 @@ from weightsmith.codecs.blocks import MAX_BLOCK_VALUES, block_layout
 from weightsmith.codecs.grid import Grid
 from weightsmith.core.dtypes import Array, as_float32
 from weightsmith.core.notches import factor_of, notch_of
-from weightsmith.shrink.feedback import Feedback, factorise, round_with_feedback
-from weightsmith.shrink.stages import Stages
-from weightsmith.shrink.statistics import LayerStatistics, Layout
+from weightsmith.quant.feedback import Feedback, factorise, round_with_feedback
+from weightsmith.quant.stages import Stages
+from weightsmith.quant.statistics import LayerStatistics, Layout
 
 _SAMPLED_OUTPUTS = 256
 _LARGEST_INTEGER = 1 << 20  # float32 counts exactly well beyond this
@@ -54,7 +54,7 @@ def can_plan(weight: Array) -> bool:
 def plan_rounding(weight: Array, layer: LayerStatistics) -> GridPlan:
     layout = layer.layout
     matrices = layout.to_matrices(weight)
-    feedback = factorise(layer.covariance, layer.count)
+    feedback = factorise(layer.hessian, layer.count)
     importance = layer.importance(matrices)
     stages = Stages.of(layer)
 

@@ -9,10 +9,10 @@ from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.report import Report
+from weightsmith.core.roles import WEIGHT_ROLES, role_of
 from weightsmith.core.tensor import Tensor
 from weightsmith.core.units import plural
-from weightsmith.shrink.roles import WEIGHT_ROLES, role_of
-from weightsmith.shrink.statistics import LayerStatistics
+from weightsmith.quant.statistics import LayerStatistics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,7 @@ def coverage_of(covered: list[CoveredLayer], checkpoint: Checkpoint, label: str)
         worst = min(starved, key=lambda layer: layer.vectors / layer.inputs)
         notes.append(
             f"Too little data for {plural(len(starved), 'layer')}: {worst.name!r} saw "
-            f"{plural(worst.vectors, 'vector')} of {worst.inputs:,} inputs. Such covariances are singular "
+            f"{plural(worst.vectors, 'vector')} of {worst.inputs:,} inputs. Such Hessians are singular "
             "and are damped heavily, so more data will do better."
         )
     if dead := [layer for layer in covered if layer.dead_inputs]:

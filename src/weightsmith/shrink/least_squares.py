@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from weightsmith.core.dtypes import Array, DType, round_to
-from weightsmith.shrink.feedback import damp
-from weightsmith.shrink.statistics import LayerStatistics
+from weightsmith.quant.feedback import damp
+from weightsmith.quant.statistics import LayerStatistics
 
 _MOST_GAIN = 1.5
 
@@ -34,10 +34,10 @@ class LinearFit:
     @cached_property
     def whitened(self) -> tuple[Array, Array]:
         """The damped correlation of the inputs, in float32, and their deviations as [groups, 1, inputs]."""
-        covariance, mean = self.statistics.covariance, self.statistics.mean
+        hessian, mean = self.statistics.hessian, self.statistics.mean
         if self.has_bias:
-            covariance = covariance - mean[:, :, None] * mean[:, None, :]
-        damped = damp(covariance, self.statistics.count)
+            hessian = hessian - mean[:, :, None] * mean[:, None, :]
+        damped = damp(hessian, self.statistics.count)
         deviations = np.sqrt(np.einsum("gii->gi", damped))[:, None, :]
         damped /= deviations
         damped /= deviations.transpose(0, 2, 1)

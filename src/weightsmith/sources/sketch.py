@@ -10,8 +10,8 @@ import xxhash
 
 from weightsmith.codecs.grid import GRID_TYPES
 from weightsmith.core.dtypes import Array, DType, round_to
+from weightsmith.core.roles import WEIGHT_ROLES, role_of
 from weightsmith.core.tensor import StoredTensor
-from weightsmith.shrink.roles import WEIGHT_ROLES, role_of
 from weightsmith.sources.folders import is_training_state
 from weightsmith.sources.source import Source
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightsmith.archive.writer import Cargo
+from weightsmith.archive.writer import ArchiveContents
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import UsageError
 from weightsmith.core.tensor import ArrayTensor
@@ -140,5 +140,5 @@ class Destination:
         parts = (("", piece) for piece in write_as(self.format, checkpoint))
         size = sum(tensor.nbytes for tensor in checkpoint.values())
         return write_packed(
-            self.output, Cargo(name=name, entry=name, files=[(name, parts)]), size, threads
+            self.output, ArchiveContents(name=name, entry=name, files=[(name, parts)]), size, threads
         ).size

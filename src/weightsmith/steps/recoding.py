@@ -5,7 +5,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from weightsmith.archive.recode import cargo_of
+from weightsmith.archive.recode import contents_of
 from weightsmith.archive.writer import write_archive
 from weightsmith.core.errors import InputError, OutputError
 from weightsmith.core.progress import progress
@@ -88,10 +88,10 @@ def _first_staying(archive: LinkedArchive, is_leaving: Callable[[str], bool]) ->
 
 def _staged(archive: LinkedArchive, base: Source | None, scratch: Path, threads: int | None) -> LinkedArchive:
     """The archive again at `scratch`, and opened as if it were in its own place."""
-    cargo = cargo_of(archive, Lineage(base, []).base_for(archive.location) if base else None)
+    contents = contents_of(archive, Lineage(base, []).base_for(archive.location) if base else None)
     size = sum(file.size for file in archive.index.files)
     with Output(scratch).file() as stream, progress("Recoding", size) as advance:
-        write_archive(cargo, stream.write, threads, advance)
+        write_archive(contents, stream.write, threads, advance)
     staged = LinkedArchive(archive.location, FileBlob(scratch, archive.label))
     if staged.index.base and base:
         staged.base = base.label, base.tree, base.entry

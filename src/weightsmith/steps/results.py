@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
-from weightsmith.archive.writer import Cargo, Packed, write_archive
+from weightsmith.archive.writer import ArchiveContents, Packed, write_archive
 from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import prefetched
 from weightsmith.core.progress import counted, progress, tell
@@ -90,7 +90,7 @@ def write_result(
 
 def write_packed(
     output: Output,
-    cargo: Cargo,
+    contents: ArchiveContents,
     size: int,
     threads: int | None,
     check: Callable[[Packed], None] = lambda packed: None,
@@ -101,7 +101,7 @@ def write_packed(
     output.expect(size)
     with ExitStack() as until_named, output.file(on_trial=on_trial) as stream:
         with progress("Packing", size) as advance:
-            packed = write_archive(cargo, stream.write, threads, advance)
+            packed = write_archive(contents, stream.write, threads, advance)
         check(packed)
         until_named.enter_context(replacing(output, [output.path], threads, packed.index))
     return packed

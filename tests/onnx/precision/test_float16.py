@@ -74,7 +74,7 @@ def test_the_interface_stays_and_all_else_is_float16(tmp_path, storage, opset):
     assert (lowered.graph.input, lowered.graph.output) == (model.graph.input, model.graph.output)
     assert lowered.opset_import[0].version == opset
     assert {each.data_type for each in lowered.graph.initializer} == {TensorProto.FLOAT16}
-    assert ([node.op_type for node in lowered.graph.node].count("Cast"), report.wide_nodes) == (2, [])
+    assert ([node.op_type for node in lowered.graph.node].count("Cast"), report.float32_nodes) == (2, [])
     assert true_error(model, lowered, x=x) < 0.003
 
 
@@ -102,7 +102,7 @@ def test_the_samples_show_what_has_to_stay_in_float32(tmp_path, model):
         assert not true_error(model, lower(tmp_path, model, "float16")[1], **feeds) < 0.1
     report, lowered = lower(tmp_path, model, "float16", **feeds)
     assert true_error(model, lowered, **feeds) < 0.003
-    assert not any("drift" in node.reason for node in report.wide_nodes)
+    assert not any("drift" in node.reason for node in report.float32_nodes)
     assert report.output_bytes < 0.56 * report.source_bytes
 
 
@@ -123,8 +123,8 @@ def test_the_samples_show_what_has_to_stay_in_float32(tmp_path, model):
 def test_norms_and_masks_need_no_samples(tmp_path, steps):
     report, lowered = lower(tmp_path, model := through(*steps), "float16")
     assert true_error(model, lowered, x=X) < 0.01
-    assert report.wide_nodes
-    assert "MatMul" not in {node.operator for node in report.wide_nodes}
+    assert report.float32_nodes
+    assert "MatMul" not in {node.operator for node in report.float32_nodes}
 
 
 def test_lengths_and_scales_stay_exact(tmp_path):
@@ -142,7 +142,7 @@ def test_lengths_and_scales_stay_exact(tmp_path):
 def test_the_runtimes_own_operators_stay_in_float32_and_the_rest_goes_on(tmp_path):
     model = through(lambda b, value: b.node("FastGelu", value, domain="com.microsoft"))
     report, lowered = lower(tmp_path, model, "float16", x=X)
-    assert [node.operator for node in report.wide_nodes] == ["com.microsoft::FastGelu"]
+    assert [node.operator for node in report.float32_nodes] == ["com.microsoft::FastGelu"]
     assert true_error(model, lowered, x=X) < 0.003
 
 
@@ -152,7 +152,7 @@ def test_a_tight_budget_widens_only_part_of_the_graph(tmp_path):
     limit = 0.6 * plain.outputs[0].relative_error
     tight = lower(tmp_path, model, "float16", f"error={limit}", x=X)[0]
     assert tight.outputs[0].relative_error <= limit
-    assert tight.wide_nodes
+    assert tight.float32_nodes
     assert plain.output_bytes <= tight.output_bytes < tight.source_bytes
 
 

@@ -17,14 +17,14 @@ from tests.onnx.precision.models import (
     perceptron,
     residual_network,
 )
-from weightsmith.onnx.precision.forms import BLOCK_FORMATS, Form, pack_blocks
-from weightsmith.shrink.blocks import round_blocks
+from tests.quant.layers import rounded
+from weightsmith.onnx.precision.precisions import SCHEMES, Precision, pack_blocks
 
 
 @given(st.integers(1, 9), st.integers(1, 100), st.sampled_from([4, 8]), st.sampled_from([0, 1e-9, 1, 1e9]))
 def test_onnxruntime_reads_packed_blocks_as_the_weights_they_stand_for(outputs, inputs, bits, size):
     weights = np.float32(size * np.random.default_rng(inputs).normal(size=(1, outputs, inputs)))
-    codes = round_blocks(weights, BLOCK_FORMATS[Form.INT4 if bits == 4 else Form.INT8_BLOCKS])
+    codes = rounded(weights, SCHEMES[Precision.INT4 if bits == 4 else Precision.INT8_BLOCKS])
     b = Builder({"x": ["n", inputs]})
     stored = b.constant(pack_blocks(codes)), b.constant(codes.scales[0])
     options = {"K": inputs, "N": outputs, "bits": bits, "block_size": 32, "domain": "com.microsoft"}
@@ -60,7 +60,9 @@ def test_the_layer_that_matters_most_gets_more_bits(tmp_path):
     loud = b.node("Mul", branches[7], b.constant(np.float32(30)))
     model = finished(b, b.node("Sum", loud, *branches))
     report, _ = lower(tmp_path, model, "int4", x=correlated(32, 64))
-    assert [(each.name, each.form) for each in report.layers if each.reason] == [(branches[7], "int8 blocks")]
+    assert [(each.name, each.precision) for each in report.layers if each.reason] == [
+        (branches[7], "int8 blocks")
+    ]
 
 
 @pytest.mark.parametrize("calibrated", [True, False])
@@ -74,7 +76,7 @@ def test_embedding_tables_shrink_and_a_tied_one_is_stored_once(tmp_path, width, 
 
 def test_convolutions_get_int8_weights_and_the_report_says_why(tmp_path):
     report, _ = lower(tmp_path, residual_network(), "int4")
-    assert [layer.form for layer in report.layers] == ["int8 weights"] * 3 + ["int4"]
+    assert [layer.precision for layer in report.layers] == ["int8 weights"] * 3 + ["int4"]
     assert all("Conv" in layer.reason for layer in report.layers[:3])
 
 
@@ -101,7 +103,9 @@ def test_a_statistics_file_serves_in_place_of_inputs(tmp_path):
     for name, options in {"alone": {}, "calibrated": {"calibration": statistics}}.items():
         report = ws.quantize(source, tmp_path / f"{name}.onnx", precision="int4", **options)
         errors[name] = error(model, onnx.load(report.output), x=unseen)
-    assert [(each.name, each.form) for each in report.layers if each.reason] == [(branches[7], "int8 blocks")]
+    assert [(each.name, each.precision) for each in report.layers if each.reason] == [
+        (branches[7], "int8 blocks")
+    ]
     assert (report.calibration, report.uncalibrated) == (statistics, {})
     assert errors["calibrated"] < 0.15 * errors["alone"]
 

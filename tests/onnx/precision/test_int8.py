@@ -55,7 +55,7 @@ def test_an_old_resize_keeps_its_meaning_when_the_opset_is_raised(tmp_path):
 
 def test_no_pair_of_products_can_saturate_sixteen_bits(tmp_path):
     report, lowered = lower(tmp_path, perceptron((64, 64)), "int8", x=correlated(32, 64))
-    assert {layer.form for layer in report.layers} == {"int8"}
+    assert {layer.precision for layer in report.layers} == {"int8"}
     arrays = map(numpy_helper.to_array, lowered.graph.initializer)
     largest = max(np.abs(each.astype(int)).max() for each in arrays if each.dtype == np.int8)
     assert 2**14 < 2 * 255 * largest < 2**15
@@ -67,7 +67,7 @@ def test_an_outlying_channel_does_not_drown_the_others(tmp_path):
     weight = np.float32(b.random.normal(size=(64, 32))) / sizes[:, None]
     model = finished(b, b.node("MatMul", "x", b.constant(weight)))
     report, lowered = lower(tmp_path, model, "int8", x=correlated(64, 64) * sizes)
-    assert report.layers[0].form == "int8"
+    assert report.layers[0].precision == "int8"
     # One grid for the raw input would have steps of about 10, and so lose all the other channels.
     assert error(model, lowered, x=correlated(16, 64, seed=1) * sizes) < 0.1
 
@@ -93,7 +93,7 @@ def test_a_fragile_convolution_stays_in_float_even_in_the_runtime(tmp_path):
     fragile = b.node("Conv", shifted, b.constant(weight), b.constant(-1000 * weight.sum(axis=(1, 2, 3))))
     model = finished(b, b.conv(fragile, 8, 8), "features")
     report, lowered = lower(tmp_path, model, "int8", x=correlated(16, 4, 6, 6))
-    assert [(each.name, each.form) for each in report.layers if each.reason] == [(fragile, "float")]
+    assert [(each.name, each.precision) for each in report.layers if each.reason] == [(fragile, "float")]
     assert kernels(report.output)["QLinearConv"] == 2
     assert error(model, lowered, x=correlated(4, 4, 6, 6, seed=1)) < 0.1
 
@@ -115,7 +115,7 @@ def test_a_layer_that_meets_infinity_is_left_in_float(tmp_path):
     logs = b.node("Log", b.node("Relu", b.node("MatMul", "x", normal(b, 64, 64))))
     model = finished(b, b.node("MatMul", logs, normal(b, 64, 8)))
     report, _ = lower(tmp_path, model, "int8", x=correlated(8, 64))
-    assert [layer.form for layer in report.layers] == ["int8", "float"]
+    assert [layer.precision for layer in report.layers] == ["int8", "float"]
     assert "not finite" in report.layers[1].reason
 
 
@@ -173,7 +173,7 @@ def test_channels_that_fire_rarely_are_not_clipped_when_they_do(tmp_path):
     model = finished(b, b.node("MatMul", "x", normal(b, 256, 32)))
     inputs = np.float32(40 * np.eye(256) + b.random.uniform(size=(256, 256)))
     report, lowered = lower(tmp_path, model, "int8", x=inputs[:24])
-    assert report.layers[0].form == "int8"
+    assert report.layers[0].precision == "int8"
     assert error(model, lowered, x=inputs[24:]) < 0.05
 
 
@@ -183,5 +183,5 @@ def test_depths_that_a_relu_discards_do_not_widen_the_grid(tmp_path):
     joined = b.node("Relu", b.node("Add", deep, b.conv("x", 4, 8)))
     model = finished(b, b.conv(joined, 8, 8), "features")
     report, lowered = lower(tmp_path, model, "int8", x=correlated(32, 4, 6, 6))
-    assert {layer.form for layer in report.layers} == {"int8"}
+    assert {layer.precision for layer in report.layers} == {"int8"}
     assert error(model, lowered, x=correlated(4, 4, 6, 6, seed=1)) < 0.05

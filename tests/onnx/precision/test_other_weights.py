@@ -100,7 +100,7 @@ def test_a_failure_in_our_own_graph_names_nothing_that_we_added():
 
 
 def test_a_wide_layer_with_few_outputs_gets_no_covariance(tmp_path, monkeypatch):
-    monkeypatch.setattr("weightsmith.shrink.statistics.Moments.add", None)
+    monkeypatch.setattr("weightsmith.quant.statistics.Moments.add", None)
     report, _ = lower(tmp_path, perceptron((6000, 4)), "int8", x=correlated(400, 6000))
     assert report.outputs[0].relative_error < 0.05
 
@@ -110,7 +110,7 @@ def test_an_excluded_weight_past_the_inline_limit_goes_to_external_data(tmp_path
     report, lowered = lower(tmp_path, perceptron(), "int8", options={"exclude": "constant0"})
     assert (tmp_path / "model_int8.onnx.data").stat().st_size >= 64 * 64 * 4
     assert error(perceptron(), lowered, x=correlated(4, 64)) < 0.02
-    assert report.layers[0].form == "float"
+    assert report.layers[0].precision == "float"
 
 
 @pytest.mark.parametrize("precision", ["int8", "float16"])
@@ -119,7 +119,7 @@ def test_each_name_that_the_report_prints_can_be_excluded(tmp_path, precision):
     assert len(names) == 4
     for name in names:
         report, _ = lower(tmp_path, residual_network(), precision, options={"exclude": name})
-        assert [(each.name, each.reason) for each in report.layers if each.form == "float"] == [
+        assert [(each.name, each.reason) for each in report.layers if each.precision == "float"] == [
             (name, "excluded")
         ]
 

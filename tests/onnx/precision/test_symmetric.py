@@ -115,7 +115,7 @@ def test_the_graph_keeps_tensorrts_rules_and_the_report_gives_the_standards_drif
 def test_every_node_runs_in_integers_or_is_listed(tmp_path, case):
     make, inputs = CASES[case]
     report, lowered = lower(tmp_path, make(), "int8", "error=10", SYMMETRIC, **inputs)
-    listed = sorted(node.operator for node in report.wide_nodes)
+    listed = sorted(node.operator for node in report.float32_nodes)
     assert listed == (["LayerNormalization"] if case == "attention" else [])
     assert in_float(lowered) == listed
 
@@ -130,7 +130,7 @@ def test_a_value_that_int8_would_ruin_stays_in_float_and_is_listed(tmp_path):
     )
     model = finished(b, b.node("MatMul", masked, normal(b, 64, 64)), "hidden")
     report, lowered = lower(tmp_path, model, "int8", None, SYMMETRIC, x=correlated(32, 64))
-    assert {node.operator for node in report.wide_nodes if "fragile" in node.reason} == {"Add", "Softmax"}
+    assert {node.operator for node in report.float32_nodes if "fragile" in node.reason} == {"Add", "Softmax"}
     assert error(model, lowered, x=correlated(8, 64, seed=1)) < 0.1
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import InputError
+from weightsmith.core.roles import role_of
 from weightsmith.core.tensor import Role, Tensor
 from weightsmith.formats.adapters.modules import TOKENS, Change
 from weightsmith.formats.adapters.settings import Settings
 from weightsmith.formats.configs import text_setting
-from weightsmith.shrink.roles import role_of
 
 _HEAD = "lm_head.weight"
 _DECODERS = ("ForCausalLM", "LMHeadModel")

@@ -1,7 +1,7 @@
 """The sizes that people know by llama-quantize's names, such as Q4_K_M. We take their sizes and speeds."""
 
-from weightsmith.formats.gguf.blocks import TYPES, BlockType
 from weightsmith.formats.gguf.conversion import Conversion
+from weightsmith.formats.gguf.types import TYPES, GgufType
 
 PRESETS = ("Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M")
 # These names mean one type throughout to us, so llama-quantize's mixes of them only set a speed.
@@ -17,7 +17,7 @@ _FOR_OTHER_ROWS = {
 }
 
 
-def preset_type(preset: str, name: str, conversion: Conversion) -> BlockType:
+def preset_type(preset: str, name: str, conversion: Conversion) -> GgufType:
     """The type that llama-quantize gives a matrix, whose rows are multiples of 32."""
     tensors, plain = conversion.tensors, preset if preset in TYPES else preset[:4]
     if plain == "Q8_0":

@@ -34,10 +34,6 @@ class Converted:
     is_matrix: bool  # llama.cpp can run it quantised; vectors, routers and position tables stay float32
     is_transposed: bool = False  # the source is [inputs, outputs]
 
-    def source_of(self, expert: int) -> tuple[str, int]:
-        """The tensor that holds an expert, and its place in that one's stack."""
-        return (self.sources[expert], 0) if len(self.sources) > 1 else (self.sources[0], expert)
-
 
 class TensorMapper:
     """Takes from a checkpoint each tensor that its family and config call for, and checks its shape."""

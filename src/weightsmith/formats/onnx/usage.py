@@ -7,11 +7,11 @@ from functools import partial
 from typing import TypeAlias
 
 from weightsmith.core.dtypes import is_float
+from weightsmith.core.roles import role_of
 from weightsmith.core.tensor import Role, Tensor, Usage
 from weightsmith.formats.onnx.constants import Constant
 from weightsmith.formats.onnx.graphs import Attribute, Graph, Node, Outline
 from weightsmith.formats.onnx.operators import Use, uses_of
-from weightsmith.shrink.roles import role_of
 
 # A constant, a named value of a graph, or a function's attribute, whose name is in a tuple to keep it apart.
 _Value: TypeAlias = Constant | tuple[Graph, str] | tuple[Graph, tuple[str]]

@@ -11,13 +11,13 @@ import numpy as np
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import bits_of, is_float
 from weightsmith.core.errors import UnfamiliarError
+from weightsmith.core.roles import role_of
 from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import Role, Tensor
 from weightsmith.formats.configs import QUANTIZATION_KEYS, stores_inputs_first, text_parts
 from weightsmith.formats.quantized.layer import Layer
 from weightsmith.formats.quantized.scaled import SCALES, packed_codes, plain_codes
 from weightsmith.formats.quantized.words import awq_codes, gptq_codes
-from weightsmith.shrink.roles import role_of
 
 SIDECAR = "quantize_config.json"  # where GPTQ's tools keep their settings
 # For each method, the settings that choose a layout, with the values that are read.

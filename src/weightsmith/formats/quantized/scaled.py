@@ -1,6 +1,7 @@
 """Codes that lie as the weight does, with a scale for each block: scaled FP8, and compressed-tensors."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,21 +9,23 @@ import numpy as np
 
 from weightsmith.core.dtypes import DTYPES, Array, as_float32, is_float
 from weightsmith.core.tensor import Tensor, rows_of
-from weightsmith.formats.quantized.codes import Blocks, DecodedTensor, Rows, unpacked, words_for
+from weightsmith.formats.quantized.codes import DecodedTensor, Rows, Scales
 from weightsmith.formats.quantized.layer import Layer
+from weightsmith.quant.packing import unpack_bits, words_for
+from weightsmith.quant.schemes.floating import FloatingScheme
+from weightsmith.quant.schemes.integer import IntegerScheme
+from weightsmith.quant.schemes.scheme import Scheme
 
 SCALES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale")  # each multiplies, whatever its name
 _USUAL_BLOCK = 128
-_FP4 = np.arange(16, dtype=np.uint8).view(DTYPES["float4_e2m1fn"]).astype(np.float32)
+_FP4 = DTYPES["float4_e2m1fn"]
 
 
 def plain_codes(layer: Layer) -> Tensor:
     """`weight` is FP8 or int8."""
     codes = layer.take("weight", shape=(None, None))
-    values = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)
-    return _decoded(
-        layer, codes.shape, lambda first, last: values[rows_of(codes, first, last).view(np.uint8)]
-    )
+    scheme = FloatingScheme(codes.dtype) if is_float(codes.dtype) else IntegerScheme(-128, 127)
+    return _decoded(layer, codes.shape, scheme, partial(rows_of, codes))
 
 
 def packed_codes(layer: Layer) -> Tensor:
@@ -31,8 +34,9 @@ def packed_codes(layer: Layer) -> Tensor:
     outputs, words = packed.shape
     if packed.dtype == np.uint8:
         layer.find("weight_shape")
+        shape, scheme = (outputs, 2 * words), FloatingScheme(_FP4)
         return _decoded(
-            layer, (outputs, 2 * words), lambda a, b: _FP4[unpacked(rows_of(packed, a, b), 4, 2 * words)]
+            layer, shape, scheme, lambda a, b: unpack_bits(rows_of(packed, a, b), 4, shape[1]).view(_FP4)
         )
     inputs = int(layer.take("weight_shape", shape=[2]).numpy()[1])
     declared = {each.get("num_bits") for each in _weight_settings(layer.settings)}
@@ -41,18 +45,23 @@ def packed_codes(layer: Layer) -> Tensor:
         raise layer.unfit(f"packs {inputs:,} inputs into {words:,} words")
 
     def signed(words: Array, count: int) -> Array:
-        return unpacked(words, widths[0], count).astype(np.int16) - (1 << widths[0] - 1)
+        return unpack_bits(words, widths[0], count).astype(np.int16) - (1 << widths[0] - 1)
 
     return _decoded(
         layer,
         (outputs, inputs),
+        IntegerScheme(-(1 << widths[0] - 1), (1 << widths[0] - 1) - 1),
         lambda a, b: signed(rows_of(packed, a, b), inputs),
         partial(signed, count=outputs),
     )
 
 
 def _decoded(
-    layer: Layer, shape: tuple[int, ...], codes: Rows, unpack: Callable[[Array], Array] | None = None
+    layer: Layer,
+    shape: tuple[int, ...],
+    scheme: Scheme,
+    codes: Rows,
+    unpack: Callable[[Array], Array] | None = None,
 ) -> Tensor:
     """Zero points may be packed too, down their columns."""
     scales, zeros = layer.take(*SCALES), layer.find("weight_zero_point")
@@ -65,7 +74,7 @@ def _decoded(
         raise layer.unfit(f"has zero points of {list(zeros.shape)}")
     height, width = (_block_length(layer, axis, shape[axis], grid[axis]) for axis in (0, 1))
 
-    def blocks() -> Blocks:
+    def by_group() -> Scales:
         stored = scales.numpy().reshape(grid)
         factors = as_float32(stored if is_float(stored.dtype) else _exponents(layer, stored))
         factors = factors / as_float32(divisor.numpy()).item() if divisor else factors
@@ -73,13 +82,15 @@ def _decoded(
         if points is not None:
             points = unpack(points.T).T if unpack and is_packed else points.reshape(grid)
         columns = groups.numpy() if groups else None
-        if columns is None or (columns == -1).all():  # as they are before calibration
-            columns = np.arange(shape[1]) // width
-        if (points is not None and points.shape != grid) or columns.min() < 0 or columns.max() >= grid[1]:
+        if columns is not None and (columns == -1).all():  # as they are before calibration
+            columns = None
+        is_outside = columns is not None and (columns.min() < 0 or columns.max() >= grid[1])
+        if is_outside or (points is not None and points.shape != grid):
             raise layer.unfit("has groups or zero points that its scales lack")
-        return Blocks(factors, None if points is None else as_float32(points), height, columns)
+        return factors, None if points is None else as_float32(points), columns
 
-    return DecodedTensor(shape, codes, layer.cached(blocks))
+    scheme = replace(scheme, group_size=width if grid[1] > 1 else None)
+    return DecodedTensor(shape, scheme, codes, layer.cached(by_group), height)
 
 
 def _exponents(layer: Layer, scales: Array) -> Array:

@@ -4,8 +4,10 @@ import numpy as np
 
 from weightsmith.core.dtypes import Array, as_float32
 from weightsmith.core.tensor import Tensor
-from weightsmith.formats.quantized.codes import Blocks, DecodedTensor, unpacked, words_for
+from weightsmith.formats.quantized.codes import DecodedTensor, Scales
 from weightsmith.formats.quantized.layer import Layer
+from weightsmith.quant.packing import unpack_bits, words_for
+from weightsmith.quant.schemes.integer import IntegerScheme
 
 _AWQ_NIBBLES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # the nibble of a word that holds each of its outputs
 
@@ -26,13 +28,16 @@ def gptq_codes(layer: Layer) -> Tensor:
     # The first format stores each zero point less one, in the same few bits.
     lowered = (layer.settings.get("checkpoint_format") or layer.settings.get("format")) != "gptq_v2"
 
-    def blocks() -> Blocks:
-        points = unpacked(zeros.numpy(), bits, outputs) + np.uint8(lowered) & np.uint8((1 << bits) - 1)
-        return _blocks(layer, scales, points, groups.numpy() if groups else _in_order(layer, inputs, count))
+    def by_group() -> Scales:
+        points = unpack_bits(zeros.numpy(), bits, outputs) + np.uint8(lowered) & np.uint8((1 << bits) - 1)
+        return _by_group(layer, scales, points, groups.numpy() if groups else _in_order(layer, inputs, count))
 
     words = layer.cached(packed.numpy)
     return DecodedTensor(
-        (outputs, inputs), lambda a, b: unpacked(words()[:, a:b].T, bits, inputs), layer.cached(blocks)
+        (outputs, inputs),
+        IntegerScheme(0, (1 << bits) - 1),
+        lambda a, b: unpack_bits(words()[:, a:b].T, bits, inputs),
+        layer.cached(by_group),
     )
 
 
@@ -44,7 +49,7 @@ def awq_codes(layer: Layer) -> Tensor:
     zeros = layer.take("qzeros", shape=(scales.shape[0], outputs // 8), dtype="int32")
 
     def in_order(words: Array) -> Array:
-        nibbles = unpacked(words, 4, 8 * words.shape[1]).reshape(*words.shape, 8)
+        nibbles = unpack_bits(words, 4, 8 * words.shape[1]).reshape(*words.shape, 8)
         return nibbles[..., _AWQ_NIBBLES].reshape(len(words), -1)
 
     def codes(first: int, last: int) -> Array:
@@ -52,11 +57,11 @@ def awq_codes(layer: Layer) -> Tensor:
             in_order(words()[:, first // 8 : -(-last // 8)]).T[first % 8 :][: last - first]
         )
 
-    def blocks() -> Blocks:
-        return _blocks(layer, scales, in_order(zeros.numpy()), _in_order(layer, inputs, scales.shape[0]))
+    def by_group() -> Scales:
+        return _by_group(layer, scales, in_order(zeros.numpy()), _in_order(layer, inputs, scales.shape[0]))
 
     words = layer.cached(packed.numpy)
-    return DecodedTensor((outputs, inputs), codes, layer.cached(blocks))
+    return DecodedTensor((outputs, inputs), IntegerScheme(0, 15), codes, layer.cached(by_group))
 
 
 def _in_order(layer: Layer, inputs: int, count: int) -> Array:
@@ -69,7 +74,7 @@ def _in_order(layer: Layer, inputs: int, count: int) -> Array:
     return np.arange(inputs) // size
 
 
-def _blocks(layer: Layer, scales: Tensor, zeros: Array, groups: Array) -> Blocks:
+def _by_group(layer: Layer, scales: Tensor, zeros: Array, groups: Array) -> Scales:
     if groups.ndim != 1 or groups.dtype.kind not in "iu" or groups.min() < 0 or groups.max() >= len(zeros):
         raise layer.unfit("has groups that its scales lack")
-    return Blocks(as_float32(scales.numpy().T.copy()), zeros.T.copy(), 1, groups)
+    return as_float32(scales.numpy().T.copy()), zeros.T.copy(), groups

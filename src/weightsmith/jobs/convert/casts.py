@@ -12,15 +12,15 @@ from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, DType, bits_of, dtype_named, is_float, name_of
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.patterns import Filter
+from weightsmith.core.roles import WEIGHT_ROLES, role_of
 from weightsmith.core.strided import stored_order, transpose
 from weightsmith.core.tensor import Role, Tensor
 from weightsmith.core.units import plural
 from weightsmith.formats.model import Model
 from weightsmith.formats.table import Format
 from weightsmith.shrink.error import Error, tensor_error
-from weightsmith.shrink.roles import WEIGHT_ROLES, role_of
 from weightsmith.steps.hurt import hurt_by_rounding
-from weightsmith.steps.selection import CAST, select_tensors
+from weightsmith.steps.selection.select import CAST, select_tensors
 
 # The other float types mean nothing without a tensor of scales, or are themselves scales.
 _CAST_TARGETS = [n for n, t in DTYPES.items() if is_float(t) and bits_of(t) >= 8 and n != "float8_e8m0fnu"]

@@ -1,8 +1,7 @@
 """Rounding with statistics. Each weight is planned once, and can then be rounded at any level."""
 
 import math
-import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,9 +16,9 @@ from weightsmith.jobs.pack.levels import Levels, data_free_levels
 from weightsmith.jobs.pack.packer import Attempt, MeasuredTensor
 from weightsmith.jobs.pack.parts import Key
 from weightsmith.jobs.pack.weights import Weights
+from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.calibrated_grid import GridPlan, can_plan, log_spread, plan_rounding, round_weight
 from weightsmith.shrink.error import Error, tensor_error
-from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.storage.locations import Location
 from weightsmith.storage.spill import Spill
 
@@ -35,7 +34,7 @@ _MOST_OF_ERASED = 0.5**2  # at which the layers' outputs have a relative error o
 @dataclass(frozen=True)
 class _Planned:
     tensor: Tensor
-    pickled: Tensor  # the plan, which is about as large as the layer's statistics
+    plan: Callable[[], GridPlan]  # from disk, as it is about as large as the layer's statistics
     log_spread: float
     offset: float = 0.0  # from a level to the plan's own, so that a level means about the data-free rate
 
@@ -45,7 +44,7 @@ class _Planned:
         return self.tensor.size * math.log2(1 + 2 * math.pi * math.e * variance) / 2
 
     def rounded(self, level: float, spill: Spill) -> MeasuredTensor:
-        plan: GridPlan = pickle.loads(self.pickled.numpy().data)  # from our own nameless file
+        plan = self.plan()
         weight, coarseness = self.tensor.numpy(), 2 ** (level + self.offset)
         integers = _narrowed(round_weight(weight, plan, coarseness))
         rounded = MeasuredTensor(weight.dtype, spill.keep(integers), plan.grid(coarseness))
@@ -111,9 +110,7 @@ class Calibration:
         outputs = np.argsort(importance.sum(axis=0))[stride // 2 :: stride]
         weights = before[:, outputs].astype(np.float32)
         loss, if_erased = (
-            stride
-            * float((importance[:, outputs] * ((each @ layer.covariance) * each).sum(axis=2)).sum())
-            / 2
+            stride * float((importance[:, outputs] * ((each @ layer.hessian) * each).sum(axis=2)).sum()) / 2
             for each in (after[:, outputs].astype(np.float32) - weights, weights)
         )
         return loss, if_erased
@@ -134,9 +131,7 @@ class Calibration:
         if not can_plan(weight := tensor.numpy()):
             return "all zero, extreme or not finite"
         plan = plan_rounding(weight, layer)
-        return _Planned(
-            tensor, spill.keep(np.frombuffer(pickle.dumps(plan), np.uint8)), log_spread(weight, plan)
-        )
+        return _Planned(tensor, spill.keep_object(plan), log_spread(weight, plan))
 
 
 def _open_for(location: Location, weights: Weights) -> Mapping[str, Statistics]:

@@ -43,7 +43,7 @@ from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.hurt import unusable
 from weightsmith.steps.judge import Trial
 from weightsmith.steps.lineage import Lineage, base_in_store
-from weightsmith.steps.selection import FIXED_POINT, SHRINK
+from weightsmith.steps.selection.select import FIXED_POINT, SHRINK
 from weightsmith.storage.locations import Location, Place, destination_of, label_of, location_of, place_of
 from weightsmith.storage.outputs import Output, output_at
 

@@ -17,14 +17,14 @@ from weightsmith.codecs.grid import GRID_TYPES
 from weightsmith.codecs.guided import FollowingTensor
 from weightsmith.core.errors import InputError
 from weightsmith.core.parallel import ordered_map
+from weightsmith.core.roles import is_counter
 from weightsmith.core.tensor import Role, Tensor, map_values
 from weightsmith.formats.model import Model
 from weightsmith.jobs.pack.packer import Packer
 from weightsmith.jobs.pack.parts import Changes, Key
 from weightsmith.jobs.pack.report import OptimizerPacking
-from weightsmith.shrink.moments import adam_pairs, keep_mantissa
-from weightsmith.shrink.roles import is_counter
-from weightsmith.steps.evidence import roles_in
+from weightsmith.steps.selection.optimizer_state import adam_pairs, keep_mantissa
+from weightsmith.steps.selection.roles import roles_in
 
 _PER_BIT, _FINEST = 32, 24  # levels, of which each bit halves the first moment's step; and the most bits
 # The second moment gets this many bits fewer. Its error lasts for hundreds of steps, and the first's for ten.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from weightsmith.archive.blocks import as_real, block_ranges, encode_range
-from weightsmith.archive.writer import Base, Cargo, Packed
+from weightsmith.archive.writer import ArchiveContents, Base, Packed
 from weightsmith.codecs.gridded import ChosenTensor
 from weightsmith.core.dtypes import Array
 from weightsmith.core.parallel import ordered_map
@@ -72,7 +72,7 @@ class Packer:
         source = self.source
         errors = _Errors(changes)
         was_lossy = isinstance(source.tree, LinkedArchive) and source.tree.index.lossy
-        cargo = Cargo(
+        contents = ArchiveContents(
             name=source.name,
             entry=source.entry,
             files=files_of(source, self.paths, {**self.moments, **changes}, self.base),
@@ -85,7 +85,7 @@ class Packer:
         )
         try:
             packed = write_packed(
-                self.output, cargo, self.size, self.threads, check, on_trial=keep is not None
+                self.output, contents, self.size, self.threads, check, on_trial=keep is not None
             )
         except _Discard as discarded:
             return Attempt(discarded.args[0], {}, kept=False)

@@ -15,7 +15,7 @@ from weightsmith.jobs.pack.report import LossyPacking
 from weightsmith.sources.source import Source
 from weightsmith.steps.hurt import hurt_by_rounding
 from weightsmith.steps.losses import tensor_losses, total_loss
-from weightsmith.steps.selection import SHRINK, Change, overruled_notes, select_tensors
+from weightsmith.steps.selection.select import SHRINK, Change, overruled_notes, select_tensors
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from weightsmith.core.units import plural
 from weightsmith.formats.model import Model
 from weightsmith.jobs.prune.options import DEFAULT_OPERATORS, Options
 from weightsmith.shrink.axes import input_axes
-from weightsmith.steps.selection import SHRINK, Selection, select_tensors
+from weightsmith.steps.selection.select import SHRINK, Selection, select_tensors
 
 
 def choose(model: Model, options: Options) -> Selection:

@@ -8,7 +8,7 @@ from weightsmith.formats.model import Model
 from weightsmith.jobs.prune.options import Options
 from weightsmith.jobs.prune.report import PruneReport
 from weightsmith.sources.source import Source
-from weightsmith.steps.selection import REBUILD, select_tensors
+from weightsmith.steps.selection.select import REBUILD, select_tensors
 from weightsmith.storage.outputs import Output
 
 

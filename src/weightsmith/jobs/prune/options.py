@@ -8,8 +8,8 @@ from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Filter, as_patterns
 from weightsmith.formats.onnx.operators import WEIGHT_OPERATORS
+from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.budget import Budget
-from weightsmith.shrink.statistics import LayerStatistics
 
 DEFAULT_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SCOPES = ("global", "tensor")

@@ -8,15 +8,15 @@ from weightsmith.core.dtypes import is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.progress import announced
+from weightsmith.core.roles import role_of
 from weightsmith.core.strided import untranspose
 from weightsmith.core.tensor import Role, Tensor
 from weightsmith.formats.model import Model
 from weightsmith.jobs.prune.options import Options
+from weightsmith.quant.statistics import Layout
 from weightsmith.shrink.admm import Guard, costs_of, largest_of_runs, share_zeros, sparsify
 from weightsmith.shrink.least_squares import LinearFit, narrowed
-from weightsmith.shrink.roles import role_of
-from weightsmith.shrink.statistics import Layout
-from weightsmith.steps.selection import Selection, named_by
+from weightsmith.steps.selection.select import Selection, named_by
 from weightsmith.storage.spill import Spill
 
 

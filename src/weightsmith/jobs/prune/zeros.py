@@ -22,7 +22,7 @@ from weightsmith.shrink.magnitudes import keep_largest, threshold_for, zero_belo
 from weightsmith.sources.source import Source
 from weightsmith.steps.hurt import hurt_by_pruning, unusable
 from weightsmith.steps.results import write_changed
-from weightsmith.steps.selection import Selection, overruled_notes
+from weightsmith.steps.selection.select import Selection, overruled_notes
 from weightsmith.storage.outputs import Output
 
 

@@ -25,7 +25,7 @@ from weightsmith.steps.hurt import hurt_by_rounding, unusable
 from weightsmith.steps.losses import Loss, TensorLoss, tensor_losses, total_loss
 from weightsmith.steps.names import beside, format_for_integers
 from weightsmith.steps.results import output_in_kind, write_changed
-from weightsmith.steps.selection import FIXED_POINT, overruled_notes, select_tensors
+from weightsmith.steps.selection.select import FIXED_POINT, overruled_notes, select_tensors
 from weightsmith.storage.locations import Location
 
 _DTYPES_KEY = "weightsmith.dtypes"

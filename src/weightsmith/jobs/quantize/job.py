@@ -76,8 +76,7 @@ def quantize(
             raise UsageError(
                 "--integers, --also and --inputs do not apply to GGUF. To calibrate, use --text."
             )
-        from weightsmith.jobs.quantize.gguf.job import Evidence, quantize_to_gguf  # gguf is slow to import
-        from weightsmith.jobs.quantize.gguf.menu import Target
+        from weightsmith.jobs.quantize.gguf.job import Evidence, Target, quantize_to_gguf
 
         evidence = Evidence(text, blend, calibration, no_calibration)
         target, source = Target.of(precision, bits, budget), open_source(src, adapter=adapter)

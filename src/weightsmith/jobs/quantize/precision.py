@@ -13,7 +13,8 @@ from weightsmith.core.tensor import Role
 from weightsmith.formats.model import Model
 from weightsmith.formats.statistics import open_statistics
 from weightsmith.formats.table import ONNX
-from weightsmith.shrink.allocation import Allotment, WideNode
+from weightsmith.onnx.precision.report import Float32Node
+from weightsmith.quant.allocate import LayerChoice
 from weightsmith.shrink.budget import Budget
 from weightsmith.shrink.drift import NOT_FINITE, OutputDrift, Run
 from weightsmith.sources.corpus import Corpus
@@ -29,7 +30,7 @@ from weightsmith.sources.source import Source
 from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.hurt import unusable
 from weightsmith.steps.results import output_in_kind
-from weightsmith.steps.selection import REBUILD, SHRINK, nodes_named_by, select_tensors
+from weightsmith.steps.selection.select import REBUILD, SHRINK, nodes_named_by, select_tensors
 from weightsmith.steps.texts import CALIBRATION_TOKENS, inputs_of_text
 from weightsmith.storage.locations import Location, label_of, place_of
 
@@ -56,8 +57,8 @@ class PrecisionReport(LossyReport):
     uncalibrated: dict[str, str]  # why each of these was rounded without the statistics
     source_bytes: int
     output_bytes: int
-    layers: list[Allotment]  # whose forms are those of `Form`, or "float16"
-    wide_nodes: list[WideNode]  # for float16 and symmetric int8
+    layers: list[LayerChoice]  # whose forms are those of `Form`, or "float16"
+    float32_nodes: list[Float32Node]  # for float16 and symmetric int8
     held_out: int  # the samples that drift was measured on
     held_out_tokens: int | None  # in those, for text
     outputs: list[OutputDrift]
@@ -166,7 +167,7 @@ def quantize_graph(
         source_bytes=source.size if as_folder else model.file_bytes,
         output_bytes=output_bytes,
         layers=lowered.layers,
-        wide_nodes=lowered.wide_nodes,
+        float32_nodes=lowered.float32_nodes,
         held_out=run.samples if run and inputs else 0,
         held_out_tokens=run.tokens if run else None,
         outputs=run.outputs if run and inputs else [],
@@ -207,8 +208,8 @@ def _as_one(first: "Lowered", second: "Lowered | None" = None) -> "Lowered":
     return replace(
         second,
         layers=[replace(each, name=prefix + each.name) for prefix, part in parts for each in part.layers],
-        wide_nodes=[
-            replace(each, name=prefix + each.name) for prefix, part in parts for each in part.wide_nodes
+        float32_nodes=[
+            replace(each, name=prefix + each.name) for prefix, part in parts for each in part.float32_nodes
         ],
         uncalibrated=[prefix + name for prefix, part in parts for name in part.uncalibrated],
         notes=list(dict.fromkeys(first.notes + second.notes)),

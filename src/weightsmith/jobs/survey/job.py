@@ -19,7 +19,7 @@ from weightsmith.shrink.fixed_point import check_extents, check_scale, extents_o
 from weightsmith.sources.expansion import expand
 from weightsmith.sources.source import open_source, require_whole_at
 from weightsmith.steps.hurt import hurt_by_rounding, unusable
-from weightsmith.steps.selection import FIXED_POINT, select_tensors
+from weightsmith.steps.selection.select import FIXED_POINT, select_tensors
 from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.outputs import output_at
 

@@ -16,7 +16,7 @@ from weightsmith.formats.model import Model
 from weightsmith.jobs.survey.histogram import Histogram, bins_of
 from weightsmith.shrink.error import Error, array_error
 from weightsmith.shrink.fixed_point import from_integers, to_integers
-from weightsmith.steps.selection import Selection
+from weightsmith.steps.selection.select import Selection
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from weightsmith.core.progress import announced
 from weightsmith.onnx.channels.coupling import Coupling, Cut, Part
 from weightsmith.onnx.channels.groups import Group, Grouping, fast_width
 from weightsmith.onnx.graph.layers import own_biases
+from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.channel_costs import Reading, channel_costs
 from weightsmith.shrink.least_squares import LinearFit, narrowed
-from weightsmith.shrink.statistics import LayerStatistics
 
 
 class Readers:
@@ -27,7 +27,7 @@ class Readers:
         self._coupling, self._facts = coupling, (facts := coupling.facts)
         self._statistics = statistics
         self._biases = {weight: bias for weight, bias in own_biases(facts).items() if bias not in spared}
-        # A weight that several layers share has one covariance for them all, which fits none.
+        # A weight that several layers share has one hessian for them all, which fits none.
         self._cuts = {
             cut.source: cut
             for cut in coupling.cuts

@@ -16,8 +16,8 @@ from weightsmith.onnx.channels.readers import Readers
 from weightsmith.onnx.channels.scores import magnitude_scores
 from weightsmith.onnx.channels.tracer import LAYER_OPERATORS, trace
 from weightsmith.onnx.graph.nodes import input_at, name_of, nested_nodes, operator_of, subgraphs
+from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.channel_costs import ChannelGroup
-from weightsmith.shrink.statistics import LayerStatistics
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,33 +10,34 @@ import onnx
 from weightsmith.core.errors import CheckError, InputError
 from weightsmith.core.progress import announced
 from weightsmith.onnx.float16.ranges import measure_extents
-from weightsmith.onnx.float16.rules import Survey, wide_nodes
+from weightsmith.onnx.float16.rules import Survey, float32_nodes
 from weightsmith.onnx.float16.writer import write_float16
 from weightsmith.onnx.graph.nodes import STANDARD_DOMAINS, name_of, operator_of, subgraphs
 from weightsmith.onnx.graph.shapes import element_types
+from weightsmith.onnx.precision.report import Float32Node
 from weightsmith.onnx.precision.request import Lowered, Request
 from weightsmith.onnx.runtime.jury import Jury
 from weightsmith.onnx.runtime.sessions import Session
-from weightsmith.shrink.allocation import Allotment, Ladder, Rung, Upgrade, WideNode, fewest_upgrades
+from weightsmith.quant.allocate import Candidate, Candidates, LayerChoice, Upgrade, fewest_upgrades
 from weightsmith.shrink.budget import Budget
 from weightsmith.shrink.drift import Run
 
 _STRETCHES = 24  # of nodes, each of which is tried alone
 _BATCHES = 4
-# More harm than this is no longer plain rounding. It is a relative error of 3%, or a KL of 0.001.
-_TOLERATED_HARM = 1e-3
+# More loss than this is no longer plain rounding. It is a relative error of 3%, or a KL of 0.001.
+_TOLERATED_LOSS = 1e-3
 _FRAGILE = "its part of the graph caused much of the drift"
 
 
 def lower_to_float16(model: onnx.ModelProto, label: str, request: Request, jury: Jury | None) -> Lowered:
-    """For a model in normal form. Raises CheckError if only float32 meets the budget."""
+    """For a model in normal precision. Raises CheckError if only float32 meets the budget."""
     survey = Survey(model, _types(model, request.threads))
     if not any(survey.readers[name] for name in survey.tensors):
         raise InputError(f"{label} has no float32 weights, so there is nothing to convert to float16.")
     batches = jury.split.calibration("Finding ranges") if jury else ()
     extents = measure_extents(model, survey.floats, batches, jury.original) if jury else {}
     exact = {**survey.unfit_tensors, **request.exact}
-    wide = wide_nodes(survey, extents)
+    wide = float32_nodes(survey, extents)
     for key, node in survey.nodes.items():
         excluded = (request.exact.get(name) for name in node.input if name in survey.tensors)
         if why := request.exact_nodes.get(name_of(node)) or next(filter(None, excluded), None):
@@ -48,17 +49,17 @@ def lower_to_float16(model: onnx.ModelProto, label: str, request: Request, jury:
         nodes, weights, run = _fragile_parts(survey, wide, exact, request.budget, jury)
         wide, exact = dict.fromkeys(nodes, _FRAGILE) | wide, dict.fromkeys(weights, _FRAGILE) | exact
     layers = [
-        Allotment(
+        LayerChoice(
             name=name_of(survey.nodes[readers[0]]),
             weights=math.prod(tensor.dims),
-            form="float" if name in exact else "float16",
+            precision="float" if name in exact else "float16",
             reason=exact.get(name),
         )
         for name, tensor in survey.tensors.items()
         if (readers := survey.readers[name]) and len(tensor.dims) > 1 < max(tensor.dims)
     ]
     listed = [
-        WideNode(name=name_of(node), operator=operator_of(node), reason=wide[key])
+        Float32Node(name=name_of(node), operator=operator_of(node), reason=wide[key])
         for key, node in survey.nodes.items()
         if key in wide and node.op_type != "Constant" and not any(subgraphs(node))
     ]
@@ -95,46 +96,50 @@ def _fragile_parts(
     keys = [key for key in survey.nodes if key not in wide or _weights_of(survey, [key]).difference(exact)]
     stretches = [part.tolist() for part in np.array_split(keys, min(_STRETCHES, len(keys)))]
 
-    def parts(rungs: Sequence[int]) -> tuple[list[str], set[str]]:
+    def parts(options: Sequence[int]) -> tuple[list[str], set[str]]:
         nodes, whole = (
-            [key for own, rung in zip(stretches, rungs, strict=True) if rung >= least for key in own]
+            [key for own, option in zip(stretches, options, strict=True) if option >= least for key in own]
             for least in (1, 2)
         )
         return nodes, _weights_of(survey, whole)
 
-    def session(rungs: Sequence[int]) -> Session:
-        nodes, weights = parts(rungs)
+    def session(options: Sequence[int]) -> Session:
+        nodes, weights = parts(options)
         return jury.original.variant(write_float16(survey, {*wide, *nodes}, {*exact, *weights}))
 
-    def rungs_after(upgrades: Sequence[Upgrade[int]]) -> tuple[int, ...]:
-        return tuple(max((each.rung for each in upgrades if each.key == n), default=0) for n in numbers)
+    def options_after(upgrades: Sequence[Upgrade[int]]) -> tuple[int, ...]:
+        return tuple(max((each.option for each in upgrades if each.key == n), default=0) for n in numbers)
 
-    judged = cache(lambda rungs: jury.judge(session(rungs)))
-    harm = cache(lambda rungs: jury.harm(session(rungs), "Trying", _BATCHES))
+    judged = cache(lambda options: jury.judge(session(options)))
+    loss = cache(lambda options: jury.loss(session(options), "Trying", _BATCHES))
 
-    def meets(upgrades: Sequence[Upgrade[int]], tolerated: float = _TOLERATED_HARM) -> bool:
-        rungs = rungs_after(upgrades)
-        return budget.is_met(judged(rungs)) if budget else harm(rungs) <= tolerated
+    def meets(upgrades: Sequence[Upgrade[int]], tolerated: float = _TOLERATED_LOSS) -> bool:
+        options = options_after(upgrades)
+        return budget.is_met(judged(options)) if budget else loss(options) <= tolerated
 
-    def ladder(number: int) -> Ladder[int]:
-        """The harm of each rung, with all the other stretches exact."""
-        harms = [harm(tuple(rung if n == number else 2 for n in numbers)) for rung in (0, 1)]
-        return Ladder([Rung(0, 16, harms[0]), Rung(1, 16, harms[1]), Rung(2, 32, 0)], 0)
+    def candidates_of(number: int) -> Candidates[int]:
+        """The loss of each option, with all the other stretches exact."""
+        losses = [loss(tuple(option if n == number else 2 for n in numbers)) for option in (0, 1)]
+        return Candidates([Candidate(0, 16, losses[0]), Candidate(1, 16, losses[1]), Candidate(2, 32, 0)], 0)
 
     numbers = range(len(stretches))
     found: Sequence[Upgrade[int]] | None = []
     if not meets([]):
-        ladders = {number: ladder(number) for number in announced("Probing layers", numbers, len(numbers))}
-        # Where every stretch does its share of the harm, float32 for a few is no remedy.
-        shared = 2 * len(ladders) * float(np.median([each.rungs[0].harm for each in ladders.values()]))
-        found = fewest_upgrades(ladders, partial(meets, tolerated=max(_TOLERATED_HARM, shared)))
-    rungs = rungs_after(found or ())
-    if budget and (found is None or (all(rungs) and not _is_smaller(survey, {*exact, *parts(rungs)[1]}))):
+        candidates = {
+            number: candidates_of(number) for number in announced("Probing layers", numbers, len(numbers))
+        }
+        # Where every stretch does its share of the loss, float32 for a few is no remedy.
+        shared = (
+            2 * len(candidates) * float(np.median([each.options[0].loss for each in candidates.values()]))
+        )
+        found = fewest_upgrades(candidates, partial(meets, tolerated=max(_TOLERATED_LOSS, shared)))
+    options = options_after(found or ())
+    if budget and (found is None or (all(options) and not _is_smaller(survey, {*exact, *parts(options)[1]}))):
         raise CheckError(
             f"{jury.original.label} does not meet the budget {budget} with any part in float16, so nothing "
             "was written. Raise the budget, or run without one to see what drift to expect."
         )
-    return *parts(rungs), judged(rungs)
+    return *parts(options), judged(options)
 
 
 def _is_smaller(survey: Survey, exact: Container[str]) -> bool:

@@ -123,7 +123,7 @@ def key_of(node: onnx.NodeProto) -> str:
     return next(filter(None, node.output), "")
 
 
-def wide_nodes(survey: Survey, extents: Mapping[str, Extent]) -> dict[str, str]:
+def float32_nodes(survey: Survey, extents: Mapping[str, Extent]) -> dict[str, str]:
     """The reason for each node that is to stay in float32. `extents` are empty if nothing was measured."""
     reasons = {
         key: "it has no float16 form"

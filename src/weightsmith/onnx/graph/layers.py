@@ -13,7 +13,7 @@ from weightsmith.onnx.graph.files import SMALL_TENSOR
 from weightsmith.onnx.graph.index import GraphIndex, array_of
 from weightsmith.onnx.graph.nodes import attribute, dtype_of, input_at, name_of, operator_of
 from weightsmith.onnx.graph.taps import Tap, tap_of
-from weightsmith.shrink.statistics import Layout
+from weightsmith.quant.statistics import Layout
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import onnx
 
 from weightsmith.core.dtypes import Array
 from weightsmith.onnx.graph.nodes import attribute
+from weightsmith.quant.statistics import Layout
 from weightsmith.shrink.patches import Window
-from weightsmith.shrink.statistics import Layout
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from weightsmith.onnx.runtime.pairs import for_decoder, with_decoder_ids
 from weightsmith.onnx.runtime.samples import Batch, Samples
 from weightsmith.onnx.runtime.sessions import Session
 from weightsmith.onnx.runtime.split import shortened
-from weightsmith.shrink.statistics import LayerStatistics
+from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.sources.generators import Pair, prefixed
 from weightsmith.sources.inputs import Inputs
 

@@ -11,10 +11,10 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.progress import announced
 from weightsmith.onnx.graph.layers import Layer
 from weightsmith.onnx.measure.probe import Probe
-from weightsmith.onnx.runtime.drift import harm_of
+from weightsmith.onnx.runtime.drift import loss_of
 from weightsmith.onnx.runtime.samples import Batch
 from weightsmith.onnx.runtime.sessions import Session
-from weightsmith.shrink.statistics import LayerStatistics
+from weightsmith.quant.statistics import LayerStatistics
 
 _NOISE = 0.03  # of an output's spread: about what rounding adds, and enough to show above float16's own error
 _WIDEST_RATIO = 1e3  # between a layer and the median one, so that a few samples cannot write a layer off
@@ -65,8 +65,8 @@ def _effects(
     values = probe.watch(batch.feeds)
     clean = {name: values[name] for name in probe.output_names}
 
-    def harm(errors: Mapping[str, Array]) -> float:
-        return harm_of(clean, probe.run(batch.feeds, errors), by_kl=False, if_reshaped=np.nan)
+    def loss(errors: Mapping[str, Array]) -> float:
+        return loss_of(clean, probe.run(batch.feeds, errors), by_kl=False, if_reshaped=np.nan)
 
     def noises_of(layer: Layer) -> dict[str, Array]:
         noises = {}
@@ -76,5 +76,5 @@ def _effects(
             np.moveaxis(noise, product.output_axis if noise.ndim > 1 else 0, -1)[...] *= spreads[layer]
         return noises
 
-    is_random = harm({}) != 0
-    return [np.nan if is_random else harm(noises_of(layer)) for layer in spreads]
+    is_random = loss({}) != 0
+    return [np.nan if is_random else loss(noises_of(layer)) for layer in spreads]

@@ -9,9 +9,9 @@ from weightsmith.core.dtypes import Array
 from weightsmith.onnx.graph.layers import Layer
 from weightsmith.onnx.runtime.samples import Batch
 from weightsmith.onnx.runtime.sessions import Session
-from weightsmith.shrink.statistics import LayerStatistics, Moments
+from weightsmith.quant.statistics import LayerStatistics, Moments
 
-WIDE = 4096  # inputs, whose covariance takes 64 MB
+WIDE = 4096  # inputs, whose hessian takes 64 MB
 _INPUTS_FOR_EACH_VECTOR = 32
 
 
@@ -43,5 +43,5 @@ def gather_statistics(
 
 
 def _too_few(inputs: int) -> int:
-    """A wide covariance takes gigabytes, and from a handful of vectors it tells nothing."""
+    """A wide hessian takes gigabytes, and from a handful of vectors it tells nothing."""
     return inputs // _INPUTS_FOR_EACH_VECTOR if inputs > WIDE else 0

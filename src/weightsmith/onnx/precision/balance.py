@@ -12,7 +12,7 @@ from weightsmith.onnx.graph.index import GraphIndex
 from weightsmith.onnx.graph.layers import Layer
 from weightsmith.onnx.graph.nodes import attribute, names_read, operator_of
 from weightsmith.onnx.precision.activations import Peaks, Site, site_of
-from weightsmith.onnx.precision.forms import Form, format_of
+from weightsmith.onnx.precision.precisions import Precision, scheme_of
 
 _STRENGTHS = (0.25, 0.5, 0.75)
 _LEAST_RELATIVE_REACH = 0.5  # a channel that was quiet may not stay so, and is raised only this far
@@ -60,7 +60,7 @@ def _noise(layer: Layer, peaks: Peaks, tries: Sequence[Balance]) -> list[float]:
     groups, outputs = layer.layout.groups, layer.layout.outputs
     magnitudes = np.abs(layer.matrices()).reshape(groups, outputs, -1, layer.taps).max(axis=3)
     importance = layer.importance()
-    noise, highest = [], format_of(Form.INT8, peaks.symmetric).high
+    noise, highest = [], scheme_of(Precision.INT8, peaks.symmetric).high
     for balance in tries:
         divisors, balanced = balance.divisors, balance.of(peaks)
         of_inputs = float(balanced.full_grid().scale) ** 2 * (importance @ divisors**2)

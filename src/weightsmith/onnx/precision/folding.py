@@ -15,7 +15,7 @@ from weightsmith.onnx.graph.draft import Draft
 from weightsmith.onnx.graph.index import GraphIndex
 from weightsmith.onnx.graph.nodes import attribute, copy_of, input_at, name_of, operator_of
 from weightsmith.onnx.precision.request import Request
-from weightsmith.shrink.statistics import LayerStatistics
+from weightsmith.quant.statistics import LayerStatistics
 
 
 def fold_into_convolutions(

@@ -12,7 +12,7 @@ from weightsmith.onnx.graph.nodes import name_of, nested_nodes, opset_of
 from weightsmith.onnx.graph.scopes import hoist_weights, make_names_unique
 from weightsmith.onnx.precision.folding import fold_into_convolutions
 from weightsmith.onnx.precision.request import Request
-from weightsmith.shrink.statistics import LayerStatistics
+from weightsmith.quant.statistics import LayerStatistics
 
 _OPSET_WITH_CHANNEL_SCALES = 13
 # Before this, broadcasting followed other rules, and onnxruntime makes no promise to run the original.

@@ -16,30 +16,30 @@ from weightsmith.onnx.graph.layers import Layer
 from weightsmith.onnx.measure.statistics import WIDE, gather_statistics
 from weightsmith.onnx.precision.activations import Peaks, Site, observe, site_of
 from weightsmith.onnx.precision.balance import balance_convolutions
-from weightsmith.onnx.precision.candidates import lowerable_layers, passed_over
-from weightsmith.onnx.precision.forms import Form
-from weightsmith.onnx.precision.fragility import Fragility, expected_fragility, measure_fragility
-from weightsmith.onnx.precision.ladders import default_upgrades, ladders_of
+from weightsmith.onnx.precision.eligible import lowerable_layers, passed_over
+from weightsmith.onnx.precision.layer_losses import LayerLoss, estimate_losses, measure_losses
 from weightsmith.onnx.precision.placement import addends, carried_values
 from weightsmith.onnx.precision.plan import Part, Plan
+from weightsmith.onnx.precision.precisions import Precision
 from weightsmith.onnx.precision.request import Lowered, Request
 from weightsmith.onnx.precision.symmetric import Coverage, with_own_operands
+from weightsmith.onnx.precision.upgrades import candidates_of, default_upgrades
 from weightsmith.onnx.precision.writer import write_model
 from weightsmith.onnx.runtime.jury import Jury
 from weightsmith.onnx.runtime.sessions import Session
-from weightsmith.shrink.allocation import Allotment, Upgrade, fewest_upgrades, forms_after
+from weightsmith.quant.allocate import LayerChoice, Upgrade, choices_after, fewest_upgrades
+from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.drift import Run
-from weightsmith.shrink.statistics import LayerStatistics
 
 # How much to fear clipping. The first serves until the outputs decide. Bolder ranges often win on the inputs
 # that they were fitted to, and then lose on others.
 _CLIP_COSTS = (256.0, 2048.0, math.inf)
 _BATCHES_FOR_CLIP_COST = 12
-_MOST_COVARIANCE = 128  # times the size of its weight, if it is wide: more is not worth the time and memory
+_LARGEST_HESSIAN = 128  # times the size of its weight, if it is wide: more is not worth the time and memory
 
 
 def lower_to_integers(model: onnx.ModelProto, label: str, request: Request, jury: Jury | None) -> Lowered:
-    """For a model in normal form. Raises CheckError if no choice of layers meets the budget."""
+    """For a model in normal precision. Raises CheckError if no choice of layers meets the budget."""
     index = GraphIndex(model.graph)
     layers = lowerable_layers(index)
     left = passed_over(index, layers)
@@ -56,7 +56,7 @@ def lower_to_integers(model: onnx.ModelProto, label: str, request: Request, jury
         )
     lowered = _with_inputs(model, request, jury) if jury else _without_inputs(model, layers, request)
     others = [
-        Allotment(name=name, weights=size, form=Form.FLOAT.value, reason=why)
+        LayerChoice(name=name, weights=size, precision=Precision.FLOAT.value, reason=why)
         for name, (size, why) in left.items()
     ]
     return replace(lowered, layers=lowered.layers + others)
@@ -64,13 +64,13 @@ def lower_to_integers(model: onnx.ModelProto, label: str, request: Request, jury
 
 def _with_inputs(model: onnx.ModelProto, request: Request, jury: Jury) -> Lowered:
     plan = _calibrate(with_own_operands(model) if request.symmetric else model, request, jury)
-    fragilities = measure_fragility(plan, jury, _CLIP_COSTS[0])
-    ladders = ladders_of(plan, fragilities)
-    upgrades: Sequence[Upgrade[Part]] = default_upgrades(ladders, request.precision)
+    layer_losses = measure_losses(plan, jury, _CLIP_COSTS[0])
+    candidates = candidates_of(plan, layer_losses)
+    upgrades: Sequence[Upgrade[Part]] = default_upgrades(candidates, request.precision)
     runs: dict[int, Run] = {}
 
     def session(upgrades: Sequence[Upgrade[Part]], clip_cost: float) -> Session:
-        tried = write_model(plan, plan.narrowest | forms_after(ladders, upgrades), clip_cost)
+        tried = write_model(plan, plan.narrowest | choices_after(candidates, upgrades), clip_cost)
         return jury.original.variant(tried, fused=not request.symmetric)
 
     def check(upgrades: Sequence[Upgrade[Part]]) -> Run:
@@ -79,15 +79,16 @@ def _with_inputs(model: onnx.ModelProto, request: Request, jury: Jury) -> Lowere
         return runs[len(upgrades)]
 
     clip_cost = _CLIP_COSTS[0]
-    if Form.INT8 in plan.narrowest.values():  # how much clipping the model's own outputs favour
+    if Precision.INT8 in plan.narrowest.values():  # how much clipping the model's own outputs favour
         clip_cost = min(
             _CLIP_COSTS,
-            key=lambda cost: jury.harm(session(upgrades, cost), "Trying ranges", _BATCHES_FOR_CLIP_COST),
+            key=lambda cost: jury.loss(session(upgrades, cost), "Trying ranges", _BATCHES_FOR_CLIP_COST),
         )
     if budget := request.budget:
-        found = fewest_upgrades(ladders, lambda upgrades: budget.is_met(check(upgrades)))
+        found = fewest_upgrades(candidates, lambda upgrades: budget.is_met(check(upgrades)))
         if found is None or all(
-            forms_after(ladders, found).get(each, plan.narrowest[each]) is Form.FLOAT for each in plan.layers
+            choices_after(candidates, found).get(each, plan.narrowest[each]) is Precision.FLOAT
+            for each in plan.layers
         ):
             raise CheckError(
                 f"{jury.original.label} does not meet the budget {budget} with any layer in "
@@ -95,13 +96,13 @@ def _with_inputs(model: onnx.ModelProto, request: Request, jury: Jury) -> Lowere
                 "what drift to expect."
             )
         upgrades = found
-    forms = plan.narrowest | forms_after(ladders, upgrades)
+    precisions = plan.narrowest | choices_after(candidates, upgrades)
     why = "its activations were empty or not finite on these inputs"
-    lowered = replace(_lowered(plan, forms, clip_cost, fragilities, why), run=check(upgrades))
+    lowered = replace(_lowered(plan, precisions, clip_cost, layer_losses, why), run=check(upgrades))
     if unseen := [
         each.weight
         for each in plan.layers
-        if each.others and each in fragilities and not fragilities[each].harm
+        if each.others and each in layer_losses and not layer_losses[each].loss
     ]:
         lowered.notes.append(
             f"The samples that were probed do not reach {plural(len(unseen), 'weight')}, such as "
@@ -112,14 +113,16 @@ def _with_inputs(model: onnx.ModelProto, request: Request, jury: Jury) -> Lowere
 
 def _without_inputs(model: onnx.ModelProto, layers: list[Layer], request: Request) -> Lowered:
     plan = Plan(model, layers, request, request.statistics, None)
-    tied = [each for each in layers if plan.narrowest[each] is Form.INT4 and each.lookups and each.products]
-    plan.narrowest |= dict.fromkeys(tied, Form.INT8_BLOCKS)
+    tied = [
+        each for each in layers if plan.narrowest[each] is Precision.INT4 and each.lookups and each.products
+    ]
+    plan.narrowest |= dict.fromkeys(tied, Precision.INT8_BLOCKS)
     _round_all(plan)
-    fragilities = {layer: each for layer, each in expected_fragility(plan).items() if layer not in tied}
-    ladders = ladders_of(plan, fragilities)
-    forms = plan.narrowest | forms_after(ladders, default_upgrades(ladders, request.precision))
+    layer_losses = {layer: each for layer, each in estimate_losses(plan).items() if layer not in tied}
+    candidates = candidates_of(plan, layer_losses)
+    precisions = plan.narrowest | choices_after(candidates, default_upgrades(candidates, request.precision))
     why = "it is both an embedding and an output layer, so its error counts twice"
-    return _lowered(plan, forms, math.inf, fragilities, why)
+    return _lowered(plan, precisions, math.inf, layer_losses, why)
 
 
 def _calibrate(model: onnx.ModelProto, request: Request, jury: Jury) -> Plan:
@@ -138,12 +141,12 @@ def _calibrate(model: onnx.ModelProto, request: Request, jury: Jury) -> Plan:
         layer
         for layer in layers
         if layer.weight not in request.statistics and layer.weight not in request.exact
-        if layer.layout.inputs <= max(WIDE, _MOST_COVARIANCE * layer.layout.outputs)
+        if layer.layout.inputs <= max(WIDE, _LARGEST_HESSIAN * layer.layout.outputs)
     ]
     gathered = gather_statistics(model, unknown, jury.split.calibration("Calibrating"), jury.original)
     statistics = ChainMap(gathered, cast(dict[str, LayerStatistics], request.statistics))
     plan = Plan(model, layers, request, statistics, peaks)
-    if all(plan.narrowest[layer] is Form.FLOAT for layer in layers):
+    if all(plan.narrowest[layer] is Precision.FLOAT for layer in layers):
         raise InputError(
             f"On these inputs, every layer of {jury.original.label} meets NaN, infinity or values too large "
             "to square, so no range can be chosen. Check how the inputs are scaled, or quantise without "
@@ -167,28 +170,28 @@ def _observe(
 def _round_all(plan: Plan) -> None:
     total = sum(layer.size for layer in plan.layers)
     for layer in announced("Rounding", plan.layers, total, lambda layer: layer.size):
-        if plan.narrowest[layer] is not Form.FLOAT:
+        if plan.narrowest[layer] is not Precision.FLOAT:
             plan.codes(layer, plan.narrowest[layer])
 
 
 def _lowered(
     plan: Plan,
-    forms: Mapping[Part, Form],
+    precisions: Mapping[Part, Precision],
     clip_cost: float,
-    fragilities: Mapping[Part, Fragility],
+    layer_losses: Mapping[Part, LayerLoss],
     otherwise: str,
 ) -> Lowered:
-    """`otherwise` is why a layer is wide if it is not for its fragility."""
-    harm = sum(each.harm for each in fragilities.values()) or 1
+    """`otherwise` is why a layer is wide if it is not for its layer_loss."""
+    loss = sum(each.loss for each in layer_losses.values()) or 1
 
-    def reason(layer: Layer, form: Form) -> str | None:
-        if form is Form.FLOAT or form is not plan.forms[layer][0]:
-            if layer in fragilities and fragilities[layer].reshapes:
+    def reason(layer: Layer, precision: Precision) -> str | None:
+        if precision is Precision.FLOAT or precision is not plan.precisions[layer][0]:
+            if layer in layer_losses and layer_losses[layer].reshapes:
                 return "at its narrowest it changed the shape of an output"
-            if layer in fragilities:
-                return f"at its narrowest it caused {fragilities[layer].harm / harm:.1%} of the drift"
+            if layer in layer_losses:
+                return f"at its narrowest it caused {layer_losses[layer].loss / loss:.1%} of the drift"
             return plan.exact.get(layer.weight, otherwise)
-        if form is not Form.INT8_WEIGHTS:
+        if precision is not Precision.INT8_WEIGHTS:
             return None
         if layer.others:
             return "there is no integer kernel for where or how it is read"
@@ -196,9 +199,16 @@ def _lowered(
             return None
         return "there is no int4 kernel for a Conv" if layer.is_conv else "its rows are no whole blocks of 32"
 
-    allotments = [
-        Allotment(name=each.name, weights=each.size, form=forms[each].value, reason=reason(each, forms[each]))
+    choices = [
+        LayerChoice(
+            name=each.name,
+            weights=each.size,
+            precision=precisions[each].value,
+            reason=reason(each, precisions[each]),
+        )
         for each in plan.layers
     ]
-    uncalibrated = [layer.name for layer in plan.uncalibrated(forms)]
-    return Lowered(write_model(plan, forms, clip_cost), allotments, plan.wide_nodes(forms), uncalibrated)
+    uncalibrated = [layer.name for layer in plan.uncalibrated(precisions)]
+    return Lowered(
+        write_model(plan, precisions, clip_cost), choices, plan.float32_nodes(precisions), uncalibrated
+    )

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
-from weightsmith.shrink.allocation import Allotment, WideNode
+from weightsmith.onnx.precision.report import Float32Node
+from weightsmith.quant.allocate import LayerChoice
+from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.budget import Budget
 from weightsmith.shrink.drift import Run
-from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.sources.generators import under
 from weightsmith.sources.inputs import Inputs
 
@@ -38,8 +39,8 @@ class Request:
 @dataclass(frozen=True)
 class Lowered:
     model: onnx.ModelProto
-    layers: list[Allotment]
-    wide_nodes: list[WideNode] = field(default_factory=list)
+    layers: list[LayerChoice]
+    float32_nodes: list[Float32Node] = field(default_factory=list)
     uncalibrated: list[str] = field(default_factory=list)  # the layers that were rounded with no statistics
     run: Run | None = None  # whose times are the median for one run. Without inputs, only they mean anything.
     notes: list[str] = field(default_factory=list)

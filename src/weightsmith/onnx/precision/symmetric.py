@@ -17,7 +17,7 @@ from weightsmith.onnx.graph.nodes import attribute, input_at, name_of, names_rea
 from weightsmith.onnx.graph.shapes import element_types, input_shapes
 from weightsmith.onnx.precision.activations import Carried, Site
 from weightsmith.onnx.precision.placement import activated
-from weightsmith.shrink.allocation import WideNode
+from weightsmith.onnx.precision.report import Float32Node
 
 _OF_ALL_INPUTS = frozenset(("Add", "Concat", "MatMul", "Mul", "PRelu"))
 _OF_THE_FIRST = frozenset(
@@ -80,7 +80,7 @@ class Coverage:
         """The values to quantise where they are made, and whose grid each one takes."""
         return self._place(in_int8, may_carry)[0]
 
-    def wide_nodes(self, in_int8: Container[Layer], may_carry: Callable[[str], bool]) -> list[WideNode]:
+    def float32_nodes(self, in_int8: Container[Layer], may_carry: Callable[[str], bool]) -> list[Float32Node]:
         """Those that compute on floats. A layer's own reason is elsewhere in the report."""
         integer = {name for step in self._place(in_int8, may_carry)[1] for name in step.nodes}
         steps = {name: step for step in self._steps for name in step.nodes}
@@ -101,8 +101,8 @@ class Coverage:
             elif operator in _OF_ALL_INPUTS | _OF_THE_FIRST | _KEEP_THE_GRID:
                 reason = self._exact.get(name_of(node), "it is part of a run of float operators")
             else:
-                reason = "the operator has no int8 form"
-            found.append(WideNode(name=name_of(node), operator=operator, reason=reason))
+                reason = "the operator has no int8 precision"
+            found.append(Float32Node(name=name_of(node), operator=operator, reason=reason))
         return found
 
     def _place(

@@ -10,23 +10,23 @@ from weightsmith.onnx.graph.layers import Layer, Product
 from weightsmith.onnx.graph.nodes import operator_of
 from weightsmith.onnx.graph.shapes import fixed_lengths, input_shapes
 from weightsmith.onnx.precision.activations import Range, Site, site_of
-from weightsmith.onnx.precision.forms import BLOCK, Form, pack_blocks
 from weightsmith.onnx.precision.plan import Part, Plan
+from weightsmith.onnx.precision.precisions import BLOCK, Precision, pack_blocks
 
 _INT8_ARITHMETIC = 4  # MatMulNBits then quantises its input as it runs, with a scale for each block
 _INT32_LIMIT = 2**31 - 2**24  # the products are summed on top of the bias
 
 
-def write_model(plan: Plan, forms: Mapping[Part, Form], clip_cost: float) -> onnx.ModelProto:
-    """The plan's model with each layer in its form, and with grids as `Peaks.grid` gives for `clip_cost`."""
-    return _Writer(plan, forms, clip_cost).write()
+def write_model(plan: Plan, precisions: Mapping[Part, Precision], clip_cost: float) -> onnx.ModelProto:
+    """Return the plan's model with each layer in its precision, and activations clipped for `clip_cost`."""
+    return _Writer(plan, precisions, clip_cost).write()
 
 
 class _Writer:
-    def __init__(self, plan: Plan, forms: Mapping[Part, Form], clip_cost: float) -> None:
-        self._plan, self._forms, self._clip_cost = plan, forms, clip_cost
+    def __init__(self, plan: Plan, precisions: Mapping[Part, Precision], clip_cost: float) -> None:
+        self._plan, self._forms, self._clip_cost = plan, precisions, clip_cost
         self._draft = Draft(plan.model)
-        self._carried = plan.carried(forms)
+        self._carried = plan.carried(precisions)
         self._has_fixed_shapes = all(
             fixed_lengths(each) is not None for each in input_shapes(plan.model).values()
         )
@@ -36,11 +36,11 @@ class _Writer:
 
     def write(self) -> onnx.ModelProto:
         layers = self._plan.layers
-        lowered = [layer for layer in layers if self._forms[layer] is not Form.FLOAT]
+        lowered = [layer for layer in layers if self._forms[layer] is not Precision.FLOAT]
         products = {each.node.output[0]: (layer, each) for layer in lowered for each in layer.products}
         lookups = {node.output[0]: layer for layer in lowered for node in layer.lookups}
         in_float = {each.node.output[0]: each for layer in layers for each in layer.products}
-        # The outputs of nodes that were written in another form, or with another, as a MatMul's Add is.
+        # The outputs of nodes that were written in another precision, or with another, as a MatMul's Add is.
         written = {self._widened(layer, layer.weight) for layer in lowered if layer.others}
         for node in self._plan.model.graph.node:
             name = next(iter(node.output), "")
@@ -98,18 +98,18 @@ class _Writer:
     def _stored(self, layer: Layer) -> tuple[str, str]:
         """The names of the layer's integers and scales, which all its nodes share."""
         if layer not in self._weights:
-            draft, form = self._draft, self._forms[layer]
-            codes = self._plan.codes(layer, form)
-            if form.in_blocks:
+            draft, precision = self._draft, self._forms[layer]
+            codes = self._plan.codes(layer, precision)
+            if precision.in_blocks:
                 integers = pack_blocks(codes)
                 # The runtime widens these once, as it loads the model.
                 narrow = draft.constant(
-                    f"{layer.weight}/scales", codes.scales[0].astype(codes.format.scale_type)
+                    f"{layer.weight}/scales", codes.scales[0].astype(codes.scheme.scale_type)
                 )
                 scales = draft.add("Cast", narrow, to=onnx.TensorProto.FLOAT)
             else:
                 as_stored = layer.is_conv or layer.lookups or layer.others
-                integers = layer.layout.from_matrices(codes.integers) if as_stored else codes.integers[0].T
+                integers = layer.layout.from_matrices(codes.codes) if as_stored else codes.codes[0].T
                 count = layer.layout.shape[layer.output_axis]
                 each = (
                     codes.scales.reshape(-1)
@@ -145,15 +145,19 @@ class _Writer:
         return self._draft.add("DequantizeLinear", integers, *operands, output=output, axis=axis)
 
     def _convolve(self, layer: Layer, product: Product, output: str) -> None:
-        draft, form = self._draft, self._forms[layer]
-        bias, stem = self._plan.bias(layer, product, form), f"{layer.weight}/bias"
-        if form is not Form.INT8 or self._plan.symmetric:  # TensorRT refuses an int32 bias
-            value = self._integer_input(site_of(layer, product))[0] if form is Form.INT8 else product.input
+        draft, precision = self._draft, self._forms[layer]
+        bias, stem = self._plan.bias(layer, product, precision), f"{layer.weight}/bias"
+        if precision is not Precision.INT8 or self._plan.symmetric:  # TensorRT refuses an int32 bias
+            value = (
+                self._integer_input(site_of(layer, product))[0]
+                if precision is Precision.INT8
+                else product.input
+            )
             biases = [] if bias is None else [draft.constant(stem, bias)]
         else:
             (value, grid), biases = self._integer_input(site_of(layer, product)), []
             if bias is not None:
-                scales = self._plan.codes(layer, form).scales.reshape(-1) * grid.scale
+                scales = self._plan.codes(layer, precision).scales.reshape(-1) * grid.scale
                 steps = np.clip(np.rint(bias / scales.astype(np.float64)), -_INT32_LIMIT, _INT32_LIMIT)
                 stored = (
                     draft.constant(stem, steps.astype(np.int32)),
@@ -163,13 +167,15 @@ class _Writer:
         draft.keep(product.node, [value, self._widened(layer), *biases], output)
 
     def _multiply(self, layer: Layer, product: Product, result: str) -> None:
-        draft, form, site = self._draft, self._forms[layer], site_of(layer, product)
-        bias, name = self._plan.bias(layer, product, form), product.node.name
+        draft, precision, site = self._draft, self._forms[layer], site_of(layer, product)
+        bias, name = self._plan.bias(layer, product, precision), product.node.name
         # Where it can, onnxruntime makes a float Gemm of a MatMul and an Add. It leaves a Sum alone.
-        shielded = not (form.in_blocks or self._plan.symmetric) and self._could_become_gemm(product, site)
+        shielded = not (precision.in_blocks or self._plan.symmetric) and self._could_become_gemm(
+            product, site
+        )
         output = result if bias is None and not shielded else draft.fresh(f"{product.output}/product")
-        value = self._integer_input(site)[0] if form is Form.INT8 else self._float_input(product)
-        if form.in_blocks:
+        value = self._integer_input(site)[0] if precision is Precision.INT8 else self._float_input(product)
+        if precision.in_blocks:
             draft.add(
                 "com.microsoft::MatMulNBits",
                 value,
@@ -178,7 +184,7 @@ class _Writer:
                 name=name,
                 K=layer.layout.inputs,
                 N=layer.layout.outputs,
-                bits=form.bits,
+                bits=precision.bits,
                 block_size=BLOCK,
                 accuracy_level=_INT8_ARITHMETIC,
             )
@@ -201,10 +207,10 @@ class _Writer:
         )
 
     def _look_up(self, layer: Layer, node: onnx.NodeProto, output: str) -> None:
-        draft, form, indices = self._draft, self._forms[layer], node.input[1]
+        draft, precision, indices = self._draft, self._forms[layer], node.input[1]
         integers, scales = self._stored(layer)
         by_row = draft.constant(f"{layer.weight}/by_row", np.array([layer.layout.outputs, -1], np.int64))
-        if form.in_blocks:
+        if precision.in_blocks:
             draft.add(
                 "com.microsoft::GatherBlockQuantized",
                 draft.add("Reshape", integers, by_row),
@@ -212,7 +218,7 @@ class _Writer:
                 scales,
                 output=output,
                 name=node.name,
-                bits=form.bits,
+                bits=precision.bits,
                 block_size=BLOCK,
             )
         elif self._plan.symmetric:

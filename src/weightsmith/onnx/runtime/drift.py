@@ -100,7 +100,7 @@ def _peek(batches: Iterable[Batch]) -> tuple[Batch, Iterable[Batch]]:
     return (head := next(rest)), chain([head], rest)
 
 
-def harm_of(
+def loss_of(
     expected: Mapping[str, Any], actual: Mapping[str, Any], *, by_kl: bool = True, if_reshaped: float = 1.0
 ) -> float:
     """The drift of one run's float outputs, as one number that follows the power of the noise.

@@ -5,7 +5,7 @@ from statistics import median
 from typing import TypeAlias
 
 from weightsmith.core.errors import InputError
-from weightsmith.onnx.runtime.drift import harm_of, run_both
+from weightsmith.onnx.runtime.drift import loss_of, run_both
 from weightsmith.onnx.runtime.samples import Samples
 from weightsmith.onnx.runtime.sessions import Session
 from weightsmith.onnx.runtime.split import Split
@@ -13,7 +13,7 @@ from weightsmith.shrink.budget import Budget
 from weightsmith.shrink.drift import Run
 from weightsmith.sources.inputs import Inputs
 
-MOST_HARM = 1e30  # stands for NaN or infinity in an output, and can still be summed and compared
+MOST_LOSS = 1e30  # stands for NaN or infinity in an output, and can still be summed and compared
 
 # Judges one graph of a model that has several, by the outputs of the whole.
 Hearing: TypeAlias = Callable[[Session], Run]
@@ -55,8 +55,8 @@ class Jury:
             return self._hearing(other)
         return run_both(self.original, other, self.split.held_out(), self._rule, median)
 
-    def harm(self, other: Session, activity: str, most: int) -> float:
+    def loss(self, other: Session, activity: str, most: int) -> float:
         """The mean over at `most` so many of the batches that choices may rest on."""
         batches = self.split.calibration(activity, most)
-        harms = [min(harm_of(self.original.run(b.feeds), other.run(b.feeds)), MOST_HARM) for b in batches]
-        return sum(harms) / len(harms)
+        losses = [min(loss_of(self.original.run(b.feeds), other.run(b.feeds)), MOST_LOSS) for b in batches]
+        return sum(losses) / len(losses)

@@ -16,12 +16,12 @@ from weightsmith.jobs.prune import PruneReport
 from weightsmith.jobs.quantize import PrecisionReport, QuantizeReport
 from weightsmith.jobs.quantize.gguf.report import GgufReport
 from weightsmith.jobs.survey import SurveyReport, SurveyRow
+from weightsmith.quant.allocate import LayerChoice
 from weightsmith.render.html.charts import Axis, Measure, Plot, Series, by_layer, histogram, side_by_side
 from weightsmith.render.html.treemap import Leaf, Treemap, treemap
 from weightsmith.render.view import Table
 from weightsmith.render.views.inspect import steering_rows
 from weightsmith.render.views.losses import format_relative
-from weightsmith.shrink.allocation import Allotment
 from weightsmith.shrink.drift import OutputDrift
 
 _BYTES = Measure(Axis("size", "~s", "B", log=True), format_bytes)
@@ -235,11 +235,11 @@ def _outcome(
     ]
 
 
-def _forms(outcome: list[Plot | None], layers: Sequence[Allotment], tables: Sequence[Table]) -> Figures:
+def _forms(outcome: list[Plot | None], layers: Sequence[LayerChoice], tables: Sequence[Table]) -> Figures:
     weights: Counter[str] = Counter()
     for layer in layers:
-        weights[layer.form] += layer.weights
-    rows = [[layer.name, layer.form, f"{layer.weights:,}"] for layer in layers]
+        weights[layer.precision] += layer.weights
+    rows = [[layer.name, layer.precision, f"{layer.weights:,}"] for layer in layers]
     listing = Table(["layer", "form", "weights"], rows, "Layers", text_columns=2)
     return Figures(
         [*outcome, side_by_side("Weights by form", weights.most_common(), _VALUES)], [*tables, listing]

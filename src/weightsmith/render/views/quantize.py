@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from weightsmith.core.units import format_resize, format_share, plural
 from weightsmith.jobs.quantize import PrecisionReport, QuantizeReport
 from weightsmith.jobs.quantize.gguf.report import GgufReport
+from weightsmith.quant.allocate import LayerChoice
 from weightsmith.render.view import Table, View
 from weightsmith.render.views.drift import describe_data, drift_facts, speed_facts
 from weightsmith.render.views.losses import describe_loss, left_table, loss_table, uncalibrated_table
-from weightsmith.shrink.allocation import Allotment
 
 
 def view(report: QuantizeReport | PrecisionReport | GgufReport) -> View:
@@ -30,7 +30,7 @@ def _scale_view(report: QuantizeReport) -> View:
 
 
 def _precision_view(report: PrecisionReport) -> View:
-    forms = Counter(layer.form for layer in report.layers)
+    forms = Counter(layer.precision for layer in report.layers)
     facts = [
         ("size", format_resize(report.source_bytes, report.output_bytes)),
         *speed_facts(
@@ -44,10 +44,12 @@ def _precision_view(report: PrecisionReport) -> View:
     if report.budget:
         facts.append(("budget", f"{report.budget}, met"))
     facts.append(("time", f"{report.seconds:.1f} s"))
-    wide = [[each.name, each.form, each.reason, f"{each.weights:,}"] for each in report.layers if each.reason]
+    wide = [
+        [each.name, each.precision, each.reason, f"{each.weights:,}"] for each in report.layers if each.reason
+    ]
     table = Table(["layer", "form", "reason", "weights"], wide, "Left wide", text_columns=3, most_rows=40)
     alike = defaultdict(list)
-    for node in report.wide_nodes:
+    for node in report.float32_nodes:
         alike[node.operator, node.reason].append(node.name)
     rows = [[operator, reason, names[0], f"{len(names):,}"] for (operator, reason), names in alike.items()]
     nodes = Table(["operator", "reason", "first", "nodes"], rows, "Computed in float32", 3, most_rows=40)
@@ -69,7 +71,9 @@ def _gguf_view(report: GgufReport) -> View:
         drift = (
             logits.problem or f"KL {logits.kl:.3g}, same top 1 for {format_share(logits.top1_agreement or 0)}"
         )
-        facts.append(("drift", f"{drift}, on {plural(run.tokens, 'held-out token')} of {report.judged_on}"))
+        facts.append(
+            ("drift", f"{drift}, on {plural(run.tokens, 'held-out token')} of {report.evaluated_on}")
+        )
     if report.budget:
         facts.append(("budget", f"{report.budget}, met"))
     facts.append(("time", f"{report.seconds:.1f} s"))
@@ -92,6 +96,6 @@ def _gguf_view(report: GgufReport) -> View:
     )
 
 
-def _describe_types(layers: list[Allotment]) -> str:
-    counts = Counter(layer.form for layer in layers).most_common()
+def _describe_types(layers: list[LayerChoice]) -> str:
+    counts = Counter(layer.precision for layer in layers).most_common()
     return counts[0][0] if len(counts) == 1 else ", ".join(f"{count} {form}" for form, count in counts)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from weightsmith.shrink.statistics import LayerStatistics
+from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.torch.blocks import BlockRunner, Call
 from weightsmith.torch.calibration.passes import differentiable, predictions_in, pushed_output
 from weightsmith.torch.calibration.watcher import Watcher

@@ -12,7 +12,7 @@ from weightsmith.torch.language import LanguageModel, free_memory
 from weightsmith.torch.sampler import WINDOW
 
 _LEAST_TOKENS = 8192
-_TOKENS_PER_INPUT = 2  # of the widest layer. With fewer vectors than inputs, a covariance is singular.
+_TOKENS_PER_INPUT = 2  # of the widest layer. With fewer vectors than inputs, a hessian is singular.
 _LIBRARIES = 600e6  # torch and transformers, loaded
 _COPIES_OF_LOGITS = 5
 _COPIES_OF_ACTIVATIONS = 4
@@ -27,7 +27,7 @@ class Needs:
     def of(model: LanguageModel, tokens: int) -> "Needs":
         stages = model.blocks or [model.module]
         shapes = [_matrices(stage) for stage in stages]
-        # Layers that read the same input share a covariance, so these are upper bounds.
+        # Layers that read the same input share a hessian, so these are upper bounds.
         squares = [
             sum(
                 n * (inputs**2 + outputs**2 * (outputs <= MOST_COUPLED_OUTPUTS))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from weightsmith.core.errors import InputError
-from weightsmith.shrink.statistics import LayerStatistics
+from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.torch.calibration.watcher import Watcher
 from weightsmith.torch.errors import explained
 from weightsmith.torch.live import evaluating, moved_to, named_tensors
@@ -73,7 +73,7 @@ def _float_tensors(result: Any) -> Iterator[torch.Tensor]:
 
 
 def _push(output: torch.Tensor, is_logits: bool, generator: torch.Generator) -> torch.Tensor:
-    """A random gradient whose covariance is the loss's curvature: that of KL, or else of squared error.
+    """A random gradient whose hessian is the loss's curvature: that of KL, or else of squared error.
 
     For KL that is `diag(p) - p pᵀ`. Sampled labels would give the same, but with a far larger variance.
     """

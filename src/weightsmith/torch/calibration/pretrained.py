@@ -17,6 +17,7 @@ from weightsmith.formats import safetensors
 from weightsmith.formats.model import Model
 from weightsmith.formats.pieces import chunks_of
 from weightsmith.formats.statistics import digest_of, encode_layers, identities_of
+from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.coverage import (
     Calibrated,
     CoveredLayer,
@@ -24,7 +25,6 @@ from weightsmith.shrink.coverage import (
     covered_layers,
     first_with_nan,
 )
-from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.pretrained import Description
 from weightsmith.storage.local import LocalTree

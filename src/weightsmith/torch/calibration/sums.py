@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from weightsmith.core.dtypes import Array
-from weightsmith.shrink.statistics import LayerStatistics, Layout, Moments
+from weightsmith.quant.statistics import LayerStatistics, Layout, Moments
 
 # The correlations of a layer's gradients take the square of its outputs in memory.
 MOST_COUPLED_OUTPUTS = 4096
@@ -100,27 +100,27 @@ class Table:
         self._gradients.add(floats_of(gradients).reshape(1, -1, self.layout.inputs))
 
     def statistics(self, predictions: int) -> LayerStatistics:
-        covariance, mean = self._gradients.averages()
+        hessian, mean = self._gradients.averages()
         # As Good and Turing found, unseen rows together turn up about as often as those that were seen once.
         lookups = self._lookups + np.mean(self._lookups == 1)
         sensitivity = (lookups[None] / predictions).astype(np.float32)
-        return LayerStatistics(self.layout, covariance, 0 * mean, self._gradients.count, sensitivity)
+        return LayerStatistics(self.layout, hessian, 0 * mean, self._gradients.count, sensitivity)
 
 
 def merge_tied(head: LayerStatistics, table: LayerStatistics) -> LayerStatistics:
     """One set of statistics for an embedding that is also the head.
 
-    The two costs differ in their covariances and in their sensitivities. But a token is predicted about as
+    The two costs differ in their Hessians and in their sensitivities. But a token is predicted about as
     often as it is read, so little is lost by blending each, in proportion to how much each use matters.
     """
     if head.sensitivity is None or table.sensitivity is None or not table.count:
         return head
     ratio = float(table.sensitivity.sum() / head.sensitivity.sum())
-    as_head, as_table = (float(np.median(each.covariance[0].diagonal())) for each in (head, table))
+    as_head, as_table = (float(np.median(each.hessian[0].diagonal())) for each in (head, table))
     share = ratio * as_table / (as_head + ratio * as_table or 1)
     return replace(
         head,
-        covariance=head.covariance + ratio * table.covariance,
+        hessian=head.hessian + ratio * table.hessian,
         sensitivity=(1 - share) * head.sensitivity + share / ratio * table.sensitivity,
         coupling=None,
     )
@@ -143,13 +143,13 @@ def stack_experts(experts: Mapping[int, LayerStatistics], count: int) -> LayerSt
                 stack[number] = array[0]
         return stack
 
-    covariance, mean = stacked("covariance", layout.inputs, layout.inputs), stacked("mean", layout.inputs)
-    for stack in (covariance, mean):
+    hessian, mean = stacked("covariance", layout.inputs, layout.inputs), stacked("mean", layout.inputs)
+    for stack in (hessian, mean):
         pooled = np.tensordot(seen / seen.sum(), stack, 1)
         for own, share in zip(stack, borrowed, strict=True):
             own += share * (pooled - own)
     sensitivity = stacked("sensitivity", layout.outputs)  # a sum over tokens, so a rare expert's is low
     sensitivity += _UNSEEN_TOKENS * sensitivity.sum(axis=0) / seen.sum()
     return LayerStatistics(
-        layout, covariance, mean, max(1, int(seen.mean())), sensitivity if sensitivity.any() else None
+        layout, hessian, mean, max(1, int(seen.mean())), sensitivity if sensitivity.any() else None
     )

@@ -13,8 +13,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from weightsmith.quant.statistics import LayerStatistics, Layout
 from weightsmith.shrink.patches import Window
-from weightsmith.shrink.statistics import LayerStatistics, Layout
 from weightsmith.torch.calibration.sums import Inputs, Product, Table, floats_of, merge_tied, stack_experts
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
@@ -105,7 +105,7 @@ class Watcher(TorchFunctionMode):
                     if layer.layout == table.layout
                     else layer
                 )
-            if layer and layer.count and np.isfinite(np.einsum("gii->gi", layer.covariance)).all():
+            if layer and layer.count and np.isfinite(np.einsum("gii->gi", layer.hessian)).all():
                 layers[name] = layer
         return layers
 

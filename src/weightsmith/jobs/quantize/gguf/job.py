@@ -1,14 +1,12 @@
 """From a transformers model to a quantised GGUF file: calibrate, choose types, round, judge and write."""
 
+import math
 import time
-from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
-from gguf import LlamaFileType
 
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import CheckError, UsageError
@@ -17,22 +15,21 @@ from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Filter
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import ArrayTensor
-from weightsmith.formats.gguf.blocks import BlockType
+from weightsmith.formats.gguf.choices import TypeChoices
 from weightsmith.formats.gguf.conversion import Conversion
 from weightsmith.formats.gguf.presets import PRESETS
-from weightsmith.formats.gguf.writer import Stored, as_floats, write_gguf
-from weightsmith.formats.pieces import chunks_of
+from weightsmith.formats.gguf.types import TYPES
+from weightsmith.formats.gguf.writer import write_gguf
 from weightsmith.formats.statistics import open_statistics, statistics_in
-from weightsmith.jobs.quantize.gguf.menu import Menu, Target
-from weightsmith.jobs.quantize.gguf.quantizer import Quantizer
 from weightsmith.jobs.quantize.gguf.report import GgufReport
-from weightsmith.jobs.quantize.gguf.restored import restored
-from weightsmith.shrink.allocation import Allotment
-from weightsmith.shrink.budget import Budget
+from weightsmith.quant.allocate import LayerChoice
+from weightsmith.quant.model import QuantizedModel
+from weightsmith.quant.quantizer import Quantizer
+from weightsmith.quant.statistics import LayerStatistics
+from weightsmith.shrink.budget import Budget, Rule
 from weightsmith.shrink.drift import Run
 from weightsmith.shrink.error import tensor_error
 from weightsmith.shrink.search import search_levels
-from weightsmith.shrink.statistics import LayerStatistics
 from weightsmith.sources.corpus import Corpus
 from weightsmith.steps.calibration import calibrated_on
 from weightsmith.steps.gguf import conversion_of
@@ -41,6 +38,7 @@ from weightsmith.steps.hurt import hurt_by_rounding, unusable
 from weightsmith.steps.judge import Contender, Runner, Trial, judge_for
 from weightsmith.steps.names import beside
 from weightsmith.steps.results import output_for, write_result
+from weightsmith.steps.selection.select import REBUILD, select_tensors
 from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.outputs import Output
 
@@ -49,6 +47,33 @@ _WITHOUT_TORCH = (
     "Without it, give --calibration from a machine that has it, or --no-calibration to round by the weights "
     "alone, and neither --text nor --budget."
 )
+
+
+@dataclass(frozen=True)
+class Target:
+    """One of a type or a preset, a number of bits, and a budget."""
+
+    precision: str | None
+    bits: float | None
+    budget: Budget | None
+
+    @staticmethod
+    def of(precision: str | None, bits: float | None, budget: str | Rule | None) -> "Target":
+        if sum(each is not None for each in (precision, bits, budget)) > 1:
+            raise UsageError("Give one of --precision, --bits and --budget: each sets the size.")
+        if bits is not None and not 0 < bits < math.inf:
+            raise UsageError(f"--bits must be a positive number such as 4.5, not {bits}.")
+        if bits is not None or budget is not None:
+            return Target(None, bits, None if budget is None else Budget.parse(budget))
+        if (name := ("Q4_K_M" if precision is None else precision).upper()) not in (*TYPES, *PRESETS):
+            raise UsageError(
+                "--precision is float16, int8 or int4 for ONNX, and for GGUF a type "
+                f"({', '.join(TYPES).lower()}) or a size ({', '.join(PRESETS).lower()}), not {precision!r}."
+            )
+        return Target(name, None, None)
+
+    def __str__(self) -> str:
+        return self.precision or (f"{self.bits:g}bit" if self.bits else str(self.budget).replace("=", ""))
 
 
 @dataclass(frozen=True)
@@ -76,7 +101,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class _Candidate:
-    types: dict[str, BlockType]
+    model: QuantizedModel
     run: Run | None
 
 
@@ -96,8 +121,11 @@ def quantize_to_gguf(
         raise UsageError(f"This writes a GGUF file, so {output.location} must end in .gguf.")
     is_judged = _is_judged(target, evidence, runner)
     conversion = conversion_of(source, model)
-    menu = Menu.of(conversion, target, names)
-    bits, notes = menu.bits_for(target), model.notes + conversion.notes
+    other_names = {name: each.sources for name, each in conversion.tensors.items()}
+    left = select_tensors(model, names, REBUILD, other_names=other_names).left
+    left |= {alias: left[first] for alias, first in model.checkpoint.aliases.items() if first in left}
+    choices = TypeChoices.of(conversion, target.precision, left)
+    bits, notes = choices.bits_for(target.precision, target.bits), model.notes + conversion.notes
     fitted, held_out = Corpus(evidence.text, evidence.blend).split()
     if not evidence.calibrates and evidence.text is not None:
         held_out = Corpus(evidence.text)
@@ -109,28 +137,29 @@ def quantize_to_gguf(
         statistics, calibration = stack.enter_context(
             _statistics(original, evidence, fitted, output, runner, notes)
         )
-        quantizer = Quantizer(conversion, list(menu.types), statistics, thread_count(runner.threads))
-        ladders = quantizer.ladders(menu.types)
+        quantizer = Quantizer(choices.sets, statistics, thread_count(runner.threads))
+        candidates = quantizer.candidates()
 
         def candidate_at(bits: float) -> _Candidate:
-            types = menu.choose(ladders, bits)
-            quantizer.round(types)
+            quantized = quantizer.quantize(choices.choose(candidates, bits))
             if judge is None:
-                return _Candidate(types, None)
-            rounded = replace(model, checkpoint=restored(model.checkpoint, quantizer, types))
+                return _Candidate(quantized, None)
+            rounded = replace(model, checkpoint=quantized.dequantized(model.checkpoint))
             run, remarks = judge(Contender(source, rounded))
             notes.extend(remarks)
-            return _Candidate(types, run)
+            return _Candidate(quantized, run)
 
-        best = _smallest_within(target.budget, candidate_at, menu) if target.budget else candidate_at(bits)
-        hurt = {} if best.run else _hurt(model.checkpoint, quantizer, best.types, statistics)
-        stored = _stored(quantizer, menu, best.types)
+        best = _smallest_within(target.budget, candidate_at, choices) if target.budget else candidate_at(bits)
+        hurt = {} if best.run else _hurt(model.checkpoint, conversion, best.model, statistics)
+        stored = choices.stored(best.model)
         size = sum(each.nbytes for each in stored.values())
-        chunks = write_gguf(conversion, stored, _file_type(target, stored, best.types))
+        chunks = write_gguf(conversion, stored, choices.file_type(target.precision, best.model))
         output_bytes = write_result(output, {output.path.name: chunks}, size=size, as_folder=False)
 
     matrices = {name: each for name, each in conversion.tensors.items() if each.is_matrix}
-    lacking = [name for name in menu.types if not all(each in statistics for each in matrices[name].sources)]
+    lacking = [
+        name for name in choices.sets if not all(each in statistics for each in matrices[name].sources)
+    ]
     return GgufReport(
         source=source.label,
         adapter=source.adapter.label if source.adapter else None,
@@ -141,20 +170,20 @@ def quantize_to_gguf(
         uncalibrated=dict.fromkeys(lacking if calibration else (), "no statistics"),
         source_bytes=model.file_bytes,
         output_bytes=output_bytes,
-        bits_per_weight=8 * size / menu.weights,
+        bits_per_weight=8 * size / choices.weights,
         layers=[
-            Allotment(
+            LayerChoice(
                 name=name,
                 weights=each.tensor.size,
-                form=stored[name].type.name,
-                reason=menu.reasons.get(name),
+                precision=stored[name].type.name,
+                reason=choices.reasons.get(name),
             )
             for name, each in matrices.items()
         ],
-        judged_on=judge.data if judge else None,
+        evaluated_on=judge.data if judge else None,
         run=best.run,
         hurt=hurt,
-        unusable=[] if target.budget else _unusable(best, hurt, conversion),
+        unusable=[] if target.budget else _unusable(best, hurt),
         passed=True if target.budget else None,
         seconds=time.perf_counter() - started,
         notes=list(dict.fromkeys(notes)),
@@ -175,11 +204,11 @@ def _is_judged(target: Target, evidence: Evidence, runner: Runner) -> bool:
 
 
 def _hurt(
-    original: Checkpoint, quantizer: Quantizer, types: Mapping[str, BlockType], calibrated: Container[str]
+    original: Checkpoint, conversion: Conversion, model: QuantizedModel, calibrated: Container[str]
 ) -> dict[str, str]:
     """Say what the weights alone show to be wrong, such as values too small for a float16 scale."""
-    tensors, rounded, errors = quantizer.conversion.tensors, restored(original, quantizer, types), {}
-    sources = list(dict.fromkeys(source for name in types for source in tensors[name].sources))
+    tensors, rounded, errors = conversion.tensors, model.dequantized(original), {}
+    sources = list(dict.fromkeys(matrix.source for matrix in model.codes))
     for name in announced("Checking", sources, len(sources)):
         values = rounded[name].numpy()
         if name not in calibrated or not values.any():  # error feedback makes large errors on purpose
@@ -191,12 +220,12 @@ def _hurt(
     }
 
 
-def _unusable(result: _Candidate, hurt: Mapping[str, str], conversion: Conversion) -> list[str]:
+def _unusable(result: _Candidate, hurt: Mapping[str, str]) -> list[str]:
     """The bits are those of the rounded tensors, since floats beside them make the loss no smaller."""
-    sizes = [conversion.tensors[name].tensor.size for name in result.types]
-    bits = float(np.average([type.bits for type in result.types.values()], weights=sizes))
     outputs = result.run.outputs if result.run else []
-    return unusable(hurt, outputs, bits, "Use more bits, or leave fragile tensors in floats with --exclude.")
+    return unusable(
+        hurt, outputs, result.model.bits, "Use more bits, or leave fragile tensors in floats with --exclude."
+    )
 
 
 @contextmanager
@@ -214,7 +243,9 @@ def _statistics(
         yield {}, None
 
 
-def _smallest_within(budget: Budget, candidate_at: Callable[[float], _Candidate], menu: Menu) -> _Candidate:
+def _smallest_within(
+    budget: Budget, candidate_at: Callable[[float], _Candidate], choices: TypeChoices
+) -> _Candidate:
     tried: dict[float, tuple[float, _Candidate]] = {}
 
     def spent_at(level: float) -> float:
@@ -224,7 +255,7 @@ def _smallest_within(budget: Budget, candidate_at: Callable[[float], _Candidate]
         tried[-level] = budget.spent(candidate.run), candidate
         return tried[-level][0]
 
-    fewest, most = menu.extent()
+    fewest, most = choices.extent()
     search_levels(spent_at, -min(max(_FIRST_BITS, fewest), most), -most, -fewest)
     if passing := [bits for bits, (spent, _) in tried.items() if spent <= 1]:
         return tried[min(passing)][1]
@@ -233,22 +264,3 @@ def _smallest_within(budget: Budget, candidate_at: Callable[[float], _Candidate]
         f"No quantised file meets {budget}: the nearest spends {least:.3g} times that. "
         "Nothing was written. Allow more, or write floats with `convert`."
     )
-
-
-def _stored(quantizer: Quantizer, menu: Menu, types: Mapping[str, BlockType]) -> dict[str, Stored]:
-    tensors = menu.conversion.tensors
-    stored = {name: as_floats(tensors[name], dtype) for name, dtype in menu.floats.items()}
-    for name, type in types.items():
-        blocks = [quantizer.blocks(matrix, type) for matrix in quantizer.matrices[name]]
-        stored[name] = Stored(type.id, tensors[name].tensor.shape, partial(chunks_of, blocks))
-    return stored
-
-
-def _file_type(target: Target, stored: Mapping[str, Stored], types: Mapping[str, BlockType]) -> LlamaFileType:
-    """Only a label, which programs show."""
-    if target.precision in PRESETS:
-        return LlamaFileType[f"MOSTLY_{target.precision}"]
-    sizes = Counter[LlamaFileType]()
-    for name, type in types.items():
-        sizes[type.file_type] += stored[name].nbytes
-    return sizes.most_common(1)[0][0]

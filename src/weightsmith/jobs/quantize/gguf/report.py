@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from weightsmith.core.report import LossyReport
-from weightsmith.shrink.allocation import Allotment
+from weightsmith.quant.allocate import LayerChoice
 from weightsmith.shrink.drift import Run
 
 
@@ -19,8 +19,8 @@ class GgufReport(LossyReport):
     source_bytes: int
     output_bytes: int
     bits_per_weight: float  # all the tensors' bytes, over all the weights
-    layers: list[Allotment]  # the matrices, by llama.cpp's names, with GGUF's types as their forms
-    judged_on: str | None
+    layers: list[LayerChoice]  # the matrices, by llama.cpp's names, with GGUF's types as their forms
+    evaluated_on: str | None
     run: Run | None  # None if the model was not run
     hurt: dict[str, str]  # without a run, what happened to each tensor that was badly hurt
     seconds: float

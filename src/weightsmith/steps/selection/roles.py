@@ -5,15 +5,15 @@ import posixpath
 
 from weightsmith.core.errors import InputError
 from weightsmith.core.limits import MAX_HEADER_BYTES
+from weightsmith.core.roles import role_of
 from weightsmith.core.tensor import Role
 from weightsmith.formats.configs import QUANTIZATION_KEYS
 from weightsmith.formats.model import Model
-from weightsmith.shrink.codes import codes_and_scales
-from weightsmith.shrink.moments import moments_among
-from weightsmith.shrink.roles import role_of
-from weightsmith.shrink.transforms import is_fixed_transform
 from weightsmith.sources.folders import is_training_state
 from weightsmith.sources.pretrained import CONFIG
+from weightsmith.steps.selection.codes import codes_and_scales
+from weightsmith.steps.selection.optimizer_state import moments_among
+from weightsmith.steps.selection.transforms import is_fixed_transform
 
 
 def roles_in(model: Model, *, transforms: bool) -> dict[str, Role]:

@@ -13,10 +13,10 @@ from transformers.audio_utils import mel_filter_bank
 
 import weightsmith as ws
 from weightsmith.core.patterns import Filter
-from weightsmith.shrink.roles import role_of
+from weightsmith.core.roles import role_of
 from weightsmith.sources.source import open_source
-from weightsmith.steps.evidence import roles_in
-from weightsmith.steps.selection import FIXED_POINT, select_tensors
+from weightsmith.steps.selection.roles import roles_in
+from weightsmith.steps.selection.select import FIXED_POINT, select_tensors
 
 FP8, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
 

@@ -1,18 +1,18 @@
 """Which tensors may change. Every lossy verb asks here, and gets a reason for each that may not."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import bits_of, is_float
 from weightsmith.core.patterns import Filter, matches, select
+from weightsmith.core.roles import WEIGHT_ROLES, is_counter, role_of
 from weightsmith.core.tensor import Role, Tensor
 from weightsmith.core.units import plural
 from weightsmith.formats.model import Model
-from weightsmith.shrink.roles import WEIGHT_ROLES, is_counter, role_of
-from weightsmith.steps.evidence import roles_in
+from weightsmith.steps.selection.roles import roles_in
 
-_EVIDENCE = {
+_GROUNDS = {
     Role.QUANTIZED: "codes or their scales, by what lies beside them",
     Role.OPTIMIZER: "optimiser state, by their file or by how they mirror each other",
     Role.CONSTANT: "fixed transforms such as a Fourier basis or mel filters, by their values",
@@ -58,14 +58,17 @@ def select_tensors(
     spared: Mapping[str, str] | None = None,
     unfit: Mapping[str, str] | None = None,
     strict: bool = True,
+    other_names: Mapping[str, Collection[str]] | None = None,
 ) -> Selection:
     """A verb adds its own reasons: for tensors `spared` unless --also names them, and for the `unfit`.
 
-    Without `strict`, a pattern may match nothing, as it may be meant for another checkpoint.
+    Without `strict`, a pattern may match nothing, as it may be meant for another checkpoint. A pattern
+    may also match `other_names`, such as a container's own, which each stand for some tensors.
     """
     checkpoint = model.checkpoint
     included, excluded, added = (
-        named_by(model, patterns, strict) for patterns in (names.include, names.exclude, names.also)
+        named_by(model, patterns, strict, other_names)
+        for patterns in (names.include, names.exclude, names.also)
     )
     # A pattern for a whole module or state is not meant for the counters in it.
     counters = {name for name in added if _is_stray_counter(checkpoint, name, names.also)}
@@ -97,7 +100,7 @@ def select_tensors(
         if why := reason(name, tensor, role):
             selection.left[name] = why
             selection.optimizer.update([name] if role is Role.OPTIMIZER else ())
-            if role in _EVIDENCE and not reason(name, tensor, role_of(name, tensor)):
+            if role in _GROUNDS and not reason(name, tensor, role_of(name, tensor)):
                 selection.overruled[name] = role
         else:
             selection.chosen.append(name)
@@ -109,12 +112,17 @@ def overruled_notes(overruled: Mapping[str, Role]) -> list[str]:
     return [
         f"Left exact: {plural(len(names), 'tensor')}, such as {names[0]!r}, taken for {evidence}. "
         "--also changes them all the same."
-        for role, evidence in _EVIDENCE.items()
+        for role, evidence in _GROUNDS.items()
         if (names := [name for name in overruled if overruled[name] is role])
     ]
 
 
-def named_by(model: Model, patterns: Iterable[str], strict: bool = True) -> set[str]:
+def named_by(
+    model: Model,
+    patterns: Iterable[str],
+    strict: bool = True,
+    other_names: Mapping[str, Collection[str]] | None = None,
+) -> set[str]:
     """The distinct tensors that the patterns match, under any name of a tie.
 
     A pattern that matches no tensor may match a graph's nodes, and then stands for the tensors that they
@@ -124,7 +132,7 @@ def named_by(model: Model, patterns: Iterable[str], strict: bool = True) -> set[
     for pattern in patterns:
         named = {name for name in checkpoint if matches(pattern, name)}
         if not named:
-            nodes = model.tensors_by_node()
+            nodes = other_names or model.tensors_by_node()
             if strict or any(matches(pattern, node) for node in nodes):
                 named = {name for node in select(pattern, [*checkpoint, *nodes]) for name in nodes[node]}
         found |= named

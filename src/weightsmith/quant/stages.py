@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from weightsmith.core.dtypes import Array
-from weightsmith.shrink.feedback import factorise
-from weightsmith.shrink.statistics import LayerStatistics, Layout
+from weightsmith.quant.feedback import factorise
+from weightsmith.quant.statistics import LayerStatistics, Layout
 
 _STAGES = 8  # which have about seven eighths of the gain of going one output at a time
 _LEAST_STAGE = 16

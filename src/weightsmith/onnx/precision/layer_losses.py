@@ -1,4 +1,4 @@
-"""How much harm each layer does to the outputs when it alone is lowered."""
+"""How much loss each layer does to the outputs when it alone is lowered."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ from weightsmith.core.progress import announced
 from weightsmith.onnx.graph.layers import Layer, Product
 from weightsmith.onnx.measure.probe import Probe
 from weightsmith.onnx.precision.activations import site_of
-from weightsmith.onnx.precision.forms import Form
 from weightsmith.onnx.precision.plan import Part, Plan
-from weightsmith.onnx.runtime.drift import harm_of
-from weightsmith.onnx.runtime.jury import MOST_HARM, Jury
+from weightsmith.onnx.precision.precisions import Precision
+from weightsmith.onnx.runtime.drift import loss_of
+from weightsmith.onnx.runtime.jury import MOST_LOSS, Jury
 from weightsmith.onnx.runtime.sessions import Session
 from weightsmith.onnx.runtime.split import shortened
 
@@ -28,54 +28,56 @@ _TOKENS = 48  # each position is a sample of the noise, so a short sequence tell
 
 
 @dataclass(frozen=True)
-class Fragility:
-    harm: float  # as `harm_of` measures it, with the layer in its narrowest form
+class LayerLoss:
+    loss: float  # as `loss_of` measures it, with the layer in its narrowest precision
     macs: int  # in one run
     outputs: int  # the values that it makes in one run
     reshapes: bool = False  # whether it changed the shape of an output, such as the length of speech
 
 
-def measure_fragility(plan: Plan, jury: Jury, clip_cost: float) -> dict[Part, Fragility]:
+def measure_losses(plan: Plan, jury: Jury, clip_cost: float) -> dict[Part, LayerLoss]:
     """For each part that can be lowered, by adding its true error to the float model."""
-    layers = [layer for layer in plan.layers if plan.narrowest[layer] is not Form.FLOAT]
+    layers = [layer for layer in plan.layers if plan.narrowest[layer] is not Precision.FLOAT]
     errors = _Errors(plan, clip_cost, jury.original.threads)
     probe = Probe(plan.model, layers, jury.original, plan.values)
     parts: list[Part] = [*layers, *plan.values]
-    harms: dict[Part, list[float]] = {part: [] for part in parts if probe.reaches(part)}
+    losses: dict[Part, list[float]] = {part: [] for part in parts if probe.reaches(part)}
     costs: dict[Part, tuple[int, int]] = {}
     work, reshaping = 0, set[Part]()
 
-    def harm(feeds: Mapping[str, Array], values: Mapping[str, Any], part: Part) -> float:
+    def loss(feeds: Mapping[str, Array], values: Mapping[str, Any], part: Part) -> float:
         clean = {name: values[name] for name in probe.output_names}
         try:
             changed = probe.run(feeds, errors.of(part, values))
         except InputError:  # the error changed a length, which a later error or node no longer fits
             reshaping.add(part)
-            return MOST_HARM
+            return MOST_LOSS
         if any(getattr(clean[name], "shape", ()) != getattr(changed[name], "shape", ()) for name in clean):
             reshaping.add(part)
-        return min(harm_of(clean, changed), MOST_HARM)
+        return min(loss_of(clean, changed), MOST_LOSS)
 
     for whole in list(jury.split.calibration("Sampling", _MOST_BATCHES)):
         feeds = shortened(whole, jury.narrowed, _TOKENS).feeds
         values = probe.watch(feeds)
-        for part in announced("Probing layers", harms, len(harms)):
-            harms[part].append(harm(feeds, values, part))
-        costs = {part: _cost(part, values) for part in harms}
-        run = sum(macs + _MACS_FOR_A_VALUE * outputs for macs, outputs in costs.values()) * len(harms)
+        for part in announced("Probing layers", losses, len(losses)):
+            losses[part].append(loss(feeds, values, part))
+        costs = {part: _cost(part, values) for part in losses}
+        run = sum(macs + _MACS_FOR_A_VALUE * outputs for macs, outputs in costs.values()) * len(losses)
         if (work := work + run) + run > _MOST_MACS:
             break
     return {
-        part: Fragility(float(np.mean(harms[part])), *cost, part in reshaping) for part, cost in costs.items()
+        part: LayerLoss(float(np.mean(losses[part])), *cost, part in reshaping)
+        for part, cost in costs.items()
     }
 
 
-def expected_fragility(plan: Plan) -> dict[Part, Fragility]:
+def estimate_losses(plan: Plan) -> dict[Part, LayerLoss]:
     """For each layer that can be lowered and has statistics, from those alone, and for one input vector."""
     return {
-        layer: Fragility(known.harm(layer.matrices(), plan.codes(layer, form).values()), layer.size, 0)
+        layer: LayerLoss(known.loss(layer.matrices(), plan.values_of(layer, precision)), layer.size, 0)
         for layer in plan.layers
-        if (form := plan.narrowest[layer]) is not Form.FLOAT and (known := plan.statistics_of(layer))
+        if (precision := plan.narrowest[layer]) is not Precision.FLOAT
+        and (known := plan.statistics_of(layer))
     }
 
 
@@ -88,7 +90,7 @@ def _cost(part: Part, values: Mapping[str, Any]) -> tuple[int, int]:
 
 
 class _Errors:
-    """What a part's narrowest form adds to the values that the probe has for it."""
+    """What a part's narrowest precision adds to the values that the probe has for it."""
 
     def __init__(self, plan: Plan, clip_cost: float, threads: int) -> None:
         self._plan, self._clip_cost, self._threads = plan, clip_cost, threads
@@ -100,8 +102,8 @@ class _Errors:
                 layer: self._plan.grid_of(self._carried[layer], self._clip_cost).round(values[layer])
                 - values[layer]
             }
-        form = self._plan.narrowest[layer]
-        rounded = self._plan.codes(layer, form).values()
+        precision = self._plan.narrowest[layer]
+        rounded = self._plan.values_of(layer, precision)
         change = rounded - layer.matrices()
         if layer.others:
             return {layer.weight: layer.layout.from_matrices(change)}
@@ -110,7 +112,7 @@ class _Errors:
             name, exact = product.node.output[0], values[product.input].astype(np.float32, copy=False)
             with np.errstate(all="ignore"):
                 errors[name] = self._apply(layer, product, exact, change)
-                if form is Form.INT8:
+                if precision is Precision.INT8:
                     noise = self._input_error(layer, product, exact)
                     errors[name] = errors[name] + self._apply(layer, product, noise, rounded)
                 if name in self._carried and not self._plan.symmetric:
@@ -123,7 +125,7 @@ class _Errors:
         divisors, carried = self._plan.divisors.get(site), self._carried.get(product.input)
         if divisors is None and carried:
             rounded = self._plan.grid_of(carried, self._clip_cost).round(exact)
-            # In symmetric int8, that rounding is the value's own harm.
+            # In symmetric int8, that rounding is the value's own loss.
             return np.zeros_like(exact) if self._plan.symmetric else np.asarray(rounded - exact)
         factors = np.float32(1) if divisors is None else divisors
         error: Array = self._plan.grid(site, self._clip_cost).round(exact / factors) * factors - exact

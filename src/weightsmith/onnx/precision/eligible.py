@@ -13,7 +13,7 @@ from weightsmith.onnx.graph.files import SMALL_TENSOR
 from weightsmith.onnx.graph.index import GraphIndex, array_of
 from weightsmith.onnx.graph.layers import Layer, Product, find_layers
 from weightsmith.onnx.graph.nodes import attribute, dtype_of, input_at, nested_nodes, operator_of
-from weightsmith.shrink.statistics import Layout
+from weightsmith.quant.statistics import Layout
 
 _HAND_ON = frozenset(
     ("Cast", "Concat", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
@@ -70,7 +70,10 @@ def passed_over(index: GraphIndex, layers: list[Layer]) -> dict[str, tuple[int, 
         elif not np.isfinite(array_of(name, tensor)).all():
             found[name] = size, "it holds NaN or infinity"
         else:
-            found[name] = size, f"there is no integer form for the way that {readers[0].op_type} reads it"
+            found[name] = (
+                size,
+                f"there is no integer precision for the way that {readers[0].op_type} reads it",
+            )
     return found
 
 

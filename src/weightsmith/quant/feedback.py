@@ -1,21 +1,21 @@
 """Rounding a layer's weights one input at a time, with later inputs making up for each error.
 
-With the covariance written as `U diag(pivots) Uᵀ`, for `U` unit upper triangular, the output's squared error
+With the hessian written as `U diag(pivots) Uᵀ`, for `U` unit upper triangular, the output's squared error
 is the sum over inputs `j` of `pivots[j] * (errors @ U[:, j])²`. So input `j` aims at its own weight plus the
 earlier errors times `U[:j, j]`. This is GPTQ's rule, in a form that needs no inverse.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from weightsmith.codecs import _native
 from weightsmith.core.dtypes import Array
-from weightsmith.shrink.statistics import UNSEEN_VECTORS
+from weightsmith.quant.statistics import UNSEEN_VECTORS
 
 _LEAST_DAMPING = 0.005
-# A covariance from few samples shows correlations that are not there, in proportion to inputs per sample.
+# A hessian from few samples shows correlations that are not there, in proportion to inputs per sample.
 _DAMPING_PER_INPUT = 0.15
 # An input that was quiet in this data may not be in other data. A share of the median input's power.
 USUAL_FLOOR = 0.02
@@ -26,7 +26,7 @@ _WIDEST = 1 << 22
 
 @dataclass(frozen=True)
 class Feedback:
-    """A covariance, factorised."""
+    """A hessian, factorised."""
 
     order: Array  # [inputs]: the order in which they are rounded
     shares: Array  # [groups, inputs, inputs], in that order: row j has the share of each earlier error
@@ -37,38 +37,49 @@ class Feedback:
         """For inputs of which nothing is known. It has no shares."""
         return Feedback(np.arange(inputs), np.empty((groups, 0, 0), np.float32), np.ones((groups, inputs)))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle only the lower triangle, as a model's factors wait on disk."""
+        panels = [self.shares[:, rows, : rows.stop].copy() for rows in _panels(self.shares.shape[1])]
+        return _from_panels, (self.order, self.shares.shape, panels, self.pivots)
 
-def damp(covariance: Array, count: int | None = None) -> Array:
+
+def damp(hessian: Array, count: int | None = None) -> Array:
     """A positive definite float64 copy of [groups, inputs, inputs], an average over `count` vectors."""
-    damped = np.nan_to_num(covariance.astype(np.float64), copy=False, posinf=0, neginf=0)
-    np.einsum("gii->gi", damped)[:] = _damped_power(covariance, count)
+    damped = np.nan_to_num(hessian.astype(np.float64), copy=False, posinf=0, neginf=0)
+    np.einsum("gii->gi", damped)[:] = _damped_power(hessian, count)
     return damped
 
 
-def strongest_first(strengths: Array, size: int) -> Array:
-    """An order that takes one block of `size` inputs after another. A last, short block stays last."""
-    blocks = np.arange(len(strengths)) // size
-    totals = np.bincount(blocks, strengths)
-    totals[len(strengths) // size :] = -1
-    return np.lexsort((-strengths, blocks, -totals[blocks]))
+def strongest_first(strengths: Array, sizes: Collection[int] = ()) -> Array:
+    """Return an order of the inputs that keeps groups of each size together. A last, short group stays last.
+
+    Each size must divide the larger ones.
+    """
+    keys = [-strengths]
+    for size in sorted(sizes):
+        groups = np.arange(len(strengths)) // size
+        totals = np.bincount(groups, strengths)
+        totals[len(strengths) // size :] = -1
+        keys += [groups, -totals[groups]]
+    return np.lexsort(keys)
 
 
 def factorise(
-    covariance: Array, count: int | None = None, order: Array | None = None, floor: float = USUAL_FLOOR
+    hessian: Array, count: int | None = None, order: Array | None = None, floor: float = USUAL_FLOOR
 ) -> Feedback:
     """Damp and factorise [groups, inputs, inputs]. By default, the strongest inputs are rounded first."""
-    power = _damped_power(covariance, count, floor)
-    order = strongest_first(power.sum(axis=0), 1) if order is None else order
+    power = _damped_power(hessian, count, floor)
+    order = strongest_first(power.sum(axis=0)) if order is None else order
     deviations = np.sqrt(power[:, order]).astype(np.float32)
     # As a correlation, the matrix is tame enough for float32. It turns into the shares in place.
-    shares = np.empty(covariance.shape, np.float32)
+    shares = np.empty(hessian.shape, np.float32)
     for rows in _panels(len(order)):
-        shares[:, rows] = covariance.take(order[rows], axis=1).take(order, axis=2)
+        shares[:, rows] = hessian.take(order[rows], axis=1).take(order, axis=2)
     with np.errstate(all="ignore"):
         shares /= deviations[:, None, :]
         shares /= deviations[:, :, None]
         np.einsum("gii->gi", shares)[:] = 1
-        if not _factorise_in_place(shares):  # not a covariance at all, so only its diagonal is trusted
+        if not _factorise_in_place(shares):  # not a hessian at all, so only its diagonal is trusted
             shares[:] = np.eye(len(order), dtype=np.float32)
     shares *= deviations[:, None, :]
     roots = np.einsum("gii->gi", shares).copy()
@@ -145,12 +156,19 @@ def _factorise_in_place(matrices: Array) -> bool:
     return True
 
 
+def _from_panels(order: Array, shape: tuple[int, ...], panels: list[Array], pivots: Array) -> Feedback:
+    shares = np.zeros(shape, np.float32)
+    for rows in reversed(_panels(shape[1])):
+        shares[:, rows, : rows.stop] = panels.pop()
+    return Feedback(order, shares, pivots)
+
+
 def _panels(size: int) -> list[slice]:
     return [slice(start, min(start + _PANEL, size)) for start in range(0, size, _PANEL)]
 
 
-def _damped_power(covariance: Array, count: int | None, floor: float = USUAL_FLOOR) -> Array:
-    power = np.nan_to_num(np.einsum("gii->gi", covariance).astype(np.float64), posinf=0, neginf=0)
+def _damped_power(hessian: Array, count: int | None, floor: float = USUAL_FLOOR) -> Array:
+    power = np.nan_to_num(np.einsum("gii->gi", hessian).astype(np.float64), posinf=0, neginf=0)
     live = power[power > 0]
     least = (floor + (UNSEEN_VECTORS / count if count else 0)) * np.median(live) if live.size else 1
     damped: Array = (np.maximum(power, 0) + least) * _inflation(power.shape[1], count)

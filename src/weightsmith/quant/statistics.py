@@ -1,6 +1,6 @@
 """What calibration learns about a layer: what goes into it, and how much each of its outputs matters.
 
-An error `e` in the weights of output `i` adds about `sensitivity[i] * (e @ covariance @ e) / 2` to the KL
+An error `e` in the weights of output `i` adds about `sensitivity[i] * (e @ hessian @ e) / 2` to the KL
 divergence of the model's output.
 """
 
@@ -61,11 +61,11 @@ class LayerStatistics:
     """The statistics of one weight. Layers that read the same input share their arrays.
 
     An embedding fits the same mould with the roles swapped: its rows are the outputs, their sensitivity is
-    how often they are looked up, and the covariance is that of the gradient that reaches them.
+    how often they are looked up, and the hessian is that of the gradient that reaches them.
     """
 
     layout: Layout
-    covariance: Array  # [groups, inputs, inputs]: the mean of x xᵀ, with the mean of x left in
+    hessian: Array  # [groups, inputs, inputs]: the mean of x xᵀ, with the mean of x left in
     mean: Array  # [groups, inputs]
     count: int  # the input vectors that were averaged
     sensitivity: Array | None = None  # [groups, outputs]
@@ -74,7 +74,7 @@ class LayerStatistics:
     @property
     def dead_inputs(self) -> int:
         """How many inputs were zero throughout."""
-        return int(np.count_nonzero(np.einsum("gii->gi", self.covariance) <= 0))
+        return int(np.count_nonzero(np.einsum("gii->gi", self.hessian) <= 0))
 
     def as_stored(self, axes: tuple[int, ...]) -> "LayerStatistics | None":
         """The statistics of the weight with its axes in another order, if a layout can describe that."""
@@ -85,15 +85,15 @@ class LayerStatistics:
         if axes[0] or layout.transposed or layout.stacked:
             return None
         order = np.arange(layout.inputs).reshape(1, *layout.shape[1:]).transpose(axes).reshape(-1)
-        covariance = self.covariance[:, order][:, :, order]
-        return replace(self, layout=stored, covariance=covariance, mean=self.mean[:, order])
+        hessian = self.hessian[:, order][:, :, order]
+        return replace(self, layout=stored, hessian=hessian, mean=self.mean[:, order])
 
     def of_rows(self, group: int, rows: Array) -> "LayerStatistics":
         """The statistics of a matrix [outputs, inputs] that holds these outputs of one group."""
         alone = self.layout.groups == 1
         return LayerStatistics(
             Layout((len(rows), self.layout.inputs)),
-            self.covariance if alone else self.covariance[group, None],
+            self.hessian if alone else self.hessian[group, None],
             self.mean if alone else self.mean[group, None],
             self.count,
             None if self.sensitivity is None else self.sensitivity[group, None][:, rows],
@@ -111,15 +111,15 @@ class LayerStatistics:
 
     def output_variance(self, matrices: Array) -> Array:
         """The variance of each output, as [groups, outputs]."""
-        power = np.einsum("goi,goi->go", matrices @ self.covariance, matrices)
+        power = np.einsum("goi,goi->go", matrices @ self.hessian, matrices)
         # Rounding can take the difference below zero where an output is all but constant.
         variance: Array = np.maximum(power - np.einsum("goi,gi->go", matrices, self.mean) ** 2, 1e-4 * power)
         return variance
 
-    def harm(self, matrices: Array, rounded: Array) -> float:
+    def loss(self, matrices: Array, rounded: Array) -> float:
         """The loss that is expected of using `rounded` in place of the matrices."""
         errors = rounded - matrices
-        power = np.einsum("goi,goi->go", errors @ self.covariance, errors, dtype=np.float64)
+        power = np.einsum("goi,goi->go", errors @ self.hessian, errors, dtype=np.float64)
         return float((self.importance(matrices) * power).sum()) / 2
 
     def importance(self, matrices: Array) -> Array:
@@ -160,7 +160,7 @@ class Moments:
             self._flush()
 
     def averages(self) -> tuple[Array, Array]:
-        """The covariance and the mean. Nothing may be added afterwards."""
+        """The hessian and the mean. Nothing may be added afterwards."""
         self._flush()
         if self._sums is None:
             return np.zeros((*self._shape, self._shape[1]), np.float32), np.zeros(self._shape, np.float32)

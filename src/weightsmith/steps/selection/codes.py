@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from weightsmith.core.dtypes import bits_of, is_float, is_integer
+from weightsmith.core.roles import WEIGHT_ROLES, is_bias, is_parameter, parts_of, rank_of
 from weightsmith.core.tensor import Role, Tensor
-from weightsmith.shrink.roles import WEIGHT_ROLES, is_bias, is_parameter, parts_of, rank_of
 
 _Path = tuple[str, ...]
 

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from weightsmith.core.dtypes import Array, is_float
+from weightsmith.core.roles import WEIGHT_ROLES
 from weightsmith.core.tensor import Role, Tensor
-from weightsmith.shrink.roles import WEIGHT_ROLES
 
 # Tensors of one shape whose names differ in one word, by that word. It is empty for a name that lacks it.
 _Mirror = dict[str, str]

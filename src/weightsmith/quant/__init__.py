@@ -1,0 +1,1 @@
+"""The quantiser: it estimates losses, allocates schemes and rounds. It knows no container or engine."""

@@ -1,0 +1,102 @@
+"""Quantising a whole model. Each thread holds one matrix at a time, and the rest waits on disk."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import ml_dtypes
+import numpy as np
+
+from weightsmith.core.dtypes import Array, as_float32
+from weightsmith.core.errors import InputError
+from weightsmith.core.parallel import matrix_map
+from weightsmith.core.progress import announced
+from weightsmith.core.tensor import ArrayTensor
+from weightsmith.quant.allocate import Candidate, Candidates
+from weightsmith.quant.estimate import estimate_losses
+from weightsmith.quant.model import Matrix, MatrixSet, QuantizedModel
+from weightsmith.quant.round import RoundingPlan
+from weightsmith.quant.schemes.scheme import Quantized, Scheme
+from weightsmith.quant.statistics import LayerStatistics
+from weightsmith.storage.spill import Spill
+
+T = TypeVar("T")
+
+
+class Quantizer:
+    """It factorises each matrix's Hessian once, and rounds to each scheme once, however often it is asked."""
+
+    def __init__(
+        self, sets: Mapping[str, MatrixSet], statistics: Mapping[str, LayerStatistics], threads: int
+    ) -> None:
+        self._sets, self._statistics, self._threads = sets, statistics, threads
+        self._schemes = {matrix: each.schemes for each in sets.values() for matrix in each.matrices}
+        self._plans: dict[Matrix, Callable[[], RoundingPlan]] = {}
+        self._codes: dict[tuple[Matrix, Scheme], Callable[[], Quantized]] = {}
+        self._spill = Spill()
+
+    def candidates(self) -> dict[str, Candidates[Scheme]]:
+        """Estimate the loss of each set of matrices in each of its schemes, where it has a choice."""
+
+        def estimate(matrix: Matrix) -> Array:
+            plan = self._plan(matrix, weights := self._read(matrix))
+            self._plans[matrix] = self._spill.keep_object(plan)
+            losses = np.array(estimate_losses(weights, plan, self._schemes[matrix]))
+            return losses if matrix.source in self._statistics else losses * matrix.importance
+
+        losses = dict(
+            self._map("Estimating", estimate, [m for m, own in self._schemes.items() if len(own) > 1])
+        )
+        candidates = {}
+        for name, each in self._sets.items():
+            totals = np.sum([losses.get(matrix, np.zeros(1)) for matrix in each.matrices], axis=0)
+            options = [
+                Candidate(s, s.bits, loss) for s, loss in zip(each.schemes, totals.tolist(), strict=True)
+            ]
+            candidates[name] = Candidates(options, each.size)
+        return candidates
+
+    def quantize(self, schemes: Mapping[str, Scheme]) -> QuantizedModel:
+        """Round each set of matrices to the scheme that was chosen for it."""
+        chosen = {matrix: scheme for name, scheme in schemes.items() for matrix in self._sets[name].matrices}
+
+        def round_matrix(matrix: Matrix) -> Callable[[], Quantized]:
+            weights = self._read(matrix)
+            plan = self._plans[matrix]() if matrix in self._plans else self._plan(matrix, weights)
+            return self._spill.keep_object(plan.round(weights[None], chosen[matrix]))
+
+        due = [matrix for matrix, scheme in chosen.items() if (matrix, scheme) not in self._codes]
+        self._codes |= {
+            (each, chosen[each]): codes for each, codes in self._map("Rounding", round_matrix, due)
+        }
+        bits = np.average(
+            [each.bits for each in chosen.values()], weights=[each.weights.size for each in chosen]
+        )
+        return QuantizedModel(
+            schemes, {each: self._codes[each, chosen[each]] for each in chosen}, float(bits)
+        )
+
+    def _plan(self, matrix: Matrix, weights: Array) -> RoundingPlan:
+        statistics = None
+        if matrix.source in self._statistics:
+            statistics = self._statistics[matrix.source].of_rows(matrix.expert, matrix.source_rows)
+        return RoundingPlan.of(weights[None], self._schemes[matrix], statistics)
+
+    def _read(self, matrix: Matrix) -> Array:
+        weights = matrix.weights.numpy()
+        largest = min(float(ml_dtypes.finfo(each.scale_type).max) for each in self._schemes[matrix])
+        if not all(np.abs(as_float32(each)).max() <= largest for each in ArrayTensor(weights).chunks()):
+            raise InputError(
+                f"Tensor {matrix.source!r} holds NaN, or a weight beyond ±{largest:,.6g}, which a scale may "
+                "not reach. Repair it, or leave it in floats with --exclude."
+            )
+        return weights
+
+    def _map(
+        self, activity: str, work: Callable[[Matrix], T], matrices: Sequence[Matrix]
+    ) -> Iterator[tuple[Matrix, T]]:
+        largest = max(
+            (4 * each.weights.size + 12 * each.weights.shape[1] ** 2 for each in matrices), default=0
+        )
+        results = zip(matrices, matrix_map(work, matrices, self._threads, largest), strict=True)
+        total = sum(each.weights.size for each in matrices)
+        return announced(activity, results, total, lambda result: result[0].weights.size)

@@ -1,0 +1,75 @@
+"""Rounding a layer to a scheme: GPTQ over its inputs, and the same over its outputs, in stages."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from weightsmith.core.dtypes import Array
+from weightsmith.quant.feedback import USUAL_FLOOR, Feedback, factorise, strongest_first
+from weightsmith.quant.schemes.scheme import Quantized, Scheme
+from weightsmith.quant.stages import Stages
+from weightsmith.quant.statistics import LayerStatistics, Layout
+
+_SQUARES_AT_ONCE = 1 << 20
+# A model in groups is run on any text, so its inputs get a higher floor than an archive's. This one did best
+# by the Hessians of prose, for weights that were fitted to a model's own samples.
+_FLOOR = 0.4
+
+
+@dataclass(frozen=True)
+class RoundingPlan:
+    """The order in which a layer is rounded, and its factorised Hessian. One plan serves several schemes."""
+
+    feedback: Feedback
+    stages: Stages
+    importance: Array  # [matrices, outputs]
+    row_power: Array  # [matrices, outputs]: the mean squared weight
+
+    @staticmethod
+    def of(weights: Array, schemes: Iterable[Scheme], statistics: LayerStatistics | None) -> "RoundingPlan":
+        """Plan for [matrices, outputs, inputs]. With no `statistics`, each weight is rounded alone.
+
+        A step follows the weights' size, so large weights make the costliest errors. They go first.
+        """
+        matrices, outputs, inputs = weights.shape
+        stages = Stages.apart(Layout((matrices * outputs, inputs), matrices))
+        row_power = np.concatenate([each.mean(axis=2) for _, each in _squares(weights)], 1, dtype=np.float64)
+        if statistics is None:
+            relative = 1 / np.where(row_power, row_power, 1)
+            return RoundingPlan(Feedback.absent(matrices, inputs), stages, relative, row_power)
+        importance, order = statistics.importance(weights), None
+        if sizes := {scheme.group_size for scheme in schemes if scheme.group_size}:
+            power = sum(
+                np.einsum("go,goi->gi", importance[:, rows], each) for rows, each in _squares(weights)
+            )
+            order = strongest_first((np.einsum("gii->gi", statistics.hessian) * power).sum(axis=0), sizes)
+        if statistics.coupling is not None:
+            stages = Stages.of(statistics, (importance * row_power)[0]).weighted(np.sqrt(importance[0]))
+        feedback = factorise(statistics.hessian, statistics.count, order, _FLOOR if sizes else USUAL_FLOOR)
+        return RoundingPlan(feedback, stages, importance, row_power)
+
+    def round(self, weights: Array, scheme: Scheme) -> Quantized:
+        """Round the weights to one of the schemes that the plan was made for."""
+        return self.round_by(weights, lambda _, targets: scheme.round(targets, self.feedback))
+
+    def round_by(
+        self, weights: Array, rounder: Callable[[Array, Array], Quantized], gains: Array | float = 1
+    ) -> Quantized:
+        """Round with a function of each stage's outputs and targets, whose result is those times `gains`."""
+        parts: list[Quantized] = []
+
+        def round_stage(outputs: Array, _: Array, targets: Array) -> Array:
+            parts.append(rounder(outputs, targets))
+            return parts[-1].values() / gains
+
+        self.stages.round(lambda outputs: weights[:, outputs].astype(np.float32, copy=False), round_stage)
+        return Quantized.joined(parts, self.stages.outputs)
+
+
+def _squares(weights: Array) -> Iterator[tuple[slice, Array]]:
+    """Yield the squares of a few rows at a time, since an embedding may take gigabytes in float32."""
+    step = max(1, _SQUARES_AT_ONCE // weights[:, 0].size)
+    for start in range(0, weights.shape[1], step):
+        rows = slice(start, start + step)
+        yield rows, np.square(weights[:, rows], dtype=np.float32)

@@ -1,0 +1,1 @@
+"""Which tensors may change, by what each is for."""

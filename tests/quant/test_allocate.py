@@ -1,0 +1,83 @@
+from itertools import product
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from weightsmith.quant.allocate import (
+    Candidate,
+    Candidates,
+    affordable_upgrades,
+    choices_after,
+    fewest_upgrades,
+    least_loss_in_time,
+    least_loss_within,
+)
+
+
+def ladders_with(**losses):
+    return {
+        name: Candidates(
+            [Candidate("narrow", 4, loss), Candidate("wide", 8, loss / 100), Candidate("exact", 32, 0)],
+            100,
+            100,
+        )
+        for name, loss in losses.items()
+    }
+
+
+def test_the_bits_to_spare_go_to_the_most_fragile():
+    candidates = ladders_with(a=0.01, b=0.2, c=0.3, d=0.01)
+    upgrades = affordable_upgrades(candidates, spare_bits=500, spare_work=1, ruinous=1)
+    assert choices_after(candidates, upgrades) == {"a": "narrow", "b": "narrow", "c": "wide", "d": "narrow"}
+
+
+def test_a_ruinous_tensor_is_widened_with_nothing_to_spare():
+    candidates = ladders_with(a=0.01, b=5)
+    upgrades = affordable_upgrades(candidates, spare_bits=1, spare_work=1, ruinous=1)
+    assert choices_after(candidates, upgrades) == {"a": "narrow", "b": "wide"}
+
+
+def test_a_limit_takes_the_fewest_upgrades_and_never_all():
+    candidates = ladders_with(a=1, b=4, c=2)
+
+    def within(limit):
+        return fewest_upgrades(candidates, lambda upgrades: 7 - sum(each.gain for each in upgrades) <= limit)
+
+    assert [each.key for each in within(1.5)] == ["b", "c"]
+    assert within(7) == []
+    assert within(0.001) is None
+
+
+@given(st.integers(0, 2**32), st.floats(0, 1))
+def test_the_least_harm_within_a_size_is_that_of_trying_every_choice(seed, share):
+    rng = np.random.default_rng(seed)
+    candidates = {
+        key: Candidates(
+            [Candidate(bits, bits, rng.random() * 4.0**-bits) for bits in (2, 3, 4.5)],
+            2 * int(rng.integers(1, 99)),
+        )
+        for key in "abcde"
+    }
+    weights = [each.weights for each in candidates.values()]
+    room = (2 + 2.5 * share) * sum(weights)
+    fitting = (
+        each
+        for each in product(*(each.options for each in candidates.values()))
+        if np.dot([r.bits for r in each], weights) <= room
+    )
+    best = min(fitting, key=lambda options: sum(option.loss for option in options))
+    assert list(least_loss_within(candidates, room).values()) == [option.choice for option in best]
+
+
+def test_a_limit_on_time_gives_up_the_slow_form_where_it_gains_least():
+    def options(loss):
+        return Candidates([Candidate("fast", 4, loss), Candidate("slow", 5, 0.1)], 10)
+
+    candidates, times = {"a": options(9), "b": options(1), "c": options(3)}, {"fast": 1, "slow": 2}
+    chosen = [least_loss_in_time(candidates, 150, lambda key, form: times[form], most) for most in (6, 5, 4)]
+    assert [[key for key in forms if forms[key] == "slow"] for forms in chosen] == [
+        ["a", "b", "c"],
+        ["a", "c"],
+        ["a"],
+    ]
