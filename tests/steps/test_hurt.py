@@ -138,7 +138,7 @@ def test_variances_that_became_zero_are_hurt_though_their_error_is_small(tmp_pat
     assert report.hurt == {"bn.running_var": "75.0% of its values became 0"}
 
 
-@pytest.mark.parametrize(("small", "scale", "passed"), [(1e-3, 256, False), (1e-9, 1e6, None)])
-def test_one_variance_that_became_zero_is_enough_unless_epsilon_hides_it(tmp_path, small, scale, passed):
-    ws.save(SOUND | {"bn.running_var": np.float32([small] + [0.3] * 63)}, tmp_path / "m.safetensors")
-    assert ws.quantize(tmp_path / "m.safetensors", scale=scale).passed is passed
+def test_a_faint_bias_and_a_few_dead_channels_raise_no_alarm(tmp_path):
+    faint = {"key.bias": np.full(64, -1e-4, np.float32), "bn.running_var": np.float32([1e-3] * 4 + [0.3] * 60)}
+    ws.save(SOUND | faint, tmp_path / "m.safetensors")
+    assert ws.quantize(tmp_path / "m.safetensors", scale=256).unusable == []

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 
+from weightsmith.core.roles import is_bias, parts_of
 from weightsmith.core.units import format_share, plural, some_of
 from weightsmith.shrink.drift import NOT_FINITE, OutputDrift
 from weightsmith.shrink.error import Error
@@ -11,7 +12,6 @@ _GRAVE = 0.5
 _ERASED = 0.9
 _OUTSTANDING = 2  # times the whole model's error
 _MOST_VANISHED = 0.25
-_PAST_EPSILON = 1e-4  # ten times what a normalisation usually adds to a variance
 _LEAST_KEPT = 0.2  # of the share that pruning was asked to keep
 _NEARLY_DEAD, _NOTICEABLE = 0.7, 0.05  # an output's error over its variation, and over its norm
 _LEAST_AGREEMENT = 0.5
@@ -68,18 +68,13 @@ def hurt_by_rounding(errors: Mapping[str, Error]) -> dict[str, str]:
     limit = _GRAVE if overall >= _GRAVE else min(_ERASED, max(_GRAVE, _OUTSTANDING * overall))
     hurt = {}
     for name, error in sorted(errors.items(), key=lambda item: -item[1].relative_error):
-        if error.relative_error >= limit:
+        # A bias is only added, so a faint one may be erased with no effect.
+        if error.relative_error >= limit and not is_bias(parts_of(name.rpartition(":")[2])):
             hurt[name] = f"{format_share(error.relative_error)} error"
-        elif not error.is_signed and error.vanished > _most_vanished(name, error):
+        elif not error.is_signed and error.vanished > _MOST_VANISHED * error.count:
             # Variances and scales multiply or divide, so the small ones matter as much as the large.
             hurt[name] = f"{format_share(error.vanished, error.count)} of its values became 0"
     return hurt
-
-
-def _most_vanished(name: str, error: Error) -> float:
-    """One running variance that falls to 0 blows its channel up, unless epsilon hides the change."""
-    is_variance = name.endswith(("running_var", "moving_variance"))
-    return 0 if is_variance and error.max_abs > _PAST_EPSILON else _MOST_VANISHED * error.count
 
 
 def hurt_by_pruning(
