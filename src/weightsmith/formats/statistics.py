@@ -125,7 +125,7 @@ class Statistics(Mapping[str, LayerStatistics]):
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise InputError(f"{self.label} is damaged: the statistics of {name!r} are not finite. {_REMAKE}")
         if "correlation" in arrays:
-            arrays["covariance"] = join_hessian(
+            arrays["hessian"] = join_hessian(
                 arrays.pop("deviations"), arrays.pop("correlation"), arrays["mean"]
             )
             if "coupling" in arrays:
@@ -256,4 +256,6 @@ def _entry(fields: Mapping[str, Any], shape: tuple[int, ...], arrays: Checkpoint
             tensor.dtype == np.int16 if is_triangle else is_float(tensor.dtype)
         ):
             raise ValueError
+    if version == 1:
+        parts["hessian"] = parts.pop("covariance")
     return _Entry(layout, int(fields["count"]), parts)
