@@ -4,7 +4,8 @@ from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError, UnfamiliarError
 from weightsmith.formats.foreign import foreign_container, foreign_model
 from weightsmith.formats.pytorch.tarred import is_tar
-from weightsmith.formats.table import ARCHIVE_SUFFIX, FORMATS, SURE_SUFFIXES
+from weightsmith.formats.table import FORMATS, SURE_SUFFIXES
+from weightsmith.storage.rules import ARCHIVE_SUFFIX
 
 
 def not_weights(head: bytes, blob: Blob, path: str) -> InputError:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from weightsmith.core.dtypes import DTYPES, DType
 from weightsmith.core.errors import UsageError
-from weightsmith.storage.rules import ARCHIVE_SUFFIX as ARCHIVE_SUFFIX
 
 INDEX_SUFFIX = ".index.json"
 

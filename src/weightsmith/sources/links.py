@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from weightsmith.core.errors import UsageError
-from weightsmith.formats.table import ARCHIVE_SUFFIX
 from weightsmith.storage.hub_address import is_hub
 from weightsmith.storage.locations import Location, address_of, is_remote, local_path, place_of
+from weightsmith.storage.rules import ARCHIVE_SUFFIX
 from weightsmith.storage.urls import Url
 
 _MOST_SYMLINKS = 40  # in a row, as Linux allows
