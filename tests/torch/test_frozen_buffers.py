@@ -64,6 +64,14 @@ def test_a_frozen_codebook_holds_still_and_passes_gradients():
     assert moved(twin) == set()
 
 
+def test_a_saved_frozen_model_refers_to_the_names_that_released_files_hold():
+    model = torch.nn.Sequential(with_codebook(), torch.nn.BatchNorm1d(4))
+    freeze(model, "**")
+    saved = pickle.dumps(model)
+    for name in ("weightsmith.torch.loans", "Loan", "lend", "take_back", "weightsmith.torch.frozen", "_Hold"):
+        assert name.encode() in saved
+
+
 def test_a_codebook_alone_can_be_left_to_train():
     model = with_codebook()
     freeze(model, train="1.codes")

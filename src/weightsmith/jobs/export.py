@@ -54,9 +54,9 @@ def export(
         )
     require_extra("torch,onnx", "Exporting", "torch", "transformers")
     from weightsmith.torch.export.entry import export_pretrained
-    from weightsmith.torch.export.pipeline import Settings
+    from weightsmith.torch.export.pipeline import ExportSettings
 
-    settings = Settings(
+    settings = ExportSettings(
         target=target,
         opset=opset,
         simplify=simplify,

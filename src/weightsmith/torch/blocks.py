@@ -1,7 +1,7 @@
 """Running a transformers model one block at a time, with only that block's weights in memory.
 
-Nothing here knows a model's code. To run one block, the whole model is called: each earlier block answers
-with what it gave before, from disk, and the call is abandoned once the block is done. So masks, positions and
+Nothing here knows a model's code. To run one block, the whole model is called: each earlier block replays
+its recorded outputs from disk, and the call is abandoned once the block is done. So masks, positions and
 whatever else passes between blocks are the model's own.
 """
 
@@ -17,30 +17,30 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from weightsmith.storage.workspace import Workspace
-from weightsmith.torch.lazy import Lazy, Pager
+from weightsmith.torch.lazy import LazyTensor, WeightCache
 
 Batch: TypeAlias = Mapping[str, Any]
 # Each tensor that a stage gave, by the stage and its place among the stage's outputs.
 Slot: TypeAlias = tuple[int, int]
 
 
-class UnfitBlockError(Exception):
+class UnsupportedBlockError(Exception):
     """A block gives something that cannot be kept on disk, or the model calls its blocks irregularly."""
 
 
-class _Done(BaseException):
-    """Not an Exception, so that no model catches it."""
+class _StageDone(BaseException):
+    """This stops the forward pass after a stage. It is no Exception, so that no model catches it."""
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the outermost lists of modules. Repeated layers are always kept in one."""
+    """Return the members of the outermost ModuleLists, which is where models keep repeated layers."""
     if isinstance(model, nn.ModuleList):
         return [block for block in model if next(block.parameters(), None) is not None]
     return [block for child in model.children() for block in find_blocks(child)]
 
 
 @dataclass
-class Call:
+class StageCall:
     """One stage's work on one batch."""
 
     module: nn.Module | None = None  # None for the last stage, which is all that follows the last block
@@ -51,12 +51,15 @@ class Call:
     def outputs(self) -> list[torch.Tensor | None]:
         outputs = list(self.result) if isinstance(self.result, tuple | list) else [self.result]
         if not all(each is None or isinstance(each, torch.Tensor) for each in outputs):
-            raise UnfitBlockError(f"a {type(self.module).__name__} gives more than tensors")
+            raise UnsupportedBlockError(f"a {type(self.module).__name__} gives more than tensors")
         return outputs
 
 
 class BlockRunner:
-    """A stage is one call of a block or of an embedding, with the code since the stage before."""
+    """Runs a model stage by stage, and keeps each stage's outputs on disk.
+
+    A stage is one call of a block or of an embedding, with the code since the stage before.
+    """
 
     def __init__(
         self,
@@ -67,32 +70,32 @@ class BlockRunner:
         device: torch.device,
     ) -> None:
         self.model, self.batches, self.workspace = model, batches, workspace
-        self.pager = Pager(device)
+        self.weight_cache = WeightCache(device)
         inner = {id(module) for block in blocks for module in block.modules()}
         tables = [
             each for each in model.modules() if isinstance(each, nn.Embedding) and id(each) not in inner
         ]
         self._units = [*blocks, *tables] if blocks else []
         self._stages: list[dict[str, Any]] = []  # for each, its module's number and what each batch gave
-        self._obstacle = "no blocks were found in it"
+        self._why_whole = "no blocks were found in it"
 
     @property
     def notes(self) -> list[str]:
-        whole = f"{type(self.model).__name__} ran whole, and all in memory, since {self._obstacle}."
+        whole = f"{type(self.model).__name__} ran whole, and all in memory, since {self._why_whole}."
         return [] if self._units else [whole]
 
     def forward(self, advance: Callable[[nn.Module], None] = lambda module: None) -> int:
-        """Run and keep every stage but the last, unless it is kept already. Returns the last one's number.
+        """Run and record every stage but the last, unless it is recorded already. Return the last's number.
 
-        If the blocks turn out unfit, the whole model is the last stage.
+        If the blocks turn out to be unsupported, the whole model is the last stage.
         """
         while True:
             name = f"stage-{len(self._stages)}.json"
             if not self.workspace.has(name):
                 try:
-                    self.workspace.write(name, [json.dumps(self._keep(len(self._stages))).encode()])
-                except UnfitBlockError as error:
-                    self._units, self._stages, self._obstacle = [], [], str(error)
+                    self.workspace.write(name, [json.dumps(self._record(len(self._stages))).encode()])
+                except UnsupportedBlockError as error:
+                    self._units, self._stages, self._why_whole = [], [], str(error)
                     return 0
             if (stage := json.loads(self.workspace.read(name))) is None:
                 return len(self._stages)
@@ -102,41 +105,41 @@ class BlockRunner:
     def module_of(self, stage: int) -> nn.Module | None:
         return self._units[self._stages[stage]["unit"]] if stage < len(self._stages) else None
 
-    def run(self, stage: int, batch: int, on_start: Callable[[], None] = lambda: None) -> Call:
-        """Call this while the pager is active. `on_start` is told when the earlier stages have answered.
+    def run(self, stage: int, batch: int, on_start: Callable[[], None] = lambda: None) -> StageCall:
+        """Run one stage on one batch, calling `on_start` once the earlier stages have been replayed.
 
-        If gradients are enabled, the call's `inputs` take them.
+        The weight cache must be active. If gradients are enabled, the result's `inputs` require them.
         """
-        call, count = Call(), 0
+        call, count = StageCall(), 0
 
         def forward(number: int, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             nonlocal count
             if (count := count + 1) <= stage:
                 if self._stages[count - 1]["unit"] != number:
-                    raise UnfitBlockError("it calls its blocks in another order for each text")
+                    raise UnsupportedBlockError("it calls its blocks in another order for each text")
                 if count == stage:
                     on_start()
-                return self._answer(count - 1, batch, call)
-            args, kwargs = tree_map_only(Lazy, self.pager.value, (args, kwargs))
+                return self._replay(count - 1, batch, call)
+            args, kwargs = tree_map_only(LazyTensor, self.weight_cache.value, (args, kwargs))
             call.module, call.result = self._units[number], own(*args, **kwargs)
-            raise _Done
+            raise _StageDone
 
         inputs = tree_map_only(
-            torch.Tensor, lambda each: each.to(self.pager.device), dict(self.batches[batch])
+            torch.Tensor, lambda each: each.to(self.weight_cache.device), dict(self.batches[batch])
         )
         if not stage:
             on_start()
         try:
             with self._replacing(forward):
-                call.result = tree_map_only(Lazy, self.pager.value, self.model(**inputs))
-        except _Done:
+                call.result = tree_map_only(LazyTensor, self.weight_cache.value, self.model(**inputs))
+        except _StageDone:
             pass
         return call
 
-    def _keep(self, stage: int) -> dict[str, Any] | None:
-        """Run a stage on every batch, and describe its outputs. None if it is the last."""
+    def _record(self, stage: int) -> dict[str, Any] | None:
+        """Run a stage on every batch, save its outputs and describe them. Return None for the last stage."""
         shapes = []
-        with self.pager.active(), torch.no_grad():
+        with self.weight_cache.active(), torch.no_grad():
             for batch in range(len(self.batches)):
                 if (call := self.run(stage, batch)).module is None:
                     return None
@@ -149,19 +152,21 @@ class BlockRunner:
         number = next(n for n, unit in enumerate(self._units) if unit is call.module)
         return {"unit": number, "is_tuple": isinstance(call.result, tuple | list), "shapes": shapes}
 
-    def _answer(self, stage: int, batch: int, call: Call) -> Any:
-        """What the stage gave. Most of that is never looked at, and so never read."""
+    def _replay(self, stage: int, batch: int, call: StageCall) -> Any:
+        """Return a stage's recorded outputs as lazy tensors, since most are never read."""
 
         def read(place: int) -> torch.Tensor:
             if (stage, place) not in call.inputs:
                 state = torch.from_numpy(self.workspace.load(f"state-{stage}-{place}-{batch}"))
                 wants_gradient = torch.is_grad_enabled() and state.is_floating_point()
-                call.inputs[stage, place] = state.to(self.pager.device).requires_grad_(wants_gradient)
+                call.inputs[stage, place] = state.to(self.weight_cache.device).requires_grad_(wants_gradient)
             return call.inputs[stage, place].clone()  # a model may change it in place
 
-        def lazy(place: int, shape: list[Any]) -> Lazy:
+        def lazy(place: int, shape: list[Any]) -> LazyTensor:
             dtype = getattr(torch, shape[-1].removeprefix("torch."))
-            return Lazy.like(torch.empty(shape[:-1], dtype=dtype, device="meta"), cache(partial(read, place)))
+            return LazyTensor.like(
+                torch.empty(shape[:-1], dtype=dtype, device="meta"), cache(partial(read, place))
+            )
 
         kept = self._stages[stage]
         outputs = [shape and lazy(place, shape) for place, shape in enumerate(kept["shapes"][batch])]

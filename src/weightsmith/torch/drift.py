@@ -77,7 +77,7 @@ class _Pass:
             with self._running(), progress("Running", len(self._model.blocks)) as advance:
                 last = runner.forward(lambda module: advance(module in self._model.blocks))
             self.notes = runner.notes
-            with runner.pager.active():
+            with runner.weight_cache.active():
                 for number, window in enumerate(self._windows):
                     with self._running():
                         outputs = runner.run(last, number).result

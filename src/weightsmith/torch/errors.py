@@ -1,4 +1,4 @@
-"""What torch, transformers and a model's own code have to say, retold as our errors or held back."""
+"""Turning the errors of torch, transformers and a model's own code into ours, and silencing their logs."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def cause_of(error: Exception) -> str:
 
 @contextmanager
 def explained(what: str, remedy: str, kind: type[WeightsmithError] = InputError) -> Iterator[None]:
-    """A model's own code, torch, transformers and onnxruntime may each raise anything at all."""
+    """Re-raise any foreign error as `kind`, saying `what` failed, why, and the `remedy`."""
     try:
         yield
     except (WeightsmithError, MemoryError):
@@ -34,7 +34,7 @@ def explained(what: str, remedy: str, kind: type[WeightsmithError] = InputError)
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hold back transformers' own bars and tables: the report says what they would."""
+    """Silence transformers' progress bars and warnings, whose content our report gives."""
     from transformers.utils import logging
 
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -1,4 +1,4 @@
-"""Freezing that holds: no gradients, no stale ones, and no drift in buffers."""
+"""Freezing parameters and buffers: no gradients, no stale ones, and no running statistics."""
 
 import re
 from collections.abc import Mapping
@@ -12,18 +12,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from weightsmith.core.dtypes import as_bytes
 from weightsmith.core.errors import CheckError, InputError, UsageError
 from weightsmith.core.patterns import Patterns, as_patterns, select
-from weightsmith.core.units import plural
+from weightsmith.core.units import plural, some_of
 from weightsmith.torch.live import identity_of, named_tensors
 from weightsmith.torch.loans import lend_copies
 from weightsmith.torch.tensors import to_numpy
 
 # The buffers that a forward pass updates in training mode: those of batch and instance normalisation and
 # their imitations, and the singular vectors of spectral normalisation.
-_STATISTIC = re.compile(r"(^|\.)((running|moving)_\w+|num_batches_tracked|(weight\w*)?_[uv])$")
-_MOST_NAMES = 5
+_STATISTIC = re.compile(r"(^|\.)((running|live)_\w+|num_batches_tracked|(weight\w*)?_[uv])$")
 
 # How many freezes hold each parameter, so that overlapping ones can end in any order.
-_claims = WeakIdKeyDictionary()
+_freeze_counts = WeakIdKeyDictionary()
 
 
 def freeze(model: nn.Module, patterns: Patterns | None = None, *, train: Patterns | None = None) -> "Frozen":
@@ -42,7 +41,7 @@ def freeze(model: nn.Module, patterns: Patterns | None = None, *, train: Pattern
     for pattern in as_patterns(train):
         trained = select(pattern, tensors)
         has_parameters = any(isinstance(tensors[name], nn.Parameter) for name in trained)
-        if has_parameters and not any(_moves(name, tensors[name]) for name in trained):
+        if has_parameters and not any(_can_change(name, tensors[name]) for name in trained):
             raise InputError(
                 f"Nothing that {pattern!r} matches can train, as its gradients are off already. "
                 "Unfreeze it first, or call requires_grad_() on it."
@@ -72,12 +71,12 @@ class Frozen:
             if name in saved or isinstance(tensor, nn.Parameter) or _STATISTIC.search(name)
         }
         parameters = dict.fromkeys(tensor for tensor in tensors.values() if isinstance(tensor, nn.Parameter))
-        self._claimed = [p for p in parameters if p.requires_grad or p in _claims]
+        self._claimed = [p for p in parameters if p.requires_grad or p in _freeze_counts]
         for parameter in parameters:
             parameter.requires_grad_(False)
             parameter.grad = None  # an optimiser steps, and decays, whatever has a gradient
         for parameter in self._claimed:
-            _claims[parameter] = _claims.get(parameter, 0) + 1
+            _freeze_counts[parameter] = _freeze_counts.get(parameter, 0) + 1
         owners = (name.rpartition(".")[0] for name in tensors if _STATISTIC.search(name))
         modules = dict(model.named_modules(remove_duplicate=False))
         self._holds = [_Hold.take(module) for module in dict.fromkeys(modules[name] for name in owners)]
@@ -85,19 +84,18 @@ class Frozen:
         self._loans = lend_copies(model, buffers)
 
     def trainable_parameters(self) -> list[nn.Parameter]:
-        """The parameters to give the optimiser, ties once."""
+        """Return the parameters to give the optimiser, with each tied one once."""
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def verify(self) -> None:
         """Raise unless every frozen tensor has the bits that it had when it was frozen."""
         now = named_tensors(self.model)
-        moved = [
+        changed = [
             name for name, was in self._digests.items() if name not in now or _digest(name, now[name]) != was
         ]
-        if moved:
-            more = f" and {len(moved) - _MOST_NAMES} more" if len(moved) > _MOST_NAMES else ""
+        if changed:
             raise CheckError(
-                f"{plural(len(moved), 'frozen tensor')} changed: {', '.join(moved[:_MOST_NAMES])}{more}. "
+                f"{plural(len(changed), 'frozen tensor')} changed: {some_of(changed, 5)}. "
                 "Load and cast weights before freezing, and look for code that writes to them."
             )
 
@@ -105,8 +103,8 @@ class Frozen:
         """Undo this freeze. What was frozen before it, or is held by another, stays frozen."""
         while self._claimed:
             parameter = self._claimed.pop()
-            if others := _claims.pop(parameter, 1) - 1:
-                _claims[parameter] = others
+            if others := _freeze_counts.pop(parameter, 1) - 1:
+                _freeze_counts[parameter] = others
             else:
                 parameter.requires_grad_(True)
         while self._holds:
@@ -129,7 +127,8 @@ class Frozen:
 class _Hold:
     """Stands in for one module's `train` method, and keeps that module alone in evaluation mode.
 
-    It is an object rather than a closure so that a copied or pickled model gets a hold of its own.
+    It is an object rather than a closure so that a copied or pickled model gets one of its own.
+    Saved models refer to this class and its attributes by name, so those names must stay.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -158,16 +157,18 @@ class _Hold:
         return self.module
 
 
-def _moves(name: str, tensor: torch.Tensor) -> bool:
+def _can_change(name: str, tensor: torch.Tensor) -> bool:
     return tensor.requires_grad or _STATISTIC.search(name) is not None
 
 
 def _with_whole_ties(tensors: Mapping[str, torch.Tensor], frozen: set[str]) -> dict[str, torch.Tensor]:
-    """The frozen tensors, in order. One that would move under another of its names is an error."""
-    moving = {identity_of(t): name for name, t in tensors.items() if name not in frozen and _moves(name, t)}
+    """Return the frozen tensors in order. Raise if one would still train under another name."""
+    live = {
+        identity_of(t): name for name, t in tensors.items() if name not in frozen and _can_change(name, t)
+    }
     chosen = {name: tensor for name, tensor in tensors.items() if name in frozen}
     for name, tensor in chosen.items():
-        if other := moving.get(identity_of(tensor)):
+        if other := live.get(identity_of(tensor)):
             raise InputError(
                 f"{name!r} would be frozen and {other!r} trained, but they are one tied tensor. "
                 "Freeze both or train both."
@@ -176,7 +177,7 @@ def _with_whole_ties(tensors: Mapping[str, torch.Tensor], frozen: set[str]) -> d
 
 
 def _digest(name: str, tensor: torch.Tensor) -> tuple[object, ...]:
-    """What identifies the bits on any device. Keeping a copy instead would undo the memory saved."""
+    """Return a tensor's dtype, shape and hash. Keeping a copy instead would undo the memory saved."""
     if not isinstance(tensor, nn.Parameter):
         tensor = tensor.clone()  # memory that NumPy has seen can never be resized, as observers' must be
     bits = None if tensor.is_meta else xxhash.xxh3_128_digest(as_bytes(to_numpy(name, tensor)).data)

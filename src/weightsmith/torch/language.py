@@ -14,14 +14,14 @@ from weightsmith.formats.model import Model
 from weightsmith.storage.workspace import Workspace
 from weightsmith.torch.blocks import BlockRunner, find_blocks
 from weightsmith.torch.errors import quietly
-from weightsmith.torch.lazy import Lazy, lazy_state
+from weightsmith.torch.lazy import LazyTensor, lazy_state
 from weightsmith.torch.live import named_tensors
 from weightsmith.torch.pretrained import Blueprint
 
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """It computes in float32, so that what is measured is the weights and not the arithmetic."""
+    """A model that computes in float32, so that measurements show its weights and not its arithmetic."""
 
     module: Any
     weights: Model
@@ -48,7 +48,7 @@ class LanguageModel:
                 f"{some_of(unfit, 1)}, or has another shape there. Put its own config beside it."
             )
         for tensor in named_tensors(module).values():
-            if not isinstance(tensor, Lazy):
+            if not isinstance(tensor, LazyTensor):
                 tensor.data = tensor.data.to(device)
         module.config.get_text_config().use_cache = module.config.use_cache = False
         return LanguageModel(module.requires_grad_(False), weights, find_blocks(module), device)
@@ -67,7 +67,7 @@ class LanguageModel:
         )
 
     def batch_of(self, window: torch.Tensor) -> dict[str, torch.Tensor]:
-        """With no targets to hand, a decoder writes the half of the window that its encoder has not read."""
+        """Return the model's inputs. An encoder reads the window's first half, and its decoder the second."""
         if not self.is_encoder_decoder:
             return {"input_ids": window}
         read, written = window.tensor_split(2, dim=1)
@@ -78,7 +78,7 @@ class LanguageModel:
         }
 
     def targets_of(self, window: torch.Tensor) -> torch.Tensor | None:
-        """The tokens that its logits predict, from the first place on, if it generates."""
+        """Return the tokens that the logits predict, from the first on, or None if it cannot generate."""
         if not self.module.can_generate():
             return None
         return window.tensor_split(2, dim=1)[1] if self.is_encoder_decoder else window[:, 1:]

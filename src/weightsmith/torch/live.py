@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import chain
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ from weightsmith.core.parallel import thread_count
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Every parameter, then every buffer. One that is tied appears under each of its names."""
+    """Return every parameter, then every buffer. One that is tied appears under each of its names."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     tensors: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
@@ -30,18 +31,18 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef | None:
-    """What identifies a tensor's memory, even on the meta device, where every address is 0."""
+    """Return what identifies a tensor's memory, even on the meta device, where every address is 0."""
     return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
 
 
 def identity_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied tensors, even two objects over the same memory, as `a.data = b.data` makes."""
+    """Return a key that tied tensors share, even two objects over one memory, as `a.data = b.data` makes."""
     storage = storage_of(tensor) if tensor.numel() else None
     return id(tensor) if storage is None else (storage, tensor.storage_offset(), tensor.numel())
 
 
 def moved_to(model: nn.Module, inputs: Any) -> Any:
-    """Inputs that are all on the CPU, on the device of the model's first tensor.
+    """Move inputs to the device of the model's first tensor, if they are all on the CPU.
 
     Any others were placed on purpose: the lengths of padded sequences, for one, must stay on the CPU.
     """
@@ -54,15 +55,14 @@ def moved_to(model: nn.Module, inputs: Any) -> Any:
     )
 
 
-def lend_attributes(module: nn.Module, undo: ExitStack) -> None:
+def isolate_attributes(module: nn.Module, undo: ExitStack) -> None:
     """Give the module copies of its containers, its tables of hooks among them, until `undo` closes."""
     state = vars(module)
-    undo.callback(state.update, dict(state))
-    undo.callback(state.clear)
-    state.update({key: copy.copy(v) for key, v in state.items() if isinstance(v, dict | list | set)})
+    copies = {key: copy.copy(v) for key, v in state.items() if isinstance(v, dict | list | set)}
+    undo.enter_context(patch.dict(state, copies))
 
 
-def lend_tensor(table: Any, name: str, tensor: torch.Tensor, undo: ExitStack) -> None:
+def swap_tensor(table: Any, name: str, tensor: torch.Tensor, undo: ExitStack) -> None:
     """Replace one of a module's tensors. A scripted module's tables are not among those that are copied."""
     undo.callback(table.__setitem__, name, table[name])
     table[name] = tensor
@@ -70,7 +70,7 @@ def lend_tensor(table: Any, name: str, tensor: torch.Tensor, undo: ExitStack) ->
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each module has the mode that it had."""
+    """Put the model in evaluation mode, and afterwards restore each module's own mode."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()

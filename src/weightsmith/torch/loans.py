@@ -1,4 +1,8 @@
-"""Keeping buffers still in modules that write to them as they run, such as observers and EMA codebooks."""
+"""Freezing buffers in modules that write to them as they run, such as observers and EMA codebooks.
+
+A frozen model saved whole with `torch.save` refers by name to this module, to `Loan` with its methods and
+attributes, and to `_LENT`. Renaming any of them would keep such files from loading.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,7 +20,7 @@ _MOST_CODES = 1 << 16  # more integers or 8-bit floats are a mask or a quantised
 
 
 def lend_copies(model: nn.Module, buffers: Iterable[str]) -> list["Loan"]:
-    """From now on each call works on copies of these buffers, until the loans are ended.
+    """Make each call of the model work on copies of these buffers, until the returned hooks are ended.
 
     Evaluation mode would not do: observers ignore it, and in it many codebooks pass no gradient.
     """
@@ -38,17 +42,18 @@ def lend_copies(model: nn.Module, buffers: Iterable[str]) -> list["Loan"]:
 
 
 def _may_be_written(owner: nn.Module, buffer: torch.Tensor) -> bool:
-    """torch's own layers keep still in evaluation mode."""
+    """Return whether a call may write to the buffer. In evaluation mode, torch's own layers do not."""
     if isinstance(owner, _NormBase) or type(owner).__module__.startswith("torch.nn."):
         return False
     return (buffer.is_floating_point() and buffer.element_size() > 1) or buffer.numel() <= _MOST_CODES
 
 
 class Loan:
-    """A pair of hooks. They swap tensors rather than restore values, which backward may still need.
+    """A pair of hooks that swap a module's buffers for copies during each call.
 
-    The outermost module that is called makes the loan, so what an observer writes lasts until its caller has
-    read it. The originals are kept on their owners, as the replicas of DataParallel share these hooks.
+    Restoring the values instead would break backward, which may still need them. The outermost module that is
+    called makes the swap, so what an observer writes lasts until its caller has read it. The originals are
+    kept on their owners, as the replicas of DataParallel share these hooks.
     """
 
     def __init__(self, module: nn.Module, paths: list[list[str]]) -> None:

@@ -18,7 +18,7 @@ from weightsmith.sources.generators import IDS, STATES
 from weightsmith.sources.pretrained import generation_setting
 from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.language import LanguageModel, free_memory
-from weightsmith.torch.lazy import NarrowPager
+from weightsmith.torch.lazy import StoredDtypeCache
 
 if TYPE_CHECKING:
     from weightsmith.onnx.runtime.sessions import Session
@@ -32,12 +32,12 @@ _LEAST_CACHE = 400e6
 _TOP_P = 0.95
 _REDRAWS = 3
 _CHAT_ONE_IN = 4
-_MARK = "\x00"  # stands for what the user says, while the chat template is rendered
+_PLACEHOLDER = "\x00"  # stands for what the user says, while the chat template is rendered
 _GIVE_TEXT = "Give it some with --text FILE --no-blend."
 
 
 class Writer(ABC):
-    """A model with its tokenizer and config, which may be able to write."""
+    """Samples text from a model, if it `can_write`."""
 
     def __init__(self, label: str, tokenizer: Any, config: Any, ends: Any) -> None:
         self.label, self.tokenizer, self.config = label, tokenizer, config
@@ -49,27 +49,27 @@ class Writer(ABC):
         return self._is_causal()
 
     def write(self, tokens: int, seed: int = 0) -> torch.Tensor:
-        """About `tokens` tokens, a text in each row.
+        """Sample about `tokens` tokens, and return them with one text in each row.
 
         Each step reads every weight, so as many texts as fit are written at once.
         """
         length = window_length(self.tokenizer, self.config, min(_LENGTH, tokens))
         count = max(1, round(tokens / length))
         generator = torch.Generator().manual_seed(seed)
-        opener, texts = _Opener(self, generator), []
-        with explained(f"{self.label} cannot write text", _GIVE_TEXT), self._ready(tokens) as cache_room:
-            at_once = max(1, int(cache_room / (_cache_bytes(self.config) or 1)))
+        prompter, texts = _Prompter(self, generator), []
+        with explained(f"{self.label} cannot write text", _GIVE_TEXT), self._ready(tokens) as cache_budget:
+            at_once = max(1, int(cache_budget / (_cache_bytes(self.config) or 1)))
             batches = torch.arange(count).tensor_split(-(-count // at_once))
             with progress("Writing text", len(batches) * length) as advance:
                 for rows in batches:
-                    scripts = [opener.opening(int(row)) for row in rows]
-                    written = [torch.tensor([script.popleft() for script in scripts])]
+                    prompts = [prompter.opening(int(row)) for row in rows]
+                    written = [torch.tensor([prompt.popleft() for prompt in prompts])]
                     step = self._start(len(rows))
                     for _ in range(1, length):
                         logits = step(written[-1][:, None])[:, : len(self.tokenizer)]
                         drawn = _draw(logits, generator).tolist()
                         written.append(
-                            torch.tensor(list(map(opener.next_token, rows.tolist(), scripts, drawn)))
+                            torch.tensor(list(map(prompter.next_token, rows.tolist(), prompts, drawn)))
                         )
                         advance(1)
                     texts.append(torch.stack(written, dim=1))
@@ -77,11 +77,11 @@ class Writer(ABC):
 
     @abstractmethod
     def _is_causal(self) -> bool:
-        """Whether it predicts a token from those before it alone, and keeps a cache of them."""
+        """Return whether it predicts a token from those before it alone, and keeps a cache of them."""
 
     @abstractmethod
     def _start(self, rows: int) -> Step:
-        """Begin so many texts, with an empty cache."""
+        """Begin `rows` texts with an empty cache, and return the function that decodes a step."""
 
     def _ready(self, tokens: int) -> AbstractContextManager[float]:
         """Keep the model ready to write, and give the bytes that its cache may take."""
@@ -89,7 +89,7 @@ class Writer(ABC):
 
 
 class ModuleWriter(Writer):
-    """A transformers model."""
+    """Samples text from a transformers model."""
 
     def __init__(self, model: LanguageModel, tokenizer: Any) -> None:
         ends = getattr(getattr(model.module, "generation_config", None), "eos_token_id", None)
@@ -100,7 +100,7 @@ class ModuleWriter(Writer):
         if self._model.is_encoder_decoder or not self._model.module.can_generate():
             return False
         failure = explained(f"{self.label} cannot write text", _GIVE_TEXT)
-        with failure, quietly(), torch.no_grad(), NarrowPager(self._model.device, 0).active():
+        with failure, quietly(), torch.no_grad(), StoredDtypeCache(self._model.device, 0).active():
             return bool(self._forward(torch.zeros((1, 1), dtype=torch.long), {})[1])
 
     def _start(self, rows: int) -> Step:
@@ -121,13 +121,13 @@ class ModuleWriter(Writer):
 
     @contextmanager
     def _ready(self, tokens: int) -> Iterator[float]:
-        weight_room, cache_room = _rooms(self._model, tokens, self.notes)
-        with quietly(), torch.no_grad(), NarrowPager(self._model.device, weight_room).active():
-            yield cache_room
+        weight_budget, cache_budget = _memory_budgets(self._model, tokens, self.notes)
+        with quietly(), torch.no_grad(), StoredDtypeCache(self._model.device, weight_budget).active():
+            yield cache_budget
 
 
 class GraphWriter(Writer):
-    """An ONNX model, which can write if it is a decoder with a key-value cache."""
+    """Samples text from an ONNX model, which must be a decoder with a key-value cache."""
 
     def __init__(self, graph: Model, tokenizer: Any, config: Any, threads: int | None) -> None:
         super().__init__(graph.label, tokenizer, config, generation_setting(graph, "eos_token_id"))
@@ -154,28 +154,23 @@ def window_length(tokenizer: Any, config: Any, most: int = WINDOW) -> int:
     return int(min(each for each in limits if each and each > 0))
 
 
-def frame_of(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The tokens that go before and after any text. Some models are lost without them."""
+def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Return the tokens that the tokenizer puts before and after any text."""
     bare, framed = (tokenizer("a", add_special_tokens=flag)["input_ids"] for flag in (False, True))
     start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), None)
     return ([], []) if start is None else (framed[:start], framed[start + len(bare) :])
 
 
 def _cache_bytes(config: Any) -> int:
-    """Of the keys and values of one sample."""
+    """Return the size of one sample's keys and values."""
     heads = getattr(config, "num_attention_heads", 1)
     width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
-    return int(
-        8
-        * _LENGTH
-        * getattr(config, "num_hidden_layers", 1)
-        * (getattr(config, "num_key_value_heads", None) or heads)
-        * width
-    )
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return int(8 * _LENGTH * getattr(config, "num_hidden_layers", 1) * kv_heads * width)
 
 
-def _rooms(model: LanguageModel, tokens: int, notes: list[str]) -> tuple[float, float]:
-    """The memory for the weights, and for the cache."""
+def _memory_budgets(model: LanguageModel, tokens: int, notes: list[str]) -> tuple[float, float]:
+    """Return the bytes that the weights may take, and those that the cache may."""
     size = sum(tensor.nbytes for tensor in model.weights.checkpoint.distinct().values())
     spare = 0.8 * free_memory(model.device) - 4 * max(each.numel() for each in model.module.parameters())
     cache = min(max(_LEAST_CACHE, size / 2), spare / 3)
@@ -197,7 +192,7 @@ def as_windows(texts: torch.Tensor) -> list[torch.Tensor]:
     return list(texts.split(max(1, WINDOW // texts.shape[1])))
 
 
-class _Opener:
+class _Prompter:
     """Starts each text from a random token, or as a user's turn, which the model then writes too."""
 
     def __init__(self, writer: Writer, generator: torch.Generator) -> None:
@@ -205,13 +200,13 @@ class _Opener:
         special = set(tokenizer.all_special_ids) | set(tokenizer.get_added_vocab().values())
         size = min(len(tokenizer), writer.config.vocab_size)
         self._ordinary = [token for token in range(size) if token not in special] or list(range(size))
-        self._opening = frame_of(tokenizer)[0]
+        self._opening = special_tokens_around(tokenizer)[0]
         self._user_turn = self._reply = list[int]()
         if tokenizer.chat_template:
             with explained("The chat template cannot be rendered", _GIVE_TEXT):
-                turn = [{"role": "user", "content": _MARK}]
+                turn = [{"role": "user", "content": _PLACEHOLDER}]
                 chat = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-            before, _, after = chat.partition(_MARK)
+            before, _, after = chat.partition(_PLACEHOLDER)
             self._user_turn, self._reply = (
                 tokenizer(each, add_special_tokens=False)["input_ids"] for each in (before, after)
             )
@@ -224,26 +219,26 @@ class _Opener:
         pick = int(torch.randint(len(self._ordinary), (), generator=self._generator))
         return deque([*self._opening, self._ordinary[pick]])
 
-    def next_token(self, row: int, script: deque[int], drawn: int) -> int:
-        """What the script dictates, or else what was drawn. A text that ends is followed by another."""
-        if not script and drawn in self._ends:
+    def next_token(self, row: int, prompt: deque[int], drawn: int) -> int:
+        """Return the prompt's next token, or else the one drawn. A text that ends is followed by another."""
+        if not prompt and drawn in self._ends:
             if row in self._asking and self._reply:
                 self._asking.remove(row)
-                script.extend(self._reply)
+                prompt.extend(self._reply)
             else:
-                script.extend([drawn, *self.opening(row)])
-        return script.popleft() if script else drawn
+                prompt.extend([drawn, *self.opening(row)])
+        return prompt.popleft() if prompt else drawn
 
 
 def _draw(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Nucleus sampling, by drawing again when a token lies outside it, which needs no sorting."""
-    chances = logits.softmax(-1)
-    sums = chances.cumsum(-1)
+    """Sample from the nucleus (top-p) by rejection, which needs no sorting."""
+    probabilities = logits.softmax(-1)
+    sums = probabilities.cumsum(-1)
     places = torch.rand(len(logits), 1 + _REDRAWS, generator=generator) * sums[:, -1:]
     tries = torch.searchsorted(sums, places).clamp_(max=logits.shape[1] - 1)
     drawn = tries[:, :1]
     for again in tries[:, 1:].split(1, dim=1):
-        likelier = (chances * (chances > chances.gather(1, drawn))).sum(-1, keepdim=True)
+        likelier = (probabilities * (probabilities > probabilities.gather(1, drawn))).sum(-1, keepdim=True)
         if not (outside := likelier >= _TOP_P).any():
             break
         drawn = torch.where(outside, again, drawn)

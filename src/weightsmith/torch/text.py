@@ -13,7 +13,7 @@ from weightsmith.core.units import plural
 from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.text_file import WHOLE, Span, TextFile
 from weightsmith.torch.errors import explained
-from weightsmith.torch.sampler import WINDOW, Writer, as_windows, frame_of, window_length
+from weightsmith.torch.sampler import WINDOW, Writer, as_windows, special_tokens_around, window_length
 
 _JUDGED_TOKENS = 4096
 _EVALUATION_SEED = 1  # calibration's samples have 0, so the two share none
@@ -129,7 +129,7 @@ def _count_distinct(ids: Sequence[int]) -> int:
 
 def _cut(ids: list[int], writer: Writer, tokens: int) -> list[torch.Tensor]:
     """About so many `tokens`, as evenly spaced [1, length] windows that the model can take."""
-    opening, closing = frame_of(writer.tokenizer)
+    opening, closing = special_tokens_around(writer.tokenizer)
     length = max(2, window_length(writer.tokenizer, writer.config) - len(opening) - len(closing))
     starts = range(0, len(ids) - 1, length)
     count = min(len(starts), max(1, round(tokens / length)))

@@ -7,74 +7,71 @@ import torch
 from torch import nn
 
 from weightsmith.quant.statistics import LayerStatistics
-from weightsmith.torch.blocks import BlockRunner, Call
-from weightsmith.torch.calibration.passes import differentiable, predictions_in, pushed_output
-from weightsmith.torch.calibration.watcher import Watcher
+from weightsmith.torch.blocks import BlockRunner, StageCall
+from weightsmith.torch.calibration.collector import StatisticsCollector
+from weightsmith.torch.calibration.passes import differentiable, output_and_probe, predictions_in
 from weightsmith.torch.live import named_tensors
 
 Layers = dict[str, LayerStatistics]
 
 
 class BackwardSweep:
-    """Runs each stage again, watched, and sends the gradients of its outputs on to the stages before it."""
+    """Reruns the stages from last to first, collecting statistics and backpropagating through each."""
 
     def __init__(self, runner: BlockRunner, last: int) -> None:
         self._runner, self._last = runner, last
         self.weights = named_tensors(runner.model)
-        self._watcher = Watcher(self.weights)
+        self._collector = StatisticsCollector(self.weights)
         self._predictions = 0
 
     def run(self, keep: Callable[[str, Layers], None], advance: Callable[[nn.Module | None], None]) -> None:
-        """`keep` gets the statistics of each block as it ends, and lastly those of the other weights.
+        """Give `keep` the statistics of each block as it ends, and lastly those of the other weights.
 
-        It must write them, since a block that has ended is passed over when the run is resumed.
+        `keep` must write them, since a resumed run skips the blocks that have ended.
         """
-        workspace, watcher = self._runner.workspace, self._watcher
+        workspace, collector = self._runner.workspace, self._collector
         modules = [self._runner.module_of(stage) for stage in range(self._last + 1)]
         uses = Counter(name for module in modules for name in self._names_in(module))
         for stage, module in reversed(list(enumerate(modules))):
             if not workspace.has(f"ended-{stage}"):
-                # An embedding may be the head too, and a weight that several stages use is summed over them
-                # all.
-                own = (
-                    []
-                    if isinstance(module, nn.Embedding)
-                    else [n for n in self._names_in(module) if uses[n] == 1]
-                )
-                watcher.used.clear()
-                with self._runner.pager.active(), differentiable(self._runner.model):
-                    self._send_back(stage)
-                    keep(f"block-{stage}", watcher.take(own, self._predictions))
-                if module is not None and watcher.used.issubset(own):  # or a resumed run needs its sums again
+                # Shared weights are summed over all their stages, and an embedding may be the head too.
+                names = [] if isinstance(module, nn.Embedding) else self._names_in(module)
+                own = [name for name in names if uses[name] == 1]
+                collector.used.clear()
+                with self._runner.weight_cache.active(), differentiable(self._runner.model):
+                    self._backpropagate(stage)
+                    keep(f"block-{stage}", collector.take(own, self._predictions))
+                # A stage that shares a weight is run again on resuming, to rebuild its sums.
+                if module is not None and collector.used.issubset(own):
                     workspace.write(f"ended-{stage}", [])
                     workspace.discard(f"gradient-{stage}-*")
             advance(module)
-        with self._runner.pager.active():
-            keep("rest", watcher.take(self.weights, self._predictions))
+        with self._runner.weight_cache.active():
+            keep("rest", collector.take(self.weights, self._predictions))
 
     def _names_in(self, module: nn.Module | None) -> list[str]:
-        return [] if module is None else [self._watcher.names[id(each)] for each in module.parameters()]
+        return [] if module is None else [self._collector.names[id(each)] for each in module.parameters()]
 
-    def _send_back(self, stage: int) -> None:
-        runner, watcher, generator = self._runner, self._watcher, torch.Generator().manual_seed(0)
+    def _backpropagate(self, stage: int) -> None:
+        runner, collector, generator = self._runner, self._collector, torch.Generator().manual_seed(0)
 
         def start() -> None:
-            watcher.is_paused = False
+            collector.is_paused = False
 
         for batch in range(len(runner.batches)):
-            watcher.is_paused = True
-            with watcher:
+            collector.is_paused = True
+            with collector:
                 call = runner.run(stage, batch, start)
             if stage == self._last:
-                pushes = [pushed_output(call.result, generator)]
-                self._predictions += predictions_in(pushes[0][0])
+                seeds = [output_and_probe(call.result, generator)]
+                self._predictions += predictions_in(seeds[0][0])
             else:
-                pushes = list(self._gradients(call, stage, batch))
-            if pushes := [(output, push) for output, push in pushes if output.requires_grad]:
-                outputs, given = zip(*pushes, strict=True)
+                seeds = list(self._gradients(call, stage, batch))
+            if seeds := [(output, seed) for output, seed in seeds if output.requires_grad]:
+                outputs, given = zip(*seeds, strict=True)
                 inputs = {slot: state for slot, state in call.inputs.items() if state.requires_grad}
                 found = torch.autograd.grad(
-                    outputs, [*inputs.values(), watcher.anchor], given, allow_unused=True
+                    outputs, [*inputs.values(), collector.anchor], given, allow_unused=True
                 )
                 for (source, place), gradient in zip(inputs, found, strict=False):
                     if gradient is not None:
@@ -82,10 +79,12 @@ class BackwardSweep:
                             f"gradient-{source}-{place}-{batch}-{stage}", gradient.cpu().numpy()
                         )
                 del outputs, given
-            del call, pushes  # logits are large, so those of two batches must not meet
+            del call, seeds  # logits are large, so those of two batches must not be held at once
 
-    def _gradients(self, call: Call, stage: int, batch: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each output that matters, with the sum of what the later stages sent back to it."""
+    def _gradients(
+        self, call: StageCall, stage: int, batch: int
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield each output that later stages read, with the sum of their gradients for it."""
         workspace = self._runner.workspace
         for place, output in enumerate(call.outputs):
             sent = (f"gradient-{stage}-{place}-{batch}-{later}" for later in range(stage + 1, self._last + 1))

@@ -1,6 +1,6 @@
 """Calibrating a live module from Python."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from weightsmith.formats.statistics import write_statistics
 from weightsmith.shrink.coverage import Coverage, coverage_of, covered_layers
 from weightsmith.storage.locations import Location
 from weightsmith.storage.outputs import output_at
-from weightsmith.torch.calibration.passes import gather_statistics
+from weightsmith.torch.calibration.passes import arguments_of, gather_statistics
 from weightsmith.torch.live import named_tensors
 from weightsmith.torch.tensors import to_numpy
 
@@ -42,21 +42,16 @@ def calibrate(
 
 
 def _hash_samples(batch: Any) -> Iterator[int]:
-    """The hashes that a batch's samples would have as the `--inputs` of the module's export."""
-    parts = (
-        batch.values()
-        if isinstance(batch, Mapping)
-        else batch
-        if isinstance(batch, tuple | list)
-        else [batch]
-    )
+    """Yield the hashes that a batch's samples would have as the `--inputs` of the module's export."""
+    args, kwargs = arguments_of(batch)
+    parts = (*args, *kwargs.values())
     dense = (each for each in parts if isinstance(each, torch.Tensor) and each.layout == torch.strided)
     arrays = [each.detach().cpu().float().numpy() for each in dense if each.ndim and not each.is_nested]
     return map(hash_sample, zip(*arrays, strict=False))
 
 
 def _checkpoint_of(model: nn.Module) -> Checkpoint:
-    """The module's floating-point tensors, which are not copied if they lie on the CPU."""
+    """Return the module's floating-point tensors, which are not copied if they lie on the CPU."""
     tensors = {
         name: tensor
         for name, tensor in named_tensors(model).items()

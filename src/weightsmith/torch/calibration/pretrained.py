@@ -32,10 +32,10 @@ from weightsmith.storage.locations import Place
 from weightsmith.storage.workspace import workspace_for
 from weightsmith.torch.blocks import BlockRunner
 from weightsmith.torch.calibration.blockwise import BackwardSweep
-from weightsmith.torch.calibration.needs import Needs, tokens_for
+from weightsmith.torch.calibration.resources import Resources, tokens_for
 from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.language import LanguageModel, device_named
-from weightsmith.torch.lazy import Lazy
+from weightsmith.torch.lazy import LazyTensor
 from weightsmith.torch.live import using_threads
 from weightsmith.torch.pretrained import Blueprint
 from weightsmith.torch.sampler import ModuleWriter, as_windows
@@ -49,22 +49,22 @@ _BACKWARD_WORK = 3  # of a stage, over its work on the way forward
 def calibrate_pretrained(
     blueprint: Blueprint, weights: Model, text: Corpus, output: Place, device: str | None, threads: int | None
 ) -> Iterator[Calibrated]:
-    """The statistics, under the names that the weight file has. They lie beside `output` until this ends."""
+    """Yield the statistics, under the weight file's names. They are kept beside `output` meanwhile."""
     model = LanguageModel.of(blueprint, weights, device_named(device))
     writer = ModuleWriter(model, blueprint.tokenizer())
     with using_threads(threads):
         tokens = text.tokens or tokens_for(model) * (_OWN_TEXT_FACTOR if writes_own(text, writer) else 1)
     mix = calibration_mix(text, writer, tokens)
     windows, notes = list(mix.read), writer.notes
-    needs = Needs.of(model, mix.own_tokens + sum(each.numel() for each in windows))
+    needs = Resources.of(model, mix.own_tokens + sum(each.numel() for each in windows))
     needs.require_memory(model.device)
     if broken := first_with_nan(weights.checkpoint):
         raise InputError(
             f"{weights.label}: tensor {broken!r} holds NaN, so the model cannot be run. Repair it."
         )
     identities = identities_of(weights.checkpoint)
-    work = _work(blueprint, model, identities, mix)
-    with workspace_for(output, work) as workspace, using_threads(threads):
+    key = _resume_key(blueprint, model, identities, mix)
+    with workspace_for(output, key) as workspace, using_threads(threads):
         workspace.require_room(needs.disk)
         tell(str(needs))
         if workspace.has("stage-0.json") or workspace.has("text.npy"):
@@ -85,8 +85,10 @@ def calibrate_pretrained(
         yield Calibrated(coverage, parts, identities, str(mix.corpus), samples, tokens, notes)
 
 
-def _work(blueprint: Blueprint, model: LanguageModel, identities: Mapping[str, object], mix: Mix) -> str:
-    """All that the samples and the sums depend on, so that a run resumes only what it would have made."""
+def _resume_key(
+    blueprint: Blueprint, model: LanguageModel, identities: Mapping[str, object], mix: Mix
+) -> str:
+    """Describe all that the samples and statistics depend on, so that only the same run is resumed."""
     files = Description(blueprint.label, LocalTree(blueprint.folder), "").files()
     tensors = model.weights.checkpoint.items()
     work = {
@@ -102,17 +104,18 @@ def _work(blueprint: Blueprint, model: LanguageModel, identities: Mapping[str, o
 
 
 def _sweep(model: LanguageModel, runner: BlockRunner, identities: Mapping[str, object]) -> list[Checkpoint]:
-    """The parts of the statistics file, which lie in the workspace."""
+    """Run the model forwards and backwards, and return the statistics file's parts from the workspace."""
     workspace, label = runner.workspace, model.weights.label
     remedy = "If it needs more than text, export it and use --inputs, or use weightsmith.torch.calibrate."
 
-    loaded = {name for each in model.module.parameters() if isinstance(each, Lazy) for name in each.sources}
+    lazy = (each for each in model.module.parameters() if isinstance(each, LazyTensor))
+    loaded = {name for each in lazy for name in each.sources}
     unused = [
         name for name in identities if name not in loaded and name not in model.weights.checkpoint.aliases
     ]
 
     def size_of(module: torch.nn.Module | None) -> int:
-        """The work of a stage, by its weights. The last has the head, as large as the embedding."""
+        """Estimate a stage's work by its weights. The last has the head, as large as the embedding."""
         if module is None:
             return int(model.module.get_input_embeddings().weight.numel())
         return sum(each.numel() for each in module.parameters()) if module in model.blocks else 0
@@ -147,9 +150,9 @@ def _sweep(model: LanguageModel, runner: BlockRunner, identities: Mapping[str, o
 def _in_file(
     weight: torch.Tensor, layer: LayerStatistics, model: LanguageModel
 ) -> Iterator[tuple[str, LayerStatistics]]:
-    """For the file's tensors that a parameter was made of: experts are stacked as they load."""
+    """Yield the statistics of each stored tensor in a parameter. Experts are stacked as they load."""
     checkpoint = model.weights.checkpoint
-    if not isinstance(weight, Lazy):
+    if not isinstance(weight, LazyTensor):
         return
     if weight.as_stored().is_read_as_is:
         yield weight.sources[0], layer
@@ -163,7 +166,7 @@ def _in_file(
 
 
 def _row_of(part: Array, rows: Array) -> int | None:
-    """Where a matrix lies among the rows of a larger one."""
+    """Return the row at which `part` starts within `rows`, or None."""
     if part.shape[1:] != rows.shape[1:]:
         return None
     starts = np.flatnonzero((rows[:, :16] == part[0, :16]).all(axis=1)).tolist()

@@ -20,17 +20,17 @@ _SHRINKAGE_PER_OUTPUT = 0.5
 _UNSEEN_TOKENS = 16  # that every expert is taken to get on other data
 
 
-def floats_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy, since the model may go on to change the tensor in place."""
+def float32_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy even of a float32 tensor, since the model may go on to change it in place."""
     return tensor.detach().to(torch.float32, copy=True)
 
 
-class Inputs:
-    """The inputs of one layer, or of several that are given the same tensor and `cut` it the same way."""
+class InputSums:
+    """The moments of an input, shared by the layers that read one tensor with the same `geometry`."""
 
-    def __init__(self, layout: Layout, cut: object) -> None:
+    def __init__(self, layout: Layout, geometry: object) -> None:
         self.moments = Moments(layout.groups, layout.inputs, torch)
-        self.cut = cut
+        self.geometry = geometry
         self._last: tuple[weakref.ref[torch.Tensor], int] | None = None
 
     def just_saw(self, tensor: torch.Tensor) -> bool:
@@ -45,10 +45,10 @@ class Inputs:
         return self.moments.averages()
 
 
-class Product:
-    """A weight that multiplies inputs."""
+class LayerSums:
+    """The sums of inputs and output gradients for a linear or convolutional layer."""
 
-    def __init__(self, layout: Layout, inputs: Inputs, is_expert: bool = False) -> None:
+    def __init__(self, layout: Layout, inputs: InputSums, is_expert: bool = False) -> None:
         self.layout = layout
         is_coupled = layout.groups == 1 and layout.outputs <= MOST_COUPLED_OUTPUTS and not is_expert
         self.inputs = inputs
@@ -57,7 +57,7 @@ class Product:
         self._lengths: Any = 0
 
     def add_gradients(self, gradients: torch.Tensor) -> None:
-        """Take in [count, outputs]."""
+        """Add output gradients of the shape [count, outputs]."""
         self._squares += torch.linalg.vector_norm(gradients, dim=0).double().square()
         if self._directions is not None:
             # A few gradients are far longer than the rest, and would decide the correlations by themselves.
@@ -87,8 +87,8 @@ class Product:
         return np.asarray(products, np.float16)
 
 
-class Table:
-    """A weight whose rows are looked up."""
+class EmbeddingSums:
+    """The counts of lookups and the sums of gradients for an embedding."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -97,7 +97,7 @@ class Table:
 
     def add(self, rows: Array, gradients: torch.Tensor) -> None:
         self._lookups += np.bincount(rows.reshape(-1), minlength=len(self._lookups))
-        self._gradients.add(floats_of(gradients).reshape(1, -1, self.layout.inputs))
+        self._gradients.add(float32_copy(gradients).reshape(1, -1, self.layout.inputs))
 
     def statistics(self, predictions: int) -> LayerStatistics:
         hessian, mean = self._gradients.averages()
@@ -108,7 +108,7 @@ class Table:
 
 
 def merge_tied(head: LayerStatistics, table: LayerStatistics) -> LayerStatistics:
-    """One set of statistics for an embedding that is also the head.
+    """Return one set of statistics for an embedding that is also the head.
 
     The two costs differ in their Hessians and in their sensitivities. But a token is predicted about as
     often as it is read, so little is lost by blending each, in proportion to how much each use matters.
@@ -127,7 +127,7 @@ def merge_tied(head: LayerStatistics, table: LayerStatistics) -> LayerStatistics
 
 
 def stack_experts(experts: Mapping[int, LayerStatistics], count: int) -> LayerStatistics:
-    """The statistics of a stack of `count` experts, from those that tokens reached.
+    """Return the statistics of a stack of `count` experts, from those that tokens reached.
 
     An expert that saw fewer vectors than it has inputs makes up the difference from the mean of them all.
     """
@@ -143,7 +143,7 @@ def stack_experts(experts: Mapping[int, LayerStatistics], count: int) -> LayerSt
                 stack[number] = array[0]
         return stack
 
-    hessian, mean = stacked("covariance", layout.inputs, layout.inputs), stacked("mean", layout.inputs)
+    hessian, mean = stacked("hessian", layout.inputs, layout.inputs), stacked("mean", layout.inputs)
     for stack in (hessian, mean):
         pooled = np.tensordot(seen / seen.sum(), stack, 1)
         for own, share in zip(stack, borrowed, strict=True):

@@ -4,9 +4,10 @@ The check runs the model without them, so a stand-in that differs from the origi
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.nn import functional
@@ -42,20 +43,13 @@ def traceable(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _rescaling(rope: torch.nn.Module) -> Iterator[None]:
-    """Dynamic RoPE computes its frequencies only if a text is longer than any before, so it forgets those.
+def _rescaling(rope: torch.nn.Module) -> AbstractContextManager[object]:
+    """Make dynamic RoPE forget its longest text, so that it computes its frequencies again.
 
     The formula that is then traced gives the usual frequencies up to the trained length.
     """
-    original = dict(vars(rope))
-    vars(rope).update({name: 0 for name in original if name.endswith("max_seq_len_cached")})
-    vars(rope)["_buffers"] = dict(rope._buffers)
-    try:
-        yield
-    finally:
-        vars(rope).clear()
-        vars(rope).update(original)
+    lengths = {name: 0 for name in vars(rope) if name.endswith("max_seq_len_cached")}
+    return patch.dict(vars(rope), lengths, _buffers=dict(rope._buffers))
 
 
 class _TraceableCalls(TorchFunctionMode):
@@ -72,7 +66,7 @@ class _TraceableCalls(TorchFunctionMode):
             line = start + torch.arange(steps) * ((end - start) / (steps - 1).clamp(min=1))
             return line.to(dtype=kwargs.get("dtype"), device=kwargs.get("device"))
         if func is functional.scaled_dot_product_attention:
-            result = func(*args, **kwargs)  # the exporter's form of a mask turns float16 into float32
+            result = func(*args, **kwargs)  # the exporter's mask turns float16 into float32
             return result.to(torch.float16) if result.dtype == torch.float16 else result
         if func is torch.special.logit:  # the exporter knows it only by its other name
             func = torch.logit
@@ -94,7 +88,7 @@ def _diff(
     prepend: torch.Tensor | None = None,
     append: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Transformers' causal masks use `torch.diff`, which the exporter lacks."""
+    """Replace `torch.diff`, which transformers' causal masks use and the exporter lacks."""
     line = torch.cat([part for part in (prepend, input, append) if part is not None], dim).transpose(0, dim)
     for _ in range(n):
         line = line[1:] ^ line[:-1] if line.dtype == torch.bool else line[1:] - line[:-1]
@@ -102,7 +96,7 @@ def _diff(
 
 
 def _unflatten(input: torch.Tensor, dim: int, sizes: tuple[int, ...]) -> torch.Tensor:
-    """The exporter's own form of this takes every size for the traced one."""
+    """Replace `unflatten`, for which the exporter would freeze every size."""
     shape = list(input.shape)
     shape[dim : dim + 1 or None] = sizes
     return input.reshape(shape)
@@ -111,14 +105,14 @@ def _unflatten(input: torch.Tensor, dim: int, sizes: tuple[int, ...]) -> torch.T
 def _project(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, w: torch.Tensor, b: torch.Tensor | None = None
 ) -> list[torch.Tensor]:
-    """The query, key and value of `nn.MultiheadAttention`, whose own `unflatten` no mode sees."""
+    """Replace the input projection of `nn.MultiheadAttention`, whose `unflatten` no function mode sees."""
     if q is k is v:
         return [part.contiguous() for part in linear(q, w, b).chunk(3, -1)]
     return list(map(linear, (q, k, v), w.chunk(3), (None,) * 3 if b is None else b.chunk(3)))
 
 
 def _average_pool(input: torch.Tensor, output_size: Any) -> torch.Tensor:
-    """Adaptive pooling, which ONNX lacks, as a product with a matrix of averages along each axis."""
+    """Replace adaptive pooling, which ONNX lacks, by a product with an averaging matrix on each axis."""
     for count in reversed(output_size if isinstance(output_size, list | tuple) else [output_size] * 2):
         if count is not None:
             size = input.size(input.ndim - 1)

@@ -7,15 +7,17 @@ import onnx_ir as ir
 import torch
 
 from weightsmith.onnx.graph.nodes import attribute, nested_nodes
-from weightsmith.torch.export.operators import CALL_ATTRIBUTE, STAND_IN_DOMAIN, Call, Operator
-from weightsmith.torch.export.recipe import Tensors, named_tensors
+from weightsmith.torch.export.operators import CALL_ATTRIBUTE, STAND_IN_DOMAIN, Operator, OperatorCall
+from weightsmith.torch.export.recipe import Tensors, output_tensors
 from weightsmith.torch.export.tracer import trace
 
 _FUNCTIONS_IR_VERSION = 8
 _OVERLOADS_IR_VERSION = 10
 
 
-def attach_bodies(model: onnx.ModelProto, calls: list[Call], opset: int, scratch: Path) -> list[Operator]:
+def attach_bodies(
+    model: onnx.ModelProto, calls: list[OperatorCall], opset: int, scratch: Path
+) -> list[Operator]:
     """Give each traced custom node its name, attributes and function. Returns the operator of each node.
 
     A body has its attributes' values built in, so calls whose bodies differ use overloads of one function.
@@ -68,11 +70,11 @@ def _overload(index: int) -> str:
     return f"variant_{index}" if index else ""
 
 
-def _trace_body(call: Call, opset: int, scratch: Path) -> onnx.FunctionProto:
+def _trace_body(call: OperatorCall, opset: int, scratch: Path) -> onnx.FunctionProto:
     operator = call.operator
 
     def run(tensors: Tensors) -> Tensors:
-        return dict(named_tensors(operator.reference(*tensors.values(), **call.attributes)))
+        return dict(output_tensors(operator.reference(*tensors.values(), **call.attributes)))
 
     inputs = {f"input_{index}": tensor.detach() for index, tensor in enumerate(call.inputs)}
     traced = trace(

@@ -31,7 +31,7 @@ class CacheLayout:
 
     @staticmethod
     def of(label: str, result: Any, tokens: int, has_encoder: bool) -> "CacheLayout":
-        """From what a model returned for so many tokens. Refuses any cache but keys and values for each."""
+        """Read the layout from a model's result for so many `tokens`. Refuse any but a key-value cache."""
         cache = next((value for value in result.values() if isinstance(value, Cache)), None)
         if cache is None:
             state = next((name for name, value in result.items() if name not in ("logits", "loss")), None)
@@ -57,7 +57,7 @@ class CacheLayout:
         return CacheLayout(heads, sides, layers)
 
     def filled(self, tensors: Tensors) -> Any:
-        """A cache that holds the `past_key_values.*` among these."""
+        """Return a cache that holds the `past_key_values.*` among these."""
         halves = [DynamicCache() for _ in self.sides]
         for side, half in zip(self.sides, halves, strict=True):
             for index in range(self.layers):
@@ -79,7 +79,7 @@ def _halves(cache: Any) -> list[Any]:
 
 
 def _flattened(caches: dict[str, Any], layers: int) -> dict[str, torch.Tensor]:
-    """A layer that borrows another's keys has none of its own."""
+    """Return the cache's tensors by name, leaving out layers that share another's keys."""
     return {
         f"{index}{side}{part}": getattr(cache.layers[index], attribute)
         for index in range(layers)

@@ -18,8 +18,8 @@ from weightsmith.onnx.graph.loader import start_runtime
 from weightsmith.onnx.graph.nodes import exposing
 from weightsmith.torch.errors import explained
 from weightsmith.torch.export.recipe import Recipe, Tensors, format_shape, format_shapes
+from weightsmith.torch.export.reference_runs import ReferenceRun, copies
 from weightsmith.torch.export.report import Check
-from weightsmith.torch.export.trials import Trial, copies
 from weightsmith.torch.tensors import to_numpy
 
 # Of an output's largest value. Rounding in float32 alone puts logits near 100 about 1e-3 apart.
@@ -33,39 +33,39 @@ NO_FILE = "No file was written."
 def check_graph(
     model: onnx.ModelProto,
     recipe: Recipe,
-    trials: list[Trial],
+    runs: list[ReferenceRun],
     *,
     atol: float,
     threads: int | None,
     scratch: Path,
 ) -> list[Check]:
-    """Raises CheckError at the first trial where an output differs."""
+    """Run the graph on each reference run's inputs. Raise CheckError at the first output that differs."""
     rankings = [node.output[1] for node in model.graph.node if node.op_type == "TopK"]
     with exposing(model, rankings):
         path = write_graph(model, scratch / "checked.onnx")[-1]
     with explained(f"onnxruntime cannot load the export of {recipe.label}", NO_FILE, CheckError):
         session = start_runtime(path, thread_count(threads))
     checks: list[Check] = []
-    for trial in announced("Checking", trials, len(trials)):
-        checks.append(_check(session, recipe, trial, atol, _FROZEN if checks else ""))
+    for run in announced("Checking", runs, len(runs)):
+        checks.append(_check(session, recipe, run, atol, _FROZEN if checks else ""))
     return checks
 
 
-def _check(session: Any, recipe: Recipe, trial: Trial, atol: float, hint: str) -> Check:
-    where = f"The export of {recipe.label} does not match torch at {format_shapes(trial.inputs)}"
+def _check(session: Any, recipe: Recipe, run: ReferenceRun, atol: float, hint: str) -> Check:
+    where = f"The export of {recipe.label} does not match torch at {format_shapes(run.inputs)}"
     remedy = f"{hint} {NO_FILE}".strip()
-    feed = {port.name: to_numpy(port.name, trial.inputs[port.name]) for port in session.get_inputs()}
-    names = ", ".join(map(repr, trial.outputs))
+    feed = {port.name: to_numpy(port.name, run.inputs[port.name]) for port in session.get_inputs()}
+    names = ", ".join(map(repr, run.outputs))
     with explained(f"{where}: onnxruntime cannot compute {names}", remedy, CheckError):
         results = session.run(None, feed)
-    actual = dict(zip(trial.outputs, results, strict=False))
-    tensors = (*recipe.model.parameters(), *trial.inputs.values())
+    actual = dict(zip(run.outputs, results, strict=False))
+    tensors = (*recipe.model.parameters(), *run.inputs.values())
     rounding = _HALF_ROUNDING if any(tensor.dtype == torch.float16 for tensor in tensors) else _ROUNDING
-    errors, mismatch = compare_outputs(actual, trial.outputs, atol, rounding)
-    ties = _FollowingTies(results[len(actual) :], atol)
+    errors, mismatch = compare_outputs(actual, run.outputs, atol, rounding)
+    ties = _RuntimeTieBreaks(results[len(actual) :], atol)
     if mismatch and ties.rankings:
         with ties:
-            expected = recipe.call(copies(trial.inputs))
+            expected = recipe.call(copies(run.inputs))
         errors, mismatch = compare_outputs(actual, expected, atol, rounding)
     if mismatch:
         raise CheckError(f"{where}: {mismatch}. {remedy}")
@@ -76,7 +76,7 @@ def _check(session: Any, recipe: Recipe, trial: Trial, atol: float, hint: str) -
 def compare_outputs(
     actual: dict[str, Array], expected: Tensors, atol: float, rounding: float = _ROUNDING
 ) -> tuple[dict[str, float], str]:
-    """The largest difference by output, and a phrase about the first output that is too far off, if any."""
+    """Return each output's largest error, and a description of the first mismatch, or an empty string."""
     errors: dict[str, float] = {}
     for name, tensor in expected.items():
         if name not in actual:
@@ -96,7 +96,7 @@ def compare_outputs(
     return errors, ""
 
 
-class _FollowingTies(TorchFunctionMode):
+class _RuntimeTieBreaks(TorchFunctionMode):
     """Makes torch's topk break ties as onnxruntime did.
 
     Rounding may swap two candidates whose scores are all but equal, and what follows then differs by more

@@ -8,7 +8,7 @@ from weightsmith.sources.generators import CROSS, USES_CACHE
 
 
 def reuse_cross_attention(graph: ir.Graph) -> None:
-    """Each layer gets an If, which gives the cached keys and values, or else computes them.
+    """Give each layer an If that returns the cached keys and values, or else computes them.
 
     The trace was of a first step, and so has a Concat that appends each projection to an empty cache.
     """
@@ -28,7 +28,7 @@ def _branch_on(flag: ir.Value, graph: ir.Graph, layer: str, joins: list[ir.Node]
     for node in joins:
         for position in range(len(node.inputs)):
             node.replace_input_with(position, None)
-    projections = _serving_only(fresh, graph)
+    projections = _needed_only_by(fresh, graph)
     graph.remove(projections)
 
     def branch(name: str, nodes: list[ir.Node], ends: list[ir.Node]) -> ir.Graph:
@@ -45,8 +45,8 @@ def _branch_on(flag: ir.Value, graph: ir.Graph, layer: str, joins: list[ir.Node]
     ir.convenience.replace_nodes_and_values(graph, joins[0], joins, [choice], presents, choice.outputs)
 
 
-def _serving_only(ends: list[ir.Node], graph: ir.Graph) -> list[ir.Node]:
-    """The graph's nodes, in order, that nothing needs but the `ends`."""
+def _needed_only_by(ends: list[ir.Node], graph: ir.Graph) -> list[ir.Node]:
+    """Return the graph's nodes, in order, that nothing needs but the `ends`."""
     found = set(ends)
     for node in reversed(graph):
         readers = {reader for value in node.outputs for reader in value.consumers()}

@@ -49,7 +49,7 @@ def require_generator(whole: Recipe) -> None:
 
 
 def encoder_recipe(whole: Recipe) -> Recipe | None:
-    """`whole` is the recipe for the model in one graph, with no cache."""
+    """Return the recipe for the encoder, if any, from that for the `whole` model with no cache."""
     if DECODER_IDS not in whole.axes:
         return None
     model: Any = whole.model
@@ -66,7 +66,7 @@ def encoder_recipe(whole: Recipe) -> Recipe | None:
 
 
 def decoder_recipe(whole: Recipe) -> Recipe:
-    """Any number of new tokens after any number in the cache. Its example is the step to trace."""
+    """Return the recipe for one decoding step: any number of new tokens after any number in the cache."""
     model: Any = whole.model
     encoder = encoder_recipe(whole)
     sample = whole.sample(whole.shapes(whole.sizes), torch.Generator().manual_seed(0))
@@ -122,7 +122,7 @@ def _step(model: Any, tensors: Tensors, cache: Any) -> Any:
 
 
 def _without_placeholders(tensors: Tensors) -> Tensors:
-    """At the first step, some clients pass a cache of one token that is not to be read."""
+    """Drop the dummy cache of one token that some clients pass at the first step."""
     is_read = tensors[USES_CACHE][0].long()
     own = {name: each for name, each in tensors.items() if name.startswith(PAST) and CROSS not in name}
     return tensors | {name: each[:, :, : each.shape[2] * is_read] for name, each in own.items()}

@@ -1,4 +1,4 @@
-"""The two ways in: a live module, or the place where a trained one is kept."""
+"""Exporting a live module, or a pretrained model from its files."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from weightsmith.storage.locations import Location
 from weightsmith.storage.outputs import Output, output_at
 from weightsmith.torch.export.examples import Dynamic, recipe_from_example
 from weightsmith.torch.export.grounding_dino.interface import grounding_dino_recipe, is_grounding_dino
-from weightsmith.torch.export.pipeline import Settings, export_recipe
+from weightsmith.torch.export.pipeline import ExportSettings, export_recipe
 from weightsmith.torch.export.recipe import Recipe
 from weightsmith.torch.export.report import ExportReport
 from weightsmith.torch.export.signatures import recipe_from_signature
@@ -44,7 +44,7 @@ def export_onnx(
     Raises CheckError, and writes nothing, if an output is off by more than `atol`. Likewise if the model
     turns its inputs' values into Python ones, as `if x.max() > 1` does, unless `allow_frozen_values`.
     """
-    settings = Settings(
+    settings = ExportSettings(
         target=target,
         opset=opset,
         simplify=simplify,
@@ -75,7 +75,7 @@ def export_onnx(
 def export_pretrained(
     source: Source,
     output: Output,
-    settings: Settings,
+    settings: ExportSettings,
     *,
     shapes: Mapping[str, Sequence[int]],
     cache: bool,
@@ -96,7 +96,7 @@ def export_pretrained(
     return export_recipe(recipe, output, settings)
 
 
-def _recipe(label: str, model: torch.nn.Module, settings: Settings) -> Recipe:
+def _recipe(label: str, model: torch.nn.Module, settings: ExportSettings) -> Recipe:
     if is_grounding_dino(model):
         return grounding_dino_recipe(label, model, settings.target, settings.opset)
     return recipe_from_signature(label, model)

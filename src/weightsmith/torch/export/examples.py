@@ -9,7 +9,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from weightsmith.core.errors import UsageError
 from weightsmith.core.patterns import suggest
-from weightsmith.torch.export.recipe import Axes, Recipe, Tensors, named_tensors
+from weightsmith.torch.export.recipe import Axes, Recipe, Tensors, output_tensors
 
 Dynamic: TypeAlias = bool | Mapping[str, Mapping[int, str]]
 
@@ -27,7 +27,7 @@ _USUAL_AXES: dict[int, dict[int, str]] = {
 def recipe_from_example(
     model: torch.nn.Module, inputs: object, dynamic: Dynamic, check: Sequence[object] = ()
 ) -> Recipe:
-    """`inputs`, like each of `check`, is one argument, a tuple or list of them, or a mapping of keywords."""
+    """Make a recipe. `inputs`, like each of `check`, is one argument, a sequence of them or a mapping."""
     leaves, structure = _leaves(model, inputs)
     example = _tensors(leaves)
     label = type(model).__name__
@@ -37,7 +37,7 @@ def recipe_from_example(
     def call(tensors: Tensors) -> Tensors:
         arguments: dict[str, Any] = tree_unflatten((leaves | tensors).values(), structure)
         result = model(**arguments) if isinstance(inputs, Mapping) else model(*arguments.values())
-        return {f"{name}_out" if name in example else name: value for name, value in named_tensors(result)}
+        return {f"{name}_out" if name in example else name: value for name, value in output_tensors(result)}
 
     def sample(shapes: Mapping[str, tuple[int, ...]], generator: torch.Generator) -> Tensors:
         return {name: _resampled(example[name], shape, generator) for name, shape in shapes.items()}
@@ -61,7 +61,7 @@ def recipe_from_example(
 
 
 def _leaves(model: torch.nn.Module, inputs: object) -> tuple[dict[str, Any], Any]:
-    """The arguments by their dotted names, and the structure to put them back in."""
+    """Return the arguments by their dotted names, and the structure to put them back in."""
     if not isinstance(inputs, Mapping):
         values = inputs if isinstance(inputs, tuple | list) else [inputs]
         inputs = dict(zip(_argument_names(model, len(values)), values, strict=True))
@@ -74,7 +74,7 @@ def _tensors(leaves: Mapping[str, Any]) -> Tensors:
 
 
 def _like(example: Mapping[str, Any], other: Mapping[str, Any], label: str) -> Tensors:
-    """The other's tensors. Whatever is no tensor is fixed in the graph, and so must be the same."""
+    """Return the tensors of `other`. Its other arguments are fixed in the graph, so must match `example`."""
 
     def kind(leaf: Any) -> object:
         return (leaf.dtype, leaf.ndim, leaf.device) if isinstance(leaf, torch.Tensor) else repr(leaf)
@@ -89,7 +89,7 @@ def _like(example: Mapping[str, Any], other: Mapping[str, Any], label: str) -> T
 
 
 def _varying_axes(example: Tensors, checks: Sequence[Tensors]) -> dict[str, dict[int, str]]:
-    """Axes that have the same size in every set of inputs share a name."""
+    """Name the axes that vary between the sets of inputs. Axes that vary together share a name."""
     names: dict[tuple[int, ...], str] = {}
     varying: dict[str, dict[int, str]] = {name: {} for name in example}
     for name, tensor in example.items():
@@ -111,7 +111,7 @@ def _argument_names(model: torch.nn.Module, count: int) -> list[str]:
 
 
 def _dotted(path: str) -> str:
-    """`['features'][0]` as `features.0`."""
+    """Rewrite `['features'][0]` as `features.0`."""
     return path.replace("[", ".").replace("]", "").replace("'", "").lstrip(".")
 
 
@@ -143,7 +143,7 @@ def _usual_axes(tensor: torch.Tensor, example: Tensors) -> dict[int, str]:
 
 
 def _resampled(example: torch.Tensor, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
-    """A tensor like the example in another shape, with values that the model should accept."""
+    """Return a tensor like the example in another shape, with values that the model should accept."""
     if example.is_floating_point() and example.numel() and example.isfinite().all():
         if example.numel() > 1 and example.min() == example.max():  # a placeholder would prove nothing
             return torch.rand(shape, generator=generator).to(example)

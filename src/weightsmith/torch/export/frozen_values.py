@@ -70,7 +70,7 @@ def _traced(arguments: Iterable[object]) -> list[torch.Value]:
 
 
 def _ancestors(values: list[torch.Value], *, through_sizes: bool) -> set[int]:
-    """The numbers of these values in the trace, and of all that they are computed from."""
+    """Return the numbers of these values in the trace, and of all that they are computed from."""
     seen, pending = set(), list(values)
     while pending:
         value = pending.pop()
@@ -83,7 +83,7 @@ def _ancestors(values: list[torch.Value], *, through_sizes: bool) -> set[int]:
 
 @lru_cache(maxsize=8)
 def _assertions(source: str) -> list[range]:
-    """The lines of tests that only decide to raise: no input that the model accepts goes another way."""
+    """Return the lines of conditions that only guard a raise, and so are the same for all valid inputs."""
     return [
         range(node.test.lineno, (node.test.end_lineno or 0) + 1)
         for node in ast.walk(ast.parse(source))

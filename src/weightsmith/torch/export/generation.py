@@ -34,16 +34,16 @@ from weightsmith.torch.errors import explained
 from weightsmith.torch.export.check import NO_FILE, compare_outputs
 from weightsmith.torch.export.decoders import decoder_recipe, encoder_recipe, require_generator
 from weightsmith.torch.export.pipeline import (
-    Graph,
-    Settings,
+    ExportSettings,
+    TracedGraph,
     checked_graph,
     exporting,
     report_on,
     traced_graph,
 )
 from weightsmith.torch.export.recipe import Recipe, Tensors, format_shapes
+from weightsmith.torch.export.reference_runs import ReferenceRun
 from weightsmith.torch.export.report import Check, ExportReport
-from weightsmith.torch.export.trials import Trial
 
 # The rows of a batch, the tokens of its prompt, and how many of those the first step takes.
 _PROMPTS = ((3, 9, 9), (1, 1, 1), (2, 21, 8))
@@ -51,9 +51,9 @@ _GENERATED = 8
 
 
 def export_generator(
-    whole: Recipe, files: Mapping[str, Chunks], output: Output, settings: Settings
+    whole: Recipe, files: Mapping[str, Chunks], output: Output, settings: ExportSettings
 ) -> ExportReport:
-    """`whole` is the recipe for the model with no cache, and `files` are its config and tokenizer."""
+    """Export the `whole` model with a key-value cache, as a folder that holds `files` as well."""
     started = time.perf_counter()
     require_generator(whole)
     with exporting(whole, output, settings) as (whole, scratch):
@@ -73,18 +73,18 @@ def export_generator(
     return report_on(whole.label, graphs, output, size, settings, started, notes)
 
 
-def _decoder_graph(step: Recipe, settings: Settings, scratch: Path) -> Graph:
+def _decoder_graph(step: Recipe, settings: ExportSettings, scratch: Path) -> TracedGraph:
     assert step.example
     with progress("Tracing", 1):
         with explained(f"{step.label} does not run in torch from a flat cache", "Export it without --cache."):
-            trial = Trial({}, step.example, step.call(step.example))
-        graph = traced_graph(step, [trial], settings, scratch)
+            run = ReferenceRun({}, step.example, step.call(step.example))
+        graph = traced_graph(step, [run], settings, scratch)
     onnx.helper.set_model_props(graph.model, {MARK: "1"})
     return graph
 
 
-def _check(whole: Recipe, folder: Path, name: str, settings: Settings) -> list[Check]:
-    """Torch reads each generated text at once, with no cache, and must give the logits of every step."""
+def _check(whole: Recipe, folder: Path, name: str, settings: ExportSettings) -> list[Check]:
+    """Generate with the graphs, and require each step's logits to match torch's, computed with no cache."""
 
     def session(file: str) -> Session:
         return Session(read_model(LocalTree(folder), file), threads=settings.threads, label="the graph")
@@ -101,7 +101,7 @@ def _check(whole: Recipe, folder: Path, name: str, settings: Settings) -> list[C
 
 
 def _prompt(whole: Recipe, rows: int, length: int, generator: torch.Generator) -> Tensors:
-    """Padded as for `generate`: on the right for an encoder, and on the left for a decoder."""
+    """Return a prompt padded as for `generate`: on the right for an encoder, on the left for a decoder."""
     config: Any = whole.model.config
     longest = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or 0
     length = min(length, max(1, longest - _GENERATED - 2)) if longest > 0 else length

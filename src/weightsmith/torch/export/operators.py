@@ -16,7 +16,7 @@ from weightsmith.core.errors import UsageError
 P = ParamSpec("P")
 R = TypeVar("R")
 
-CALL_ATTRIBUTE = "weightsmith_call"  # ties a traced node to its Call, until the node is given its body
+CALL_ATTRIBUTE = "weightsmith_call"  # ties a traced node to its call, until the node is given its body
 STAND_IN_DOMAIN = "weightsmith.plugin"  # a function cannot be in ONNX's own domain, though a plugin can
 
 _NAME = re.compile(r"(?:([A-Za-z_][\w.]*)::)?([A-Za-z_]\w*)", re.ASCII)
@@ -37,13 +37,13 @@ class Operator:
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     operator: Operator
     inputs: tuple[torch.Tensor, ...]
     attributes: dict[str, Any]
 
 
-_calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
+_calls: ContextVar[list[OperatorCall] | None] = ContextVar("calls", default=None)
 
 
 def custom_operator(
@@ -78,7 +78,7 @@ def custom_operator(
 
 
 @contextmanager
-def recording(calls: list[Call] | None) -> Iterator[None]:
+def recording(calls: list[OperatorCall] | None) -> Iterator[None]:
     """Trace each custom operator as one node and add its call to `calls`. With None, trace through them."""
     token = _calls.set(calls)
     try:
@@ -87,7 +87,7 @@ def recording(calls: list[Call] | None) -> Iterator[None]:
         _calls.reset(token)
 
 
-def _bind(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _bind(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OperatorCall:
     bound = inspect.signature(operator.reference).bind(*args, **kwargs)
     bound.apply_defaults()
     for index, value in enumerate(bound.args):
@@ -103,10 +103,10 @@ def _bind(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
                 f"The attribute {name!r} of {operator.name} is a {type(value).__name__}. It must be an int, "
                 "a float, a string or a list of one of those. Pass tensors and their sizes as inputs."
             )
-    return Call(operator, bound.args, bound.kwargs)
+    return OperatorCall(operator, bound.args, bound.kwargs)
 
 
-def _as_one_node(call: Call, index: int) -> Any:
+def _as_one_node(call: OperatorCall, index: int) -> Any:
     results: list[tuple[torch.dtype, int]] = []
 
     class Node(torch.autograd.Function):

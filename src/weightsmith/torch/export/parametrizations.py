@@ -16,7 +16,7 @@ FOLDED = "parametrizations.folded_"
 
 @contextmanager
 def folded(model: torch.nn.Module, unloaded: Collection[str]) -> Iterator[None]:
-    """For a model in evaluation mode. A module with an `unloaded` weight is left for the trace to show."""
+    """Replace computed weights by their values in eval mode, except in modules with an `unloaded` weight."""
     with ExitStack() as stack:
         for path, module in list(model.named_modules()):
             if any(f"{path}.{name}".lstrip(".") in unloaded for name, _ in module.named_parameters()):
@@ -38,7 +38,7 @@ def _fold_parametrizations(module: torch.nn.Module, stack: ExitStack) -> None:
 
 
 def _fold_hook(module: torch.nn.Module, key: int, hook: WeightNorm | SpectralNorm, stack: ExitStack) -> None:
-    """The older form, which sets a plain attribute before each call."""
+    """Fold a hook-based weight norm or spectral norm, which sets a plain attribute before each call."""
     stack.enter_context(replaced(module, hook.name, None))
     hook(module, ())
     weight = vars(module)[hook.name] = torch.nn.Parameter(

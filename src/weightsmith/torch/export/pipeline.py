@@ -1,4 +1,4 @@
-"""From a recipe to a file: run the trials, trace, check, and only then write."""
+"""From a recipe to a file: run torch, trace, check, and only then write."""
 
 import math
 import time
@@ -25,19 +25,19 @@ from weightsmith.torch.export.bodies import attach_bodies, detach_bodies
 from weightsmith.torch.export.check import NO_FILE, check_graph
 from weightsmith.torch.export.frozen_values import FrozenValues
 from weightsmith.torch.export.grounding_dino.attention import TARGETS
-from weightsmith.torch.export.operators import Call, Operator, recording
+from weightsmith.torch.export.operators import Operator, OperatorCall, recording
 from weightsmith.torch.export.parametrizations import folded
 from weightsmith.torch.export.placement import on_the_cpu
 from weightsmith.torch.export.recipe import Recipe
-from weightsmith.torch.export.report import Check, ExportReport, Port
+from weightsmith.torch.export.reference_runs import ReferenceRun, run_references
+from weightsmith.torch.export.report import Check, ExportedPort, ExportReport
 from weightsmith.torch.export.tracer import OPSETS, trace
-from weightsmith.torch.export.trials import Trial, run_trials
 from weightsmith.torch.live import evaluating, using_threads
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Making one refuses bad options, so do that before the work."""
+class ExportSettings:
+    """The options of an export, which are validated as it is made."""
 
     target: str
     opset: int
@@ -59,14 +59,14 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Graph:
+class TracedGraph:
     model: onnx.ModelProto
     operators: list[Operator]  # one for each custom node
     notes: list[str]
     checks: Sequence[Check] = ()
 
 
-def export_recipe(recipe: Recipe, output: Output, settings: Settings) -> ExportReport:
+def export_recipe(recipe: Recipe, output: Output, settings: ExportSettings) -> ExportReport:
     started = time.perf_counter()
     with exporting(recipe, output, settings) as (recipe, scratch):
         graph = checked_graph(recipe, settings, scratch)
@@ -77,8 +77,8 @@ def export_recipe(recipe: Recipe, output: Output, settings: Settings) -> ExportR
 
 
 @contextmanager
-def exporting(recipe: Recipe, output: Output, settings: Settings) -> Iterator[tuple[Recipe, Path]]:
-    """The recipe as it must be run meanwhile, and a scratch folder."""
+def exporting(recipe: Recipe, output: Output, settings: ExportSettings) -> Iterator[tuple[Recipe, Path]]:
+    """Put the model on the CPU in eval mode, and yield its recipe there with a scratch folder."""
     with (
         output.staging() as scratch,
         evaluating(recipe.model),
@@ -89,14 +89,14 @@ def exporting(recipe: Recipe, output: Output, settings: Settings) -> Iterator[tu
         yield placed, scratch
 
 
-def checked_graph(recipe: Recipe, settings: Settings, scratch: Path) -> Graph:
+def checked_graph(recipe: Recipe, settings: ExportSettings, scratch: Path) -> TracedGraph:
     with progress("Tracing", 2) as advance:
-        recipe, trials = run_trials(recipe)
+        recipe, runs = run_references(recipe)
         advance(1)
-        graph = traced_graph(recipe, trials, settings, scratch)
+        graph = traced_graph(recipe, runs, settings, scratch)
         advance(1)
     checks = check_graph(
-        graph.model, recipe, trials, atol=settings.atol, threads=settings.threads, scratch=scratch
+        graph.model, recipe, runs, atol=settings.atol, threads=settings.threads, scratch=scratch
     )
     plugins = {operator for operator in graph.operators if not operator.has_body}
     detach_bodies(graph.model, plugins)
@@ -105,18 +105,20 @@ def checked_graph(recipe: Recipe, settings: Settings, scratch: Path) -> Graph:
     )
 
 
-def traced_graph(recipe: Recipe, trials: list[Trial], settings: Settings, scratch: Path) -> Graph:
-    """Of the first trial. The others show which of the outputs' axes vary."""
-    calls: list[Call] = []
+def traced_graph(
+    recipe: Recipe, runs: list[ReferenceRun], settings: ExportSettings, scratch: Path
+) -> TracedGraph:
+    """Trace the first of the `runs`. The others show which of the outputs' axes vary."""
+    calls: list[OperatorCall] = []
     frozen = FrozenValues()
     with recording(calls), folded(recipe.model, recipe.unloaded):
         traced = trace(
             recipe.label,
             recipe.model,
             frozen.watching(recipe.traced or recipe.call),
-            inputs=trials[0].inputs,
+            inputs=runs[0].inputs,
             axes={name: recipe.named(axes) for name, axes in recipe.axes.items()},
-            outputs=list(trials[0].outputs),
+            outputs=list(runs[0].outputs),
             opset=settings.opset,
             scratch=scratch,
         )
@@ -131,10 +133,8 @@ def traced_graph(recipe: Recipe, trials: list[Trial], settings: Settings, scratc
         )
     if recipe.edit:
         recipe.edit(traced.graph)
-    for value, name in zip(traced.graph.outputs, trials[0].outputs, strict=True):
-        value.shape = ir.Shape(
-            recipe.named(recipe.output_axes.get(name) or _output_axes(name, recipe, trials))
-        )
+    for value, name in zip(traced.graph.outputs, runs[0].outputs, strict=True):
+        value.shape = ir.Shape(recipe.named(recipe.output_axes.get(name) or _output_axes(name, recipe, runs)))
     model = ir.to_proto(traced)
     if settings.simplify:
         import onnxslim
@@ -147,19 +147,19 @@ def traced_graph(recipe: Recipe, trials: list[Trial], settings: Settings, scratc
             f"A size became a Python value at {some_of(list(frozen.sizes))}. The graph has only the "
             "example's branch or number, which held at every shape that was checked."
         )
-    return Graph(model, attach_bodies(model, calls, settings.opset, scratch), notes)
+    return TracedGraph(model, attach_bodies(model, calls, settings.opset, scratch), notes)
 
 
 def report_on(
     label: str,
-    graphs: Mapping[str, Graph],
+    graphs: Mapping[str, TracedGraph],
     output: Output,
     size: int,
-    settings: Settings,
+    settings: ExportSettings,
     started: float,
     notes: Sequence[str] = (),
 ) -> ExportReport:
-    """For the `graphs` that were written, by their files."""
+    """Return the report on `graphs`, which are keyed by the files that they were written to."""
     checks = [check for graph in graphs.values() for check in graph.checks]
     return ExportReport(
         source=label,
@@ -179,18 +179,18 @@ def report_on(
     )
 
 
-def _output_axes(name: str, recipe: Recipe, trials: list[Trial]) -> Iterator[int | str]:
-    """Each axis as the trials saw it: fixed, following an input's axis, or varying in its own way."""
-    following = {tuple(trial.sizes[axis] for trial in trials): axis for axis in recipe.sizes}
-    shapes = [trial.outputs.get(name, trials[0].outputs[name]).shape for trial in trials]
+def _output_axes(name: str, recipe: Recipe, runs: list[ReferenceRun]) -> Iterator[int | str]:
+    """Yield each axis of an output: its fixed size, the input axis that it follows, or a new name."""
+    following = {tuple(run.sizes[axis] for run in runs): axis for axis in recipe.sizes}
+    shapes = [run.outputs.get(name, runs[0].outputs[name]).shape for run in runs]
     for index, size in enumerate(shapes[0]):
         seen = tuple(shape[index] if index < len(shape) else 0 for shape in shapes)
         yield size if set(seen) == {size} else following.get(seen, f"{name}_{index}")
 
 
-def _port(file: str, value: onnx.ValueInfoProto) -> Port:
+def _port(file: str, value: onnx.ValueInfoProto) -> ExportedPort:
     tensor = value.type.tensor_type
-    return Port(
+    return ExportedPort(
         file=file,
         name=value.name,
         dtype=onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name,

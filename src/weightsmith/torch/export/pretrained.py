@@ -45,7 +45,7 @@ def load_pretrained(source: Source, trust_remote_code: bool) -> Loaded:
 
 
 def _without_missing_parts(label: str, loaded: Loaded) -> Loaded:
-    """Encoders are often published without the head or pooler of the class that their config names."""
+    """Drop a head or pooler that has no weights, as encoders are often published without them."""
     model, missing = loaded.model, loaded.missing
     listed = some_of(sorted(missing))
     if is_grounding_dino(model):

@@ -25,12 +25,12 @@ class Recipe:
     call: Callable[[Tensors], Tensors]  # the model as it is, which the graph must match
     traced: Callable[[Tensors], Tensors] | None = None  # what to trace, where `call` cannot be
     example: Tensors | None = None  # what to trace with, in place of a sample
-    trials: Sequence[Sizes] = ()  # sizes to check at, in place of the usual ones
+    check_sizes: Sequence[Sizes] = ()  # sizes to check at, in place of the usual ones
     checks: Sequence[Tensors] = ()  # the user's own inputs to check with, in place of any samples
     unloaded: frozenset[str] = frozenset()  # weights that the checkpoint lacks: the graph may use none
     notes: Sequence[str] = ()
     axis_names: Mapping[str, str] = field(default_factory=dict)  # in the file, where they differ from ours
-    output_axes: Mapping[str, Axes] = field(default_factory=dict)  # those that the trials need not show
+    output_axes: Mapping[str, Axes] = field(default_factory=dict)  # those that are known without running
     edit: Callable[[ir.Graph], None] | None = None  # what the traced graph still needs
 
     def named(self, axes: Iterable[int | str]) -> Axes:
@@ -43,7 +43,7 @@ class Recipe:
         }
 
     def fixing(self, fixed: Sizes) -> Self:
-        """The recipe with these dynamic axes held at these sizes."""
+        """Return the recipe with these dynamic axes held at these sizes."""
         return replace(
             self,
             axes={
@@ -54,7 +54,7 @@ class Recipe:
         )
 
     def with_shapes(self, shapes: Mapping[str, Sequence[int]]) -> Self:
-        """The recipe with these inputs' shapes fixed, and so the axes that other inputs share with them."""
+        """Return the recipe with these inputs' shapes fixed, and any axes that others share with them."""
         fixed: dict[str, int] = {}
         for name, shape in shapes.items():
             if name not in self.axes:
@@ -79,8 +79,8 @@ def format_shapes(tensors: Tensors) -> str:
     return ", ".join(f"{name}={format_shape(tensor.shape)}" for name, tensor in tensors.items())
 
 
-def named_tensors(value: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in a model's result, named by their keys, fields and positions."""
+def output_tensors(value: object, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the tensors in a model's result, named by their keys, fields and positions."""
     if isinstance(value, torch.Tensor):
         yield name or "output", value
         return
@@ -90,7 +90,7 @@ def named_tensors(value: object, name: str = "") -> Iterator[tuple[str, torch.Te
         value = {each.name: getattr(value, each.name) for each in fields(value)}
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from named_tensors(item, f"{name}.{key}" if name else str(key))
+            yield from output_tensors(item, f"{name}.{key}" if name else str(key))
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
-            yield from named_tensors(item, f"{name or 'output'}_{index}")
+            yield from output_tensors(item, f"{name or 'output'}_{index}")

@@ -6,7 +6,7 @@ from weightsmith.core.report import Report
 
 
 @dataclass(frozen=True, kw_only=True)
-class Port:
+class ExportedPort:
     """An input or output of the graph. A dynamic axis has a name in place of a size."""
 
     file: str
@@ -34,8 +34,8 @@ class ExportReport(Report):
     opset: int
     nodes: int
     custom_nodes: dict[str, int]
-    inputs: list[Port]
-    outputs: list[Port]
+    inputs: list[ExportedPort]
+    outputs: list[ExportedPort]
     checks: list[Check]
     max_error: float
     passed: bool  # always true: a mismatch raises, as it leaves no file to report on

@@ -41,7 +41,7 @@ def recipe_from_signature(label: str, model: Any) -> Recipe:
 
 
 def counts_positions(model: Any) -> bool:
-    """Whether it is a decoder that numbers its tokens from zero. RoBERTa, for one, does not."""
+    """Return whether the model is a decoder that numbers its tokens from zero. RoBERTa does not."""
     parameters = inspect.signature(model.forward).parameters
     axes, sizes = _inputs(model, parameters)
     if not (
@@ -75,7 +75,7 @@ def _samples(model: Any, shapes: Mapping[str, tuple[int, ...]], generator: torch
 
 
 def _positions(tensors: Tensors) -> Tensors:
-    """As `generate` counts them, so that padding on the left moves no token. Padding keeps its own place."""
+    """Return position ids as `generate` counts them, so that padding on the left moves no token."""
     mask = tensors["attention_mask"]
     return {"position_ids": torch.where(mask > 0, mask.cumsum(1), torch.ones_like(mask).cumsum(1)) - 1}
 
@@ -121,9 +121,8 @@ def _sample(name: str, shape: tuple[int, ...], config: Any, generator: torch.Gen
         return (places <= last).long()
     text = config.get_text_config(decoder=True) if name == DECODER_IDS else config.get_text_config()
     size = text.vocab_size
-    ids = torch.randint(
-        size // 8, size - size // 8, shape, generator=generator
-    )  # special ids lie at the ends
+    margin = size // 8  # special ids lie at the ends
+    ids = torch.randint(margin, size - margin, shape, generator=generator)
     for token, where in (("eos_token_id", places == last), ("pad_token_id", places > last)):
         if isinstance(value := getattr(text, token, None), int) and 0 <= value < size:
             ids = ids.masked_fill(where, value)

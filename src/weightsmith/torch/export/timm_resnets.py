@@ -1,4 +1,4 @@
-"""DETR and its kin name a ResNet from timm. Transformers has the same network, which needs no torchvision."""
+"""Replacing timm's ResNet, which DETR and its kin name, by transformers' own, which needs no torchvision."""
 
 from typing import Any
 

@@ -21,13 +21,13 @@ from weightsmith.torch.errors import cause_of
 from weightsmith.torch.export.adjustments import replaced, traceable
 from weightsmith.torch.export.parametrizations import FOLDED
 from weightsmith.torch.export.recipe import Axes, Tensors
-from weightsmith.torch.export.trials import copies
+from weightsmith.torch.export.reference_runs import copies
 
 OPSETS = range(14, 21)  # 14 has attention's Trilu, and the exporter stops at 20
 
 
 class _Positional(torch.nn.Module):
-    """The exporter wants a module that takes tensors in order and returns them in order."""
+    """Adapts `call` to the exporter, which wants a module that takes and returns tensors in order."""
 
     def __init__(self, root: torch.nn.Module, call: Callable[[Tensors], Tensors], names: list[str]) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ def trace(
     opset: int,
     scratch: Path,
 ) -> ir.Model:
-    """The graph of `call`, whose weights are those of `model` under the names that they have there."""
+    """Return the graph of `call`, whose weights are those of `model` under the names that they have there."""
     dynamic = {
         name: {index: axis for index, axis in enumerate(each) if isinstance(axis, str)}
         for name, each in axes.items()
@@ -59,7 +59,7 @@ def trace(
     # Past 2 GB the exporter needs a folder, where it writes one file for each tensor.
     with TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "traced.onnx")
-        with _blaming(label, model, opset), _quietly():
+        with _locating_errors(label, model, opset), _silencing_exporter():
             torch.onnx.export(
                 _Positional(model, call, list(inputs)).eval(),
                 tuple(copies(inputs).values()),
@@ -85,9 +85,8 @@ def trace(
 def _restore_names(graph: ir.Graph) -> None:
     taken = {value.name for value in (*graph.inputs, *graph.outputs)}
     for name, weight in list(graph.initializers.items()):
-        if (
-            own := name.removeprefix("root.").replace(FOLDED, "")
-        ) not in taken and own not in graph.initializers:
+        own = name.removeprefix("root.").replace(FOLDED, "")
+        if own not in taken and own not in graph.initializers:
             weight.name = own
     named = {node.name for node in graph}
     for node in graph:
@@ -116,8 +115,8 @@ def _fold_transposes(graph: ir.Graph) -> None:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The check settles what the tracer warns of.
+def _silencing_exporter() -> Iterator[None]:
+    """Hide the tracer's warnings, which the check makes redundant, and the exporter's log.
 
     The exporter turns its log on even if it is not `verbose`, and a failure would print the whole graph.
     """
@@ -130,7 +129,7 @@ def _quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _blaming(label: str, model: torch.nn.Module, opset: int) -> Iterator[None]:
+def _locating_errors(label: str, model: torch.nn.Module, opset: int) -> Iterator[None]:
     """Say which operator and module an export failed at. Torch's message leaves out the module."""
     try:
         yield
@@ -153,7 +152,7 @@ def _blaming(label: str, model: torch.nn.Module, opset: int) -> Iterator[None]:
 
 
 def _module_of(scope: str, model: torch.nn.Module) -> str:
-    """The dotted name that a scope such as `Net::root/Block::layers.0/Linear::fc` stands for."""
+    """Return the dotted name that a scope such as `Net::root/Block::layers.0/Linear::fc` stands for."""
     steps = [step.rpartition("::")[2] for step in scope.split("/")][1:]
     names = [f"root.{name}".rstrip(".") for name, _ in model.named_modules()]
     fitting = [

@@ -23,7 +23,7 @@ class Loaded:
 
 
 def load_weights(label: str, kind: Any, config: Any, **options: Any) -> Loaded:
-    """`kind.from_pretrained`, in float32 and with attention written out in plain operators."""
+    """Call `kind.from_pretrained`, in float32 and with attention written out in plain operators."""
     with quietly(), explained(f"{label} cannot be loaded", "Check that it holds a whole transformers model."):
         model, found = kind.from_pretrained(
             None,

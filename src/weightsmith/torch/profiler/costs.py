@@ -11,7 +11,7 @@ _NUMBER_COLUMNS = ("parameters", "trainable", "MACs", "weights", "gradients", "o
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cost:
+class CostTotals:
     """The cost of a module and all below it. A tied tensor counts once, under its first name."""
 
     parameters: int = 0
@@ -25,7 +25,7 @@ class Cost:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModuleCost(Cost):
+class ModuleCost(CostTotals):
     name: str  # empty for the model itself
     type: str
     calls: int
@@ -37,7 +37,7 @@ class ModuleCost(Cost):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Profile(Cost, Report):
+class Profile(CostTotals, Report):
     """The whole model's cost, and each module's by name. It prints as a table."""
 
     optimizer: str
@@ -45,12 +45,12 @@ class Profile(Cost, Report):
 
     @property
     def training_bytes(self) -> int:
-        """What one training step holds, without the scratch space of kernels."""
+        """The memory that one training step holds, without the scratch space of kernels."""
         model = self.weight_bytes + self.buffer_bytes
         return model + self.gradient_bytes + self.optimizer_bytes + self.activation_bytes
 
     def table(self, depth: int | None = None) -> str:
-        """The modules down to `depth`: by default, as deep as fits on a screen."""
+        """Return a table of the modules down to `depth`: by default, as deep as fits on a screen."""
         if depth is None:
             depths = sorted(module.depth for module in self.modules.values())
             depth = max(1, depths[_MOST_ROWS] - 1) if len(depths) > _MOST_ROWS else depths[-1]

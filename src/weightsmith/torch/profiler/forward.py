@@ -1,10 +1,10 @@
-"""One watched forward pass."""
+"""Profiling a module by one instrumented forward pass."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from itertools import takewhile
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ _OPTIMIZER_STATES = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}
 
 
 def profile(model: nn.Module, inputs: Any, *, optimizer: str = "adamw") -> Profile:
-    """The cost of `model` on `inputs`: a tensor, a tuple of arguments, or a mapping of keyword arguments.
+    """Return the cost of `model` on `inputs`: a tensor, a tuple of arguments or a mapping of keywords.
 
     The model runs once, in the mode that it is in, and is left as it was. It may be on the meta device.
     """
@@ -108,7 +108,7 @@ class _Meter(TorchDispatchMode):
         return result
 
     def _without_padding(self, operator: str, args: Any, result: Any) -> Any:
-        """Torch pads heads to a multiple of 8 for flash attention on a GPU, which is not the model's work."""
+        """Return the arguments without the padding of heads that torch adds for flash attention on a GPU."""
         if operator == "aten::constant_pad_nd" and len(args[1]) == 2:
             self._unpadded[storage_of(result), result.shape] = args[0].shape
         elif operator == "aten::_scaled_dot_product_flash_attention":
@@ -119,7 +119,8 @@ class _Meter(TorchDispatchMode):
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         # A module that is shared goes by the name nearest to its caller's.
-        name = max(self._names[module], key=lambda name: _parts_in_common(name, self._running[-1]))
+        caller = self._running[-1].split(".")
+        name = max(self._names[module], key=lambda name: len(commonprefix([name.split("."), caller])))  # noqa: RUF071
         self._running.append(name)
         self.calls[name] += 1
 
@@ -134,11 +135,6 @@ class _Meter(TorchDispatchMode):
             self._charged.add(storage)
             self.charge(self._running[-1], activation_bytes=tensor.untyped_storage().nbytes())
         return tensor.detach()  # an output that held its own graph would never be freed
-
-
-def _parts_in_common(first: str, second: str) -> int:
-    pairs = zip(first.split("."), second.split("."), strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _count_tensors(tensors: Mapping[str, torch.Tensor], states: int, meter: _Meter) -> list[str]:
@@ -163,7 +159,7 @@ def _count_tensors(tensors: Mapping[str, torch.Tensor], states: int, meter: _Met
 
 
 def _arguments(inputs: Any, fake: FakeTensorMode | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Copies of the inputs: the model may write to them, and a slice would count as its whole storage."""
+    """Copy the inputs, since the model may write to them, and a slice would count as its whole storage."""
 
     @cache  # attention takes a cheaper path when its query is its key
     def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -177,7 +173,7 @@ def _arguments(inputs: Any, fake: FakeTensorMode | None) -> tuple[tuple[Any, ...
 
 @contextmanager
 def _as_for_training() -> Iterator[None]:
-    """With autograd on, and without the fused inference path, which hides a transformer layer's parts."""
+    """Turn autograd on, and turn off the fused inference path, which hides a transformer layer's parts."""
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

@@ -14,7 +14,7 @@ _Formula = Callable[[Sequence[Any], Any], int]  # from an operator's arguments a
 
 
 def _product(left: int) -> _Formula:
-    """For a product whose factors are arguments `left` and `left + 1`."""
+    """Return the formula for a product whose factors are arguments `left` and `left + 1`."""
 
     def formula(args: Sequence[Any], result: Any) -> int:
         a, b = args[left : left + 2]
@@ -35,13 +35,13 @@ def _convolution(args: Sequence[Any], result: Tensor) -> int:
 
 
 def _attention(args: Sequence[Any], result: Any) -> int:
-    """Scores, then their product with the values. Masked positions count, as in a plain matmul."""
+    """Count the scores and their product with the values. Masked positions count, as in a matmul."""
     query, key, value = args[:3]
     return int(math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]))
 
 
 def _recurrent(source: Tensor, weights: Sequence[Tensor]) -> int:
-    """Each weight matrix is applied once for each step of each sequence."""
+    """Count each weight matrix once for each step of each sequence."""
     return math.prod(source.shape[:-1]) * sum(weight.numel() for weight in weights if weight.ndim == 2)
 
 
@@ -72,7 +72,7 @@ _HEAVY = ("attention", "lstm", "gru", "rnn", "conv_tbc", "pack_mm", "sparse_addm
 
 
 def macs_of(operator: str, args: Sequence[Any], result: Any) -> int | None:
-    """The cost of one call of an operator such as "aten::mm", or None if it may have one that is unknown."""
+    """Return the multiply-accumulates of one call of an operator such as "aten::mm", or None if unknown."""
     if formula := _FORMULAS.get(operator):
         return formula(args, result)
     namespace, _, name = operator.partition("::")

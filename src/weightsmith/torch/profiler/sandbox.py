@@ -8,19 +8,19 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from weightsmith.torch.live import lend_attributes, lend_tensor, storage_of
+from weightsmith.torch.live import isolate_attributes, storage_of, swap_tensor
 
 
 @contextmanager
 def sandboxed(model: nn.Module) -> Iterator[None]:
-    """On leaving, the model's tensors, attributes and hooks, and torch's random state, are as they were."""
+    """Restore the model's tensors, attributes and hooks, and torch's random state, on leaving."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=gpus))
         for module in model.modules():
-            lend_attributes(module, undo)
+            isolate_attributes(module, undo)
             for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-                lend_tensor(module._buffers, name, buffer.clone(), undo)
+                swap_tensor(module._buffers, name, buffer.clone(), undo)
         undo.enter_context(_WeightGuard(model, undo))
         yield
 

@@ -34,12 +34,12 @@ def _attend(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, we
 
 
 def _attend_flat(*inputs: Tensor, im2col_step: int) -> Tensor:
-    """`im2col_step` is how many images a CUDA kernel takes at once, and does not change the result."""
+    """Attend, and merge the heads. `im2col_step` only batches a CUDA kernel, and changes no result."""
     return _attend(*inputs).flatten(2)
 
 
 def _attend_versioned(*inputs: Tensor, plugin_version: str) -> Tensor:
-    """TensorRT picks a plugin by this attribute, and without it takes version 1. Both compute the same."""
+    """Attend. `plugin_version` only tells TensorRT which of two equivalent plugins to use."""
     return _attend(*inputs)
 
 
@@ -68,6 +68,6 @@ def deformable_attention(
     weights: Tensor,
     im2col_step: int,
 ) -> Tensor:
-    """Takes, after the target, the arguments of transformers' `MultiScaleDeformableAttention`."""
+    """Run the target's operator on the arguments of transformers' `MultiScaleDeformableAttention`."""
     operator, dtype = TARGETS[target]
     return operator(value, shapes.to(dtype), starts.to(dtype), locations, weights, im2col_step=im2col_step)

@@ -65,7 +65,7 @@ def _original(copy: str) -> str:
 
 
 def _read(source: Source) -> tuple[Tensors, list[str]]:
-    """The weights under their bare names, and the names of the tensors that lie outside the model."""
+    """Return the weights under their bare names, and the names of the tensors that lie outside the model."""
     checkpoint = source.model().checkpoint
     inside = {name for name in checkpoint if name.startswith("model.")} or set(checkpoint)
     bare = {
@@ -96,7 +96,7 @@ class _Layout:
         return self.weights[name].shape
 
     def numbers(self, prefix: str) -> list[int]:
-        """The numbers that follow `prefix` in any name."""
+        """Return the numbers that follow `prefix` in any name."""
         pattern = re.compile(re.escape(prefix) + r"(\d+)\.")
         return sorted({int(match[1]) for name in self.weights if (match := pattern.match(name))})
 
@@ -107,6 +107,8 @@ class _Layout:
 def _config(layout: _Layout) -> Any:
     levels, width = layout.shape("transformer.level_embed")
     encoder, decoder = "transformer.encoder.layers", "transformer.decoder.layers"
+    encoder_points = layout.shape(f"{encoder}.0.self_attn.attention_weights.weight")[0]
+    decoder_points = layout.shape(f"{decoder}.0.cross_attn.attention_weights.weight")[0]
     return transformers.GroundingDinoConfig(
         backbone_config=_swin_config(layout),
         text_config=_bert_config(layout),
@@ -117,10 +119,8 @@ def _config(layout: _Layout) -> Any:
         decoder_layers=layout.count(decoder),
         encoder_ffn_dim=layout.shape(f"{encoder}.0.linear1.weight")[0],
         decoder_ffn_dim=layout.shape(f"{decoder}.0.linear1.weight")[0],
-        encoder_attention_heads=layout.shape(f"{encoder}.0.self_attn.attention_weights.weight")[0]
-        // (levels * _POINTS),
-        decoder_attention_heads=layout.shape(f"{decoder}.0.cross_attn.attention_weights.weight")[0]
-        // (levels * _POINTS),
+        encoder_attention_heads=encoder_points // (levels * _POINTS),
+        decoder_attention_heads=decoder_points // (levels * _POINTS),
         decoder_bbox_embed_share=_shares_box_heads(layout),
     )
 

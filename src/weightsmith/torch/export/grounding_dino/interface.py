@@ -56,7 +56,7 @@ def grounding_dino_recipe(label: str, model: Any, target: str, opset: int) -> Re
         model=model,
         axes=_AXES,
         sizes=sizes(2, side, side + 32, 8),
-        trials=[sizes(3, side + 37, side + 3, 13), sizes(1, 800, 1200, 4)],
+        check_sizes=[sizes(3, side + 37, side + 3, 13), sizes(1, 800, 1200, 4)],
         sample=sample,
         call=partial(_call, model),
         traced=partial(_call_traceably, model, target),
@@ -64,7 +64,7 @@ def grounding_dino_recipe(label: str, model: Any, target: str, opset: int) -> Re
 
 
 def _caption(length: int, vocabulary: int, generator: torch.Generator) -> list[int]:
-    """Random words in phrases of two, each closed by a period."""
+    """Return random words in phrases of two, each closed by a period."""
     ids = torch.randint(vocabulary, (length,), generator=generator)
     ids[3::3] = PERIOD
     ids[-2:-1], ids[0], ids[-1] = PERIOD, START, END

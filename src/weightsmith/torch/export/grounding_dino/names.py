@@ -47,7 +47,7 @@ def _within(theirs: str, ours: str, names: Names) -> Names:
 
 
 def _layers(parts: dict[str, str]) -> Names:
-    """Layers that have a weight and a bias."""
+    """Expand the names of layers into those of their weights and biases."""
     return {f"{old}.{leaf}": (f"{new}.{leaf}",) for old, new in parts.items() for leaf in ("weight", "bias")}
 
 
@@ -129,7 +129,7 @@ def _swin(config: Any) -> Names:
 
 
 def _bert(config: Any) -> Names:
-    """The authors use transformers' BERT, so its names stay."""
+    """Map BERT's names to themselves, since the authors use transformers' BERT."""
     parts = [f"attention.self.{projection}" for projection in _PROJECTIONS] + ["intermediate.dense"]
     parts += [
         f"{place}.{leaf}" for place in ("attention.output", "output") for leaf in ("dense", "LayerNorm")

@@ -1,4 +1,4 @@
-"""What calibrating a model will take, worked out from its shapes before any long work."""
+"""The memory and disk that calibrating a model will take, estimated from its shapes."""
 
 from dataclasses import dataclass
 
@@ -12,22 +12,22 @@ from weightsmith.torch.language import LanguageModel, free_memory
 from weightsmith.torch.sampler import WINDOW
 
 _LEAST_TOKENS = 8192
-_TOKENS_PER_INPUT = 2  # of the widest layer. With fewer vectors than inputs, a hessian is singular.
+_TOKENS_PER_INPUT = 2  # of the widest layer. With fewer vectors than inputs, a Hessian is singular.
 _LIBRARIES = 600e6  # torch and transformers, loaded
 _COPIES_OF_LOGITS = 5
 _COPIES_OF_ACTIVATIONS = 4
 
 
 @dataclass(frozen=True)
-class Needs:
+class Resources:
     memory: float
     disk: float
 
     @staticmethod
-    def of(model: LanguageModel, tokens: int) -> "Needs":
+    def of(model: LanguageModel, tokens: int) -> "Resources":
         stages = model.blocks or [model.module]
         shapes = [_matrices(stage) for stage in stages]
-        # Layers that read the same input share a hessian, so these are upper bounds.
+        # Layers that read the same input share a Hessian, so these are upper bounds.
         squares = [
             sum(
                 n * (inputs**2 + outputs**2 * (outputs <= MOST_COUPLED_OUTPUTS))
@@ -46,7 +46,7 @@ class Needs:
         head = rows * (6 * width + 4 * _COPIES_OF_LOGITS * WINDOW)
         memory = max(*blocks, head) if model.blocks else blocks[0] + head
         # The states between blocks, a few gradients, and the statistics both in parts and whole.
-        return Needs(_LIBRARIES + memory, 4 * tokens * width * (len(model.blocks) + 4) + 2 * sum(squares))
+        return Resources(_LIBRARIES + memory, 4 * tokens * width * (len(model.blocks) + 4) + 2 * sum(squares))
 
     def __str__(self) -> str:
         memory, disk = format_bytes(self.memory), format_bytes(self.disk)
@@ -67,7 +67,7 @@ def tokens_for(model: LanguageModel) -> int:
 
 
 def _matrices(module: nn.Module) -> list[tuple[int, int, int]]:
-    """For each weight that multiplies, how many matrices it stacks, and their outputs and inputs."""
+    """Return the count, outputs and inputs of the matrices in each weight that is not an embedding."""
     found = []
     for owner in module.modules():
         for weight in owner.parameters(recurse=False):

@@ -11,49 +11,49 @@ from weightsmith.torch.export.recipe import Recipe, Sizes, Tensors, format_shape
 
 
 @dataclass(frozen=True)
-class Trial:
+class ReferenceRun:
     sizes: Sizes
     inputs: Tensors
     outputs: Tensors
 
 
-def run_trials(recipe: Recipe) -> tuple[Recipe, list[Trial]]:
-    """The recipe with the axes fixed that torch accepts at one size only, and its trials.
+def run_references(recipe: Recipe) -> tuple[Recipe, list[ReferenceRun]]:
+    """Run torch at several sizes. Return the runs, and the recipe with the axes fixed that cannot vary.
 
-    The first trial is the one to trace. The others have other values, and other sizes wherever they can.
+    The first run is the one to trace. The others have other values, and other sizes wherever they can.
     """
     generator = torch.Generator().manual_seed(0)
     inputs = recipe.example or recipe.sample(recipe.shapes(recipe.sizes), generator)
     with explained(f"{recipe.label} does not run in torch at {format_shapes(inputs)}", "Check its inputs."):
-        trials = [_run(recipe, recipe.sizes, inputs)]
-    if not trials[0].outputs:
+        runs = [_run(recipe, recipe.sizes, inputs)]
+    if not runs[0].outputs:
         raise InputError(f"{recipe.label} returns no tensor, so there is nothing to export.")
     for inputs in recipe.checks:
         sizes = _sizes_of(recipe, inputs)
         with explained(f"{recipe.label} does not run in torch at {format_shapes(inputs)}", "Check `check`."):
-            trials.append(_run(recipe, sizes, inputs))
-    for wanted in () if recipe.checks else recipe.trials or _usual_sizes(recipe.sizes):
+            runs.append(_run(recipe, sizes, inputs))
+    for wanted in () if recipe.checks else recipe.check_sizes or _usual_sizes(recipe.sizes):
         sizes = {axis: wanted[axis] for axis in recipe.sizes}
-        is_new = all(sizes != trial.sizes for trial in trials[1:])
-        if is_new and (trial := _nearest(recipe, sizes, generator)):
-            trials.append(trial)
-    stuck = {axis: size for axis, size in recipe.sizes.items() if all(t.sizes[axis] == size for t in trials)}
+        is_new = all(sizes != run.sizes for run in runs[1:])
+        if is_new and (run := _nearest(recipe, sizes, generator)):
+            runs.append(run)
+    stuck = {axis: size for axis, size in recipe.sizes.items() if all(t.sizes[axis] == size for t in runs)}
     notes = list(recipe.notes)
     if stuck:
         listed = ", ".join(f"{axis} = {size}" for axis, size in stuck.items())
         notes.append(f"The model ran in torch at no other size of these axes, so they are fixed: {listed}.")
-    return replace(recipe.fixing(stuck), notes=notes), trials
+    return replace(recipe.fixing(stuck), notes=notes), runs
 
 
 def _sizes_of(recipe: Recipe, inputs: Tensors) -> Sizes:
-    """Of the dynamic axes, in inputs that the user gave."""
+    """Return the sizes of the dynamic axes in inputs that the user gave."""
     held = recipe.with_shapes({name: tensor.shape for name, tensor in inputs.items()}).axes
     places = (place for name in held for place in zip(recipe.axes[name], held[name], strict=True))
     return {axis: int(size) for axis, size in places if isinstance(axis, str)}
 
 
 def _usual_sizes(traced: Sizes) -> Iterator[Sizes]:
-    """Smaller and odd, larger and unequal, then half as large again."""
+    """Yield three sets of sizes: smaller and odd, larger and unequal, and half as large again."""
     batch = traced.get("batch", 1)
     yield {axis: size * 3 // 4 | 1 for axis, size in traced.items()} | {"batch": 1 if batch > 1 else 3}
     yield {axis: size + size // 8 + 2 * index + 1 for index, (axis, size) in enumerate(traced.items())} | {
@@ -62,30 +62,30 @@ def _usual_sizes(traced: Sizes) -> Iterator[Sizes]:
     yield {axis: size * 3 // 2 for axis, size in traced.items()} | {"batch": 1}
 
 
-def _nearest(recipe: Recipe, wanted: Sizes, generator: torch.Generator) -> Trial | None:
-    """A trial at the wanted sizes, or else with as many axes changed as the model accepts."""
+def _nearest(recipe: Recipe, wanted: Sizes, generator: torch.Generator) -> ReferenceRun | None:
+    """Return a run at the wanted sizes, or else with as many axes changed as the model accepts."""
 
-    def attempt(sizes: Sizes) -> Trial | None:
+    def attempt(sizes: Sizes) -> ReferenceRun | None:
         try:
             return _run(recipe, sizes, recipe.sample(recipe.shapes(sizes), generator))
         except Exception:  # the model's way to refuse a size
             return None
 
-    if trial := attempt(wanted):
-        return trial
+    if run := attempt(wanted):
+        return run
     for axis, size in recipe.sizes.items():
         # A model that needs multiples of some stride takes double the size, and one at its limit takes half.
         for candidate in (wanted[axis], 2 * size, max(1, size // 2)):
-            if changed := attempt({**(trial.sizes if trial else recipe.sizes), axis: candidate}):
-                trial = changed
+            if changed := attempt({**(run.sizes if run else recipe.sizes), axis: candidate}):
+                run = changed
                 break
-    return trial or attempt(recipe.sizes)
+    return run or attempt(recipe.sizes)
 
 
-def _run(recipe: Recipe, sizes: Sizes, inputs: Tensors) -> Trial:
-    return Trial(sizes, inputs, recipe.call(copies(inputs)))
+def _run(recipe: Recipe, sizes: Sizes, inputs: Tensors) -> ReferenceRun:
+    return ReferenceRun(sizes, inputs, recipe.call(copies(inputs)))
 
 
 def copies(inputs: Tensors) -> Tensors:
-    """A model may write to its inputs."""
+    """Return copies of the inputs, since a model may write to them."""
     return {name: tensor.clone() for name, tensor in inputs.items()}

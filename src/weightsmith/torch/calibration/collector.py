@@ -1,6 +1,6 @@
-"""Watching the operators that a model calls on its weights.
+"""Collecting statistics from the operators that a model calls on its weights.
 
-Operators are watched rather than modules, because a module's type does not say what it computes: a head may
+It hooks operators rather than modules, because a module's type does not say what it computes: a head may
 call `linear` on the embedding's weight, and many subclasses pad, shift or scale before they call.
 """
 
@@ -15,7 +15,14 @@ from torch.overrides import TorchFunctionMode
 
 from weightsmith.quant.statistics import LayerStatistics, Layout
 from weightsmith.shrink.patches import Window
-from weightsmith.torch.calibration.sums import Inputs, Product, Table, floats_of, merge_tied, stack_experts
+from weightsmith.torch.calibration.sums import (
+    EmbeddingSums,
+    InputSums,
+    LayerSums,
+    float32_copy,
+    merge_tied,
+    stack_experts,
+)
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _PARAMETERS: dict[Any, tuple[str, ...]] = {
@@ -27,8 +34,8 @@ _PARAMETERS: dict[Any, tuple[str, ...]] = {
 }
 
 
-class Watcher(TorchFunctionMode):
-    """While it is active, it sums up what the weights are given.
+class StatisticsCollector(TorchFunctionMode):
+    """While it is active, it sums the inputs and output gradients of every use of the weights.
 
     Every output is made to depend on `anchor`. So the gradient for `anchor` passes through all of them, and
     no gradient for a weight is ever computed.
@@ -42,11 +49,10 @@ class Watcher(TorchFunctionMode):
         self.has_gradients = False
         self._weights = weights
         self.names = {id(weight): name for name, weight in reversed(list(weights.items()))}
-        self._experts: dict[
-            int, tuple[str, int, torch.Tensor]
-        ] = {}  # slices of stacks, kept alive for their ids
-        self._products: dict[tuple[str, int | None], Product] = {}
-        self._tables: dict[str, Table] = {}
+        # Slices of stacked experts, by their ids. Holding them keeps those ids from being reused.
+        self._experts: dict[int, tuple[str, int, torch.Tensor]] = {}
+        self._products: dict[tuple[str, int | None], LayerSums] = {}
+        self._tables: dict[str, EmbeddingSums] = {}
         self._rng = np.random.default_rng(0)
 
     def __exit__(self, *exception: object) -> None:
@@ -69,20 +75,20 @@ class Watcher(TorchFunctionMode):
         )
         if name is None or not output.numel() or not output.is_floating_point():
             return output
-        watch = (
+        accumulate = (
             self._look_up(name, call)
             if func is functional.embedding
             else self._multiply(name, expert, func, call)
         )
-        if watch is not None:
+        if accumulate is not None:
             self.used.add(name)
             output = output + self.anchor
             if output.requires_grad:  # a model may turn gradients off for a part of itself
-                output.register_hook(partial(self._on_gradient, watch))
+                output.register_hook(partial(self._on_gradient, accumulate))
         return output
 
     def take(self, names: Iterable[str], predictions: int) -> dict[str, LayerStatistics]:
-        """The statistics of those of the weights that were reached with finite values, whose sums then go."""
+        """Return the statistics of those named weights that saw finite values, and free their sums."""
         layers = {}
         for name in names:
             own = {
@@ -93,29 +99,24 @@ class Watcher(TorchFunctionMode):
             experts = {number: each for number, each in own.items() if number is not None}
             layer = stack_experts(experts, len(self._weights[name])) if experts else own.get(None)
             if layer and layer.sensitivity is None and self.has_gradients:
-                layer = (
-                    None  # it feeds some other output, as a pooler does, so nothing says how much it matters
-                )
+                layer = None  # it feeds another output, as a pooler does, so its sensitivity is unknown
             if name in self._tables:
                 table = self._tables.pop(name).statistics(predictions)
-                layer = (
-                    table
-                    if layer is None
-                    else merge_tied(layer, table)
-                    if layer.layout == table.layout
-                    else layer
-                )
+                if layer is None:
+                    layer = table
+                elif layer.layout == table.layout:
+                    layer = merge_tied(layer, table)
             if layer and layer.count and np.isfinite(np.einsum("gii->gi", layer.hessian)).all():
                 layers[name] = layer
         return layers
 
-    def _on_gradient(self, watch: Callable[[torch.Tensor], None], gradient: torch.Tensor) -> None:
+    def _on_gradient(self, accumulate: Callable[[torch.Tensor], None], gradient: torch.Tensor) -> None:
         self.has_gradients = self.has_gradients or bool(gradient.isfinite().all() and gradient.any())
-        watch(gradient.detach().float())
+        accumulate(gradient.detach().float())
 
     def _look_up(self, name: str, call: dict[str, Any]) -> Callable[[torch.Tensor], None]:
         if name not in self._tables:
-            self._tables[name] = Table(Layout(tuple(call["weight"].shape)))
+            self._tables[name] = EmbeddingSums(Layout(tuple(call["weight"].shape)))
         return partial(self._tables[name].add, call["input"].cpu().numpy().copy())
 
     def _multiply(
@@ -131,14 +132,14 @@ class Watcher(TorchFunctionMode):
             return None
         if (name, expert) not in self._products:
             known = (product.inputs for product in self._products.values())
-            shared = (each for each in known if each.just_saw(given) and each.cut == (window, pads))
-            inputs = next(shared, None) or Inputs(layout, (window, pads))
-            self._products[name, expert] = Product(layout, inputs, is_expert=expert is not None)
+            shared = (each for each in known if each.just_saw(given) and each.geometry == (window, pads))
+            inputs = next(shared, None) or InputSums(layout, (window, pads))
+            self._products[name, expert] = LayerSums(layout, inputs, is_expert=expert is not None)
         product = self._products[name, expert]
         if product.layout != layout:
             return None
         if not product.inputs.just_saw(given):
-            values = floats_of(given)
+            values = float32_copy(given)
             if window is None:
                 product.inputs.add(given, values.reshape(1, -1, layout.inputs))
             else:
@@ -151,7 +152,7 @@ class Watcher(TorchFunctionMode):
 
 
 def _geometry(call: Mapping[str, Any], kernel: tuple[int, ...]) -> tuple[Window, list[tuple[int, int]]]:
-    """A convolution's window, and the padding of each axis of its batched input."""
+    """Return a convolution's window, and the padding of each axis of its batched input."""
 
     def each_axis(value: int | Sequence[int]) -> tuple[int, ...]:
         return tuple(np.broadcast_to(value, len(kernel)).tolist())
