@@ -75,7 +75,7 @@ def test_a_model_that_gives_nan_fails_any_budget(home, expected, tmp_path):
     assert (report.passed, report.run.perplexity_b) == (False, None)
 
 
-def test_an_encoder_is_judged_by_its_hidden_states(cli, home, expected, tmp_path):
+def test_an_encoder_is_evaluated_by_its_hidden_states(cli, home, expected, tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=len(WORDS), **sizes)
     transformers.BertModel(config, add_pooling_layer=False).save_pretrained(tmp_path)

@@ -52,15 +52,15 @@ def test_a_folder_matches_the_export_that_has_no_cache(name, home, tmp_path):
     ("name", "precision"),
     [("llama", "int4"), ("llama", "float16"), ("t5", "int8"), ("whisper", "int8"), ("whisper", "float16")],
 )
-def test_a_quantised_folder_still_generates_and_drifts_as_reported(name, precision, home, tmp_path):
+def test_a_quantised_folder_still_generates_with_the_error_that_is_reported(name, precision, home, tmp_path):
     source, data = home / f"{name}_onnx", data_for(name, home)
     report = ws.quantize(source, tmp_path / "out", precision=precision, **data)
     assert {path.name for path in (tmp_path / "out").iterdir()} == {path.name for path in source.iterdir()}
     assert report.output_bytes < report.source_bytes
-    assert report.per_token
-    (drift,), (measured,) = report.outputs, ws.compare(source, tmp_path / "out", **data).run.outputs
-    assert drift.relative_error == pytest.approx(measured.relative_error, rel=0.5)
-    assert 0 < drift.relative_error < 0.5
+    assert report.run.per_token
+    (difference,), (measured,) = report.run.outputs, ws.compare(source, tmp_path / "out", **data).run.outputs
+    assert difference.relative_error == pytest.approx(measured.relative_error, rel=0.5)
+    assert 0 < difference.relative_error < 0.5
     prompt = PROMPT if name != "whisper" else dict(np.load(home / "speech.npz"))
     rows = len(next(iter(prompt.values())))
     prompt = prompt if name == "llama" else prompt | {"decoder_input_ids": np.ones((rows, 1), np.int64)}
@@ -84,9 +84,9 @@ def test_statistics_of_a_folder_guide_its_rounding(name, home, tmp_path):
 def test_a_budget_bounds_the_encoder_and_the_decoder_together(home, tmp_path):
     source, data = home / "t5_onnx", data_for("t5", home)
     free = ws.quantize(source, tmp_path / "free", precision="int4", **data)
-    limit = free.outputs[0].kl / 4
+    limit = free.run.outputs[0].kl / 4
     bound = ws.quantize(source, tmp_path / "bound", precision="int4", budget=f"kl={limit}", **data)
-    assert bound.outputs[0].kl <= limit
+    assert bound.run.outputs[0].kl <= limit
     assert ws.compare(source, tmp_path / "bound", budget=f"kl={1.5 * limit}", **data).passed
 
 
@@ -103,7 +103,7 @@ def test_one_graph_of_a_pair_can_be_left_as_it_is(kept, lowered, home, tmp_path)
     source, data = home / "whisper_onnx", data_for("whisper", home)
     report = ws.quantize(source, tmp_path, precision="int8", exclude=f"{kept}_model.*", **data)
     assert {each.name.partition(".")[0] for each in report.layers} == {f"{lowered}_model"}
-    assert report.outputs[0].relative_error > 0
+    assert report.run.outputs[0].relative_error > 0
     (path,) = source.glob(f"{kept}*.onnx")
     assert (tmp_path / path.name).read_bytes() == path.read_bytes()
 

@@ -1,16 +1,11 @@
-import math
-
 import numpy as np
 import onnx
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import weightsmith as ws
 from tests.onnx.building import Builder, linear, run
 from tests.torch.tiny_language_model import save_language_model, save_text
-from weightsmith.jobs.pack.budget import search_levels
 
 RANDOM = np.random.default_rng(0)
 WEIGHT = RANDOM.normal(size=(128, 96)) / 8
@@ -108,24 +103,6 @@ def test_a_model_without_weights_is_refused(cli, home):
     onnx.save(builder.model(builder.node("Relu", "x")), "m.onnx")
     outcome = cli("pack", "m.onnx", "--budget", "kl=1", "--inputs", "unseen.npz")
     assert (outcome.status, "no weight" in outcome.stderr) == (1, True)
-
-
-def levels_tried(loss):
-    tried = {}
-    search_levels(lambda level: tried.setdefault(level, loss(level)), 0.0, -15.0, 15.0)
-    return tried
-
-
-@given(st.floats(-6, 4), st.floats(2.5, 6))
-def test_a_smooth_loss_takes_three_runs_at_most(edge, growth):
-    tried = levels_tried(lambda level: growth ** (level - edge))
-    assert (len(tried) <= 3, 0.9 <= [*tried.values()][-1] <= 1) == (True, True)
-
-
-@given(st.floats(-14, 10), st.sampled_from([0, 0.5]), st.sampled_from([1.01, 50, math.inf]))
-def test_any_loss_that_can_be_met_is_met(edge, below, above):
-    tried = levels_tried(lambda level: below if level <= edge else above)
-    assert (len(tried) <= 8, min(tried.values())) == (True, below)
 
 
 @pytest.mark.parametrize(("bits", "status"), [(1, 3), (4, 0)])

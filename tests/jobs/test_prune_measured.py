@@ -32,7 +32,7 @@ def error_of(report, model=MODEL, x=X[3::4]):
 
 
 @pytest.mark.parametrize("how", [{"sparsity": 0.5}, {"sparsity": 0.5, "channels": True}, {"pattern": "2:4"}])
-def test_it_calibrates_by_itself_and_reports_the_drift_of_the_file_on_other_samples(prune, how):
+def test_it_calibrates_by_itself_and_reports_the_error_of_the_file_on_other_samples(prune, how):
     plain = error_of(prune(no_calibration=True, **how))
     report = prune(**how)
     assert report.run.samples == 50

@@ -133,7 +133,7 @@ def test_with_no_data_it_writes_its_own_and_with_an_adapter_that_is_merged_first
     reference = adapted(base, tmp_path / "lora", spread=0.3)
     report = ws.quantize(tmp_path / "base", adapter=tmp_path / "lora", precision="q8_0")
     assert report.adapter == str(tmp_path / "lora")
-    assert report.calibration == report.evaluated_on == "the model's own samples"
+    assert report.calibration == report.run.data == "the model's own samples"
     assert (
         llama_kl(tmp_path / "base_Q8_0.gguf", reference)
         < 0.003
@@ -170,7 +170,7 @@ def test_no_calibration_runs_the_model_only_to_measure(wide, tmp_path):
     assert (plain.run, plain.calibration, plain.passed) == (None, None, None)
     measured = ws.quantize(wide[0], tmp_path / "b.gguf", no_calibration=True, text=wide[2]["text"])
     assert measured.calibration is None
-    assert measured.evaluated_on.startswith(str(wide[2]["text"]))
+    assert measured.run.data.startswith(str(wide[2]["text"]))
 
 
 def test_text_is_blended_unless_that_is_declined(tmp_path, text, cli):
@@ -282,7 +282,7 @@ def answer_of(server, request):
 def test_what_cannot_be_done_is_refused_before_any_long_work(
     wide, tmp_path, cli, monkeypatch, options, status, said
 ):
-    monkeypatch.setattr("weightsmith.jobs.quantize.gguf.job.judge_for", None)
+    monkeypatch.setattr("weightsmith.jobs.quantize.gguf.evaluator_for", None)
     outcome = cli("quantize", wide[0], "-o", tmp_path / "a.gguf", *options)
     assert (outcome.status, said in outcome.stderr) == (status, True), outcome.stderr
     assert not list(tmp_path.iterdir())

@@ -28,14 +28,14 @@ def files(tmp_path):
     return tmp_path / "m.onnx", tmp_path / "x.npz"
 
 
-def test_the_report_gives_size_speed_and_drift_on_held_out_samples(cli, files):
+def test_the_report_gives_size_speed_and_output_error_on_held_out_samples(cli, files):
     model, inputs = files
     report = cli("quantize", model, "--precision", "int8", "--inputs", inputs, "--json").json
     output = model.with_name("m_int8.onnx")
     assert (report["source_bytes"], report["output_bytes"]) == (model.stat().st_size, output.stat().st_size)
-    assert report["held_out"] == 10
+    assert (report["run"]["samples"], report["run"]["data"]) == (10, f"the held-out part of {inputs}")
     expected = error(onnx.load(model), onnx.load(output), x=np.load(inputs)["x"][3::4])
-    assert report["outputs"][0]["relative_error"] == pytest.approx(expected, rel=0.01)
+    assert report["run"]["outputs"][0]["relative_error"] == pytest.approx(expected, rel=0.01)
     text = cli("quantize", model, "--precision", "int4", "--inputs", inputs).stdout
     assert all(word in text for word in ("size", "speed", "KL"))
 
@@ -45,8 +45,8 @@ def test_without_inputs_only_weights_change_and_the_report_says_what_data_gains(
     operators = {node.op_type for node in lowered.graph.node}
     assert "DequantizeLinear" in operators
     assert "QuantizeLinear" not in operators
-    assert not report.outputs
-    assert report.output_run_seconds
+    assert not report.run.outputs
+    assert report.run.seconds_b
     assert "--inputs" in report.notes[0]
     assert error(perceptron(), lowered, x=correlated(8, 64)) < 0.02
 

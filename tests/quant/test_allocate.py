@@ -9,9 +9,9 @@ from weightsmith.quant.allocate import (
     Candidates,
     affordable_upgrades,
     choices_after,
-    fewest_upgrades,
     least_loss_in_time,
     least_loss_within,
+    upgrade_steps,
 )
 
 
@@ -38,15 +38,9 @@ def test_a_ruinous_tensor_is_widened_with_nothing_to_spare():
     assert choices_after(candidates, upgrades) == {"a": "narrow", "b": "wide"}
 
 
-def test_a_limit_takes_the_fewest_upgrades_and_never_all():
-    candidates = ladders_with(a=1, b=4, c=2)
-
-    def within(limit):
-        return fewest_upgrades(candidates, lambda upgrades: 7 - sum(each.gain for each in upgrades) <= limit)
-
-    assert [each.key for each in within(1.5)] == ["b", "c"]
-    assert within(7) == []
-    assert within(0.001) is None
+def test_a_search_steps_through_the_largest_gains_and_never_takes_all():
+    steps = upgrade_steps(ladders_with(a=1, b=4, c=2))
+    assert ["".join(each.key for each in step) for step in steps] == ["", "b", "bc", "bca", "bcab", "bcabc"]
 
 
 @given(st.integers(0, 2**32), st.floats(0, 1))

@@ -14,7 +14,7 @@ from tests.torch.tiny_language_model import WORDS, save_language_model, save_tex
 from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.pretrained import description_of
 from weightsmith.sources.source import open_source
-from weightsmith.steps.texts import inputs_of_text
+from weightsmith.steps.texts import GraphText
 from weightsmith.torch import sampler
 from weightsmith.torch.language import LanguageModel
 from weightsmith.torch.pretrained import blueprint_of
@@ -134,8 +134,8 @@ def test_too_little_new_text_is_made_up_for_evaluation(folder, tmp_path, count, 
 def test_evaluation_and_calibration_draw_different_samples(folder):
     writer = writer_of(folder)
     fitted = torch.cat(calibration_mix(Corpus(), writer, 4096).windows(writer))
-    judged = torch.cat(evaluation_windows(Corpus(), writer)[1])
-    assert not set(map(tuple, fitted[:, :8].tolist())) & set(map(tuple, judged[:, :8].tolist()))
+    evaluated = torch.cat(evaluation_windows(Corpus(), writer)[1])
+    assert not set(map(tuple, fitted[:, :8].tolist())) & set(map(tuple, evaluated[:, :8].tolist()))
 
 
 def test_a_comparison_says_that_its_text_was_made_up(folder, tmp_path):
@@ -145,7 +145,7 @@ def test_a_comparison_says_that_its_text_was_made_up(folder, tmp_path):
     assert "and the model's own samples" in " ".join(report.notes)
 
 
-def test_a_model_that_cannot_write_is_not_judged_on_a_handful_of_tokens(tmp_path):
+def test_a_model_that_cannot_write_is_not_evaluated_on_a_handful_of_tokens(tmp_path):
     save_text(tmp_path / "text", 100)
     with pytest.raises(ws.WeightsmithError, match="Nothing is left to evaluate on"):
         evaluation_windows(Corpus(tmp_path / "text").split()[1], writer_of(saved(tmp_path / "model", "t5")))
@@ -230,14 +230,16 @@ def test_a_model_that_cannot_write_refuses_to_blend(tmp_path):
         ws.calibrate(saved(tmp_path / "model", "albert"), text=tmp_path / "text", blend=True)
 
 
-def test_a_graph_writes_what_its_module_does_and_is_judged_on_the_text_alone(tmp_path):
+def test_a_graph_writes_what_its_module_does_and_is_evaluated_on_the_text_alone(tmp_path):
     folder = save_language_model(tmp_path / "wide")
     source = open_source(ws.export(folder, cache=True).output)
     graph, module = source.model(), writer_of(folder)
     written = sampler.GraphWriter(graph, module.tokenizer, module.config, 1).write(256)
     assert (written == module.write(256)).float().mean() > 0.9
     save_text(text := tmp_path / "text", 12_000)
-    inputs = inputs_of_text(text, graph, description_of(source, graph), 1024, False)
+    _, inputs = GraphText(graph, description_of(source, graph), False, None).to_split(
+        Corpus(text, tokens=1024)
+    )
     rows = [" ".join(WORDS[token] for token in each["input_ids"].numpy()[0, 1:]) for each in inputs.made]
     assert [row in text.read_text() for row in rows] == [True] * 8 + [False] * 8 + [True] * inputs.held_out
     report = ws.calibrate(source.label, tmp_path / "s", text=text, tokens=256)

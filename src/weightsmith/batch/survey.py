@@ -6,16 +6,26 @@ from weightsmith.batch.receipts import read_json
 from weightsmith.batch.report import BatchItem
 from weightsmith.batch.runner import run_batch
 from weightsmith.batch.summaries import is_summary, record_summary
+from weightsmith.core.errors import system_errors_explained
 from weightsmith.core.units import plural
-from weightsmith.jobs.survey import SurveyReport, SurveyRow
+from weightsmith.evaluation.usability import unusable
+from weightsmith.jobs.survey import SurveyReport, SurveyRow, survey
 from weightsmith.jobs.survey.job import uncounted
 from weightsmith.jobs.survey.spreadsheet import rows_as_csv
 from weightsmith.sources.expansion import expand
-from weightsmith.steps.hurt import unusable
 from weightsmith.storage.outputs import output_at
 
 
-def survey_in_batch(
+def run_survey(
+    verb: str, src: list[str], *, out_dir: str | None, jobs: int | None, cluster: str | None, **options: Any
+) -> SurveyReport:
+    """Survey many sources in one job, unless an option of batches is given."""
+    if (out_dir, jobs, cluster) == (None, None, None):
+        return system_errors_explained()(survey)(src, **options)
+    return _in_batch(src, out_dir, jobs=jobs, cluster=cluster, **options)
+
+
+def _in_batch(
     src: list[str],
     out_dir: str | None,
     *,

@@ -19,8 +19,6 @@ from weightsmith.cli.options import (
 if TYPE_CHECKING:
     from weightsmith.core.report import Report
 
-_DEFAULT_PERCENT = 0.05
-
 
 def _run(
     verb: str,
@@ -36,30 +34,21 @@ def _run(
             raise BadParameter("--percent is another name for --sparsity. Give one.")
         flags["sparsity"] = percent
     if target_dir is not None:
+        from weightsmith.batch.target_dir import prune_folder  # late, so that --help is quick
+
         replaced = [flags.pop(key) for key in ("dst", "out_dir", "member", "jobs", "cluster")]
         if src or any(value is not None for value in replaced):
             raise BadParameter(
                 "--target_dir takes the place of SRC, -o, --out-dir, --member, --jobs and --cluster."
             )
-        return _prune_folder(target_dir, pruned_saved_dir, flags)
+        if flags["calibration"] is not None:
+            raise BadParameter("statistics belong to one model, so --calibration needs SRC.")
+        return prune_folder(target_dir, pruned_saved_dir, **flags)
     if pruned_saved_dir is not None:
         raise BadParameter("--pruned_saved_dir goes with --target_dir. For one model, use -o.")
     if not src:
         raise BadParameter("give a model as SRC, or a folder of ONNX models with --target_dir.")
     return run_verb(verb, src=src, **flags)
-
-
-def _prune_folder(folder: str, out_dir: str | None, flags: dict[str, Any]) -> "Report":
-    """With the defaults of the script whose flags these are."""
-    from weightsmith.batch.target_dir import prune_folder
-
-    if flags["calibration"] is not None:
-        raise BadParameter("statistics belong to one model, so --calibration needs SRC, not --target_dir.")
-    if flags["sparsity"] is None and flags["pattern"] is None and flags["budget"] is None:
-        flags["sparsity"] = _DEFAULT_PERCENT
-    if not flags["ops"] and not flags["channels"]:
-        flags["ops"] = "Conv"
-    return prune_folder(folder, out_dir, **flags)
 
 
 @command(
@@ -85,7 +74,7 @@ def prune(
     ),
     no_calibration: bool = flag("Choose channels by the weights alone, for a model to be trained again."),
     inputs: str | None = option(
-        "X.npz|DIR", "Samples for an ONNX model: calibrate on most, judge on the rest."
+        "X.npz|DIR", "Samples for an ONNX model: calibrate on most, evaluate on the rest."
     ),
     image_size: ImageSize = None,
     image_mean: ImageMean = None,

@@ -1,7 +1,7 @@
 """The lossy codec: values are rounded to a grid, and its steps and their integers are coded.
 
 A step is a constant, times a factor for the row, times one for the column. Each factor is stored as a small
-integer, its *notch*: four notches make a doubling.
+integer, its *log scale*: four more make a doubling.
 """
 
 import enum
@@ -13,12 +13,12 @@ import numpy as np
 from weightsmith.codecs import _native, golomb
 from weightsmith.codecs.blocks import CorruptError, decode_block, encode_block
 from weightsmith.core.dtypes import DTYPES, Array, DType, as_bytes
-from weightsmith.core.notches import MAX_NOTCH, factor_of
+from weightsmith.core.log_scales import MAX_LOG_SCALE, factor_of
 
 GRID_TYPES = {DTYPES[name.lower()]: member for name, member in _native.FloatType.__members__.items()}
 
 _HEADER = struct.Struct("<Bdd")
-_NOTCH = DTYPES["int16"]
+_LOG_SCALE = DTYPES["int16"]
 _INTEGER = DTYPES["int32"]
 _PART_ROW_LENGTH = 4096  # for the parts of a block other than its integers
 
@@ -45,7 +45,7 @@ class Grid:
     columns: Array | None = None
 
     def part(self, start: int, stop: int) -> "Grid":
-        """The grid of values `start` to `stop`, of which the first begins a row."""
+        """Return the grid of values `start` to `stop`, of which the first begins a row."""
         if self.rows is None:
             return self
         return replace(self, rows=self.rows[start // self.row_length : -(-stop // self.row_length)])
@@ -101,7 +101,9 @@ def encode_snapped(block: Snapped, base: Array | None = None, *, use_golomb: boo
     for flag, array in optional.items():
         if array is not None:
             flags |= flag
-            coded = encode_block(array if flag is _Has.EXCEPTIONS else array.astype(_NOTCH), _PART_ROW_LENGTH)
+            coded = encode_block(
+                array if flag is _Has.EXCEPTIONS else array.astype(_LOG_SCALE), _PART_ROW_LENGTH
+            )
             parts += [len(coded).to_bytes(4, "little"), coded]
     return b"".join([_HEADER.pack(flags, grid.step, grid.divisor), *parts, body])
 
@@ -115,7 +117,7 @@ def decode_snapped(
 def read_snapped(
     data: Array, dtype: DType, count: int, row_length: int, base: Array | None = None
 ) -> Snapped:
-    """The block that `encode_snapped` wrote. Raises `CorruptError`."""
+    """Return the block that `encode_snapped` wrote. Raises `CorruptError`."""
     if len(data) < _HEADER.size or dtype not in GRID_TYPES:
         raise CorruptError("a lossy block is malformed")
     flags, step, divisor = _HEADER.unpack_from(data.data)
@@ -131,10 +133,10 @@ def read_snapped(
         part, data = data[4:stop], data[stop:]
         return decode_block(part, dtype, count, _PART_ROW_LENGTH)
 
-    rows = take(_Has.ROWS, _NOTCH, -(-count // row_length))
-    columns = take(_Has.COLUMNS, _NOTCH, row_length)
+    rows = take(_Has.ROWS, _LOG_SCALE, -(-count // row_length))
+    columns = take(_Has.COLUMNS, _LOG_SCALE, row_length)
     exceptions = take(_Has.EXCEPTIONS, dtype, count)
-    if any(n is not None and (n.min() < -MAX_NOTCH or n.max() > MAX_NOTCH) for n in (rows, columns)):
+    if any(n is not None and (n.min() < -MAX_LOG_SCALE or n.max() > MAX_LOG_SCALE) for n in (rows, columns)):
         raise CorruptError("a lossy block's steps are out of range")
     grid = Grid(row_length, step, divisor, rows, columns)
     predicted = None

@@ -23,7 +23,7 @@ class GridTensor(Tensor):
 
     @abstractmethod
     def snapped(self, start: int, stop: int) -> Snapped:
-        """Values `start` to `stop`, of which the first begins a row."""
+        """Return values `start` to `stop`, of which the first begins a row."""
 
     def read(self, start: int, stop: int) -> Array:
         skipped = start % self.grid.row_length
@@ -66,7 +66,7 @@ class GridWindow(GridTensor):
 
     @staticmethod
     def of(window: Window) -> Tensor:
-        """The window itself, unless its rows are parts of those of a grid."""
+        """Return the window itself, unless its rows are parts of those of a grid."""
         source, shape = window.source, window.shape
         if not isinstance(source, GridTensor) or any(
             block_layout(each)[1] != math.prod(each[1:]) for each in (source.shape, shape)

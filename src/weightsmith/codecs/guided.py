@@ -65,7 +65,7 @@ def encode_guided(block: Guided, base: Array | None = None, *, use_golomb: bool 
 
 
 def read_guided(data: Array, guide: Array, row_length: int, base: Array | None = None) -> Guided:
-    """Raises `CorruptError`."""
+    """Decode a guided block. Raises `CorruptError`."""
     if guide.dtype not in GRID_TYPES:
         raise CorruptError("a guided block holds no floats")
     ratios = None if base is None else _ratios(base, guide)
@@ -73,7 +73,7 @@ def read_guided(data: Array, guide: Array, row_length: int, base: Array | None =
 
 
 def _roots(guide: Array) -> Array:
-    """Zero where the guide is not positive and finite."""
+    """Return the guide's square roots, and zero where it is not positive and finite."""
     with np.errstate(invalid="ignore"):
         wide = guide.astype(np.float64)
         return np.sqrt(wide, out=np.zeros_like(wide), where=(wide > 0) & (wide < np.inf))

@@ -14,12 +14,13 @@ from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.derived import true_model
 from weightsmith.sources.generators import IDS, pair_in
 from weightsmith.sources.inputs import Inputs, Numbers
+from weightsmith.sources.loaded import LoadedModel
 from weightsmith.sources.pretrained import description_of, unused_trust
 from weightsmith.sources.source import open_source
 from weightsmith.steps.calibration import calibrated_on
 from weightsmith.steps.dependants import replacing
+from weightsmith.steps.evaluate import Runner
 from weightsmith.steps.held_out import fingerprint_of
-from weightsmith.steps.judge import Contender, Runner
 from weightsmith.steps.names import beside
 from weightsmith.steps.results import output_for
 from weightsmith.steps.texts import GraphText
@@ -81,7 +82,7 @@ def calibrate(
         data, samples = maker.to_calibrate(corpus)
         del maker  # it may hold the model
     calibration = (
-        calibrated_on(corpus, Contender(source, model), output, Runner(trust_remote_code, device, threads))
+        calibrated_on(corpus, LoadedModel(source, model), output, Runner(trust_remote_code, device, threads))
         if samples is None
         else nullcontext(_from_inputs(model, samples, str(data), threads))
     )

@@ -11,16 +11,17 @@ from weightsmith.core.patterns import Filter, Patterns
 from weightsmith.core.progress import announced
 from weightsmith.core.report import Report
 from weightsmith.core.tensor import Tensor
+from weightsmith.evaluation.budget import Budget, Rule
+from weightsmith.evaluation.outputs import Run
 from weightsmith.formats.model import Model
-from weightsmith.shrink.budget import Budget, Rule
-from weightsmith.shrink.drift import Run
 from weightsmith.shrink.error import Error, tensor_error
 from weightsmith.sources.derived import DerivedModel, true_model
 from weightsmith.sources.generators import pair_in
 from weightsmith.sources.inputs import Inputs, Numbers
+from weightsmith.sources.loaded import LoadedModel
 from weightsmith.sources.pretrained import unused_trust
 from weightsmith.sources.source import Source, open_source, unused_base
-from weightsmith.steps.judge import Contender, Trial, judge_for, require_trial
+from weightsmith.steps.evaluate import EvaluationData, evaluator_for, require_data
 from weightsmith.steps.losses import Loss
 from weightsmith.storage.locations import Location
 
@@ -92,8 +93,9 @@ def compare(
     limits = Budget.of(budget)
     if limits and limits.rule and text is not None:
         raise UsageError("A function can be the budget only of ONNX models, with `inputs`.")
-    trial = Trial.of(Inputs.of(inputs, image_size, image_mean, image_std), text, trust_remote_code, threads)
-    trial = replace(require_trial(trial), rule=limits.rule) if limits else trial
+    samples = Inputs.of(inputs, image_size, image_mean, image_std)
+    data = EvaluationData.of(samples, text, trust_remote_code, threads)
+    data = replace(require_data(data), rule=limits.rule) if limits else data
     source_a, source_b = open_source(a, base, adapter), open_source(b, base)
 
     def choose(source: Source, member: str | None) -> Model:
@@ -107,11 +109,11 @@ def compare(
         notes.append("--member was not used: A is one file, and --member-b picks from B.")
     notes += unused_trust(trust_remote_code, runs_on_text=text is not None)
     run = None
-    if trial:
-        contender = Contender(source_b, model_b)
-        with judge_for(Contender(source_a, model_a), trial, contender) as judge:
-            run, remarks = judge(contender)
-        notes += remarks
+    if data:
+        other = LoadedModel(source_b, model_b)
+        evaluator = evaluator_for(LoadedModel(source_a, model_a), data, other)
+        run = evaluator.evaluate(other)
+        notes += dict.fromkeys(evaluator.notes)
 
     names = Filter.of(include, exclude).narrow(dict.fromkeys([*first, *second]))
     missing = [name for name in names if name not in second]
@@ -166,7 +168,7 @@ def _stored_bytes(source: Source, model: Model) -> int:
 
 
 def _tensors_of(*models: Model) -> list[Mapping[str, Tensor]]:
-    """The scales of activations count only between two models that are both quantised."""
+    # The scales of activations count only between two models that are both quantised.
     rebuilt = [model.rebuilt for model in models if isinstance(model, DerivedModel) and model.rebuilt]
     if len(rebuilt) < len(models):
         return [model.checkpoint for model in models]

@@ -2,8 +2,6 @@
 
 import posixpath
 from dataclasses import replace
-from functools import partial
-from statistics import median
 
 from weightsmith.core.errors import InputError
 from weightsmith.formats.model import Model
@@ -15,26 +13,25 @@ from weightsmith.onnx.graph.shapes import fixed_lengths, input_shapes
 from weightsmith.onnx.precision.normal_form import prepare
 from weightsmith.onnx.precision.pipeline import lower_to_integers
 from weightsmith.onnx.precision.request import Lowered, Request
-from weightsmith.onnx.runtime.chains import Chain, chain_of
-from weightsmith.onnx.runtime.drift import run_both
-from weightsmith.onnx.runtime.jury import Hearing, Jury
+from weightsmith.onnx.runtime.chains import chain_of
+from weightsmith.onnx.runtime.evaluators import HeldOutEvaluator, PairEvaluator
+from weightsmith.onnx.runtime.outputs import run_both
 from weightsmith.onnx.runtime.pairs import for_decoder, with_decoder_ids
 from weightsmith.onnx.runtime.samples import Samples
 from weightsmith.onnx.runtime.sessions import Session
 from weightsmith.onnx.runtime.split import Split, made_up
-from weightsmith.shrink.drift import Run
 from weightsmith.sources.generators import DECODER, DECODER_PREFIX, ENCODER, ENCODER_PREFIX, Pair
 
 
 def lower_graphs(source: Model, request: Request) -> dict[str, Lowered]:
-    """By the graphs' files. The last one's run is that of the whole model."""
+    """Return each graph by the name of its file. The last one's run is that of the whole model."""
     if isinstance(source, Pair):
         return _lower_pair(source, request)
     return {posixpath.basename(source.path): _lower(source, request)}
 
 
 def _lower_pair(pair: Pair, request: Request) -> dict[str, Lowered]:
-    """Both graphs are judged by the decoder's logits. The encoder may spend half of the budget."""
+    """Lower both graphs, and evaluate each by the decoder's logits. The encoder may spend half the budget."""
     reading, writing = request.under(ENCODER_PREFIX), request.under(DECODER_PREFIX)
     lower_encoder = _kept if _is_excluded(pair.encoder, reading) else _lower
     lower_decoder = _kept if lower_encoder is _lower and _is_excluded(pair.decoder, writing) else _lower
@@ -42,21 +39,15 @@ def _lower_pair(pair: Pair, request: Request) -> dict[str, Lowered]:
         return {ENCODER: lower_encoder(pair.encoder, reading), DECODER: lower_decoder(pair.decoder, writing)}
     chain, budget = chain_of(pair, request.threads), request.budget
     inputs, notes = with_decoder_ids(request.inputs, chain)
-    split = Split(Samples(inputs, chain))
-
-    def judge(encoder: Session, decoder: Session) -> Run:
-        changed = Chain(pair.label, encoder, decoder)
-        return run_both(chain, changed, split.held_out(), budget.rule if budget else None, median)
-
+    whole = PairEvaluator(chain, Split(Samples(inputs, chain), str(inputs)), budget.rule if budget else None)
     share = budget.halved() if budget and lower_decoder is _lower else budget
-    reading = replace(reading, inputs=inputs, budget=share)
-    first = lower_encoder(pair.encoder, reading, lambda encoder: judge(encoder, chain.decoder))
+    first = lower_encoder(pair.encoder, replace(reading, inputs=inputs, budget=share), whole)
     first = replace(first, notes=notes + first.notes)
     if lower_decoder is _kept:
         return {ENCODER: first, DECODER: replace(_kept(pair.decoder, writing), run=first.run)}
-    encoder = chain.encoder.variant(first.model, fused=not request.symmetric)
+    whole = replace(whole, encoder=chain.encoder.variant(first.model, fused=not request.symmetric))
     writing = replace(writing, inputs=for_decoder(inputs, chain))
-    return {ENCODER: first, DECODER: _lower(pair.decoder, writing, partial(judge, encoder))}
+    return {ENCODER: first, DECODER: _lower(pair.decoder, writing, whole)}
 
 
 def _is_excluded(source: Model, request: Request) -> bool:
@@ -64,23 +55,23 @@ def _is_excluded(source: Model, request: Request) -> bool:
     return all(layer.weight in request.exact for layer in layers)
 
 
-def _kept(source: Model, request: Request, hearing: Hearing | None = None) -> Lowered:
+def _kept(source: Model, request: Request, whole: PairEvaluator | None = None) -> Lowered:
     return Lowered(load_graph(source), [], notes=[f"{source.label} is excluded, and stays as it is."])
 
 
-def _lower(source: Model, request: Request, hearing: Hearing | None = None) -> Lowered:
-    """Its `uncalibrated` are the source's own weights. Raises CheckError if nothing meets the budget."""
+def _lower(source: Model, request: Request, whole: PairEvaluator | None = None) -> Lowered:
+    """Lower one graph. Raises CheckError if nothing meets the budget."""
     model = load_graph(source)
     weights = {layer.name: layer.weight for layer in find_layers(GraphIndex(model.graph))}
     model, statistics = prepare(model, source.label, request)
-    request, jury = replace(request, statistics=statistics), None
+    request, evaluator = replace(request, statistics=statistics), None
     if request.inputs:
         original = Session(source, threads=request.threads)
         narrowed = original.variant(model) if request.shapes else None
-        jury = Jury(original, request.inputs, request.budget, narrowed, hearing)
+        evaluator = HeldOutEvaluator(original, request.inputs, request.budget, narrowed, whole)
     lower = lower_to_float16 if request.precision == "float16" else lower_to_integers
-    lowered = lower(model, source.label, request, jury)
-    notes = [*(jury.notes if jury else ()), *lowered.notes]
+    lowered = lower(model, source.label, request, evaluator)
+    notes = [*(evaluator.notes if evaluator else ()), *lowered.notes]
     if request.shapes and (
         free := [n for n, shape in input_shapes(model).items() if fixed_lengths(shape) is None]
     ):
@@ -88,7 +79,7 @@ def _lower(source: Model, request: Request, hearing: Hearing | None = None) -> L
     lowered = replace(
         lowered, uncalibrated=[weights.get(name, name) for name in lowered.uncalibrated], notes=notes
     )
-    return lowered if jury else _timed(source, lowered, request.threads)
+    return lowered if evaluator else _timed(source, lowered, request.threads)
 
 
 def _timed(source: Model, lowered: Lowered, threads: int) -> Lowered:
@@ -97,5 +88,6 @@ def _timed(source: Model, lowered: Lowered, threads: int) -> Lowered:
     except InputError as error:  # a custom operator, perhaps
         return replace(lowered, notes=[*lowered.notes, f"Speed was not measured. {error}"])
     session = original.variant(lowered.model)
-    batches = made_up(session, original)
-    return replace(lowered, run=run_both(original, session, batches, timing=median)) if batches else lowered
+    if not (batches := made_up(session, original)):
+        return lowered
+    return replace(lowered, run=run_both(original, session, batches, "made-up inputs"))

@@ -103,15 +103,10 @@ def affordable_upgrades(
     return taken
 
 
-def fewest_upgrades(
-    layers: Mapping[Key, Candidates[Choice]], meets: Callable[[Sequence[Upgrade[Key]]], bool]
-) -> Sequence[Upgrade[Key]] | None:
-    """Return the shortest start of `all_upgrades` that `meets` accepts, or None if it takes them all."""
+def upgrade_steps(layers: Mapping[Key, Candidates[Choice]]) -> list[Sequence[Upgrade[Key]]]:
+    """Return ever longer starts of `all_upgrades`, for a search. To take them all would be to do nothing."""
     upgrades = all_upgrades(layers)
-    if meets([]):
-        return []
-    count = bisect_left(range(len(upgrades)), True, lo=1, key=lambda count: meets(upgrades[:count]))
-    return upgrades[:count] if count < len(upgrades) else None
+    return [upgrades[:count] for count in range(len(upgrades) or 1)]
 
 
 def least_loss_within(layers: Mapping[Key, Candidates[Choice]], bits: float) -> dict[Key, Choice]:

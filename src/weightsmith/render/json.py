@@ -7,7 +7,7 @@ from weightsmith.core.report import Report
 
 
 def to_json(report: Report) -> str:
-    """JSON has no NaN or infinity, so those become the strings "nan", "inf" and "-inf"."""
+    """Return the report as JSON, in which NaN and infinity are the strings "nan", "inf" and "-inf"."""
     return json.dumps(_strict(report.to_dict()), indent=2)
 
 

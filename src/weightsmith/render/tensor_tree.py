@@ -66,7 +66,7 @@ def _lines(label: str, node: _Node, count: int, branch: str, indent: str) -> Ite
 
 
 def _folded(node: _Node) -> list[tuple[str, _Node, int]]:
-    """Each child's label, the child, and how many it stands for."""
+    """Return each child's label, the child, and how many it stands for."""
     groups: dict[Hashable, list[tuple[int, str, str]]] = {}
     for part, child in node.children.items():
         numbered = _NUMBERED.fullmatch(part)
@@ -84,7 +84,7 @@ def _folded(node: _Node) -> list[tuple[str, _Node, int]]:
 
 
 def _runs(numbers: list[int]) -> str:
-    """Sorted numbers as `0-3, 7`."""
+    """Write sorted numbers as `0-3, 7`."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     if len(runs) > _MOST_RUNS_SHOWN:
         return f"{len(numbers):,} of {numbers[0]}-{numbers[-1]}"

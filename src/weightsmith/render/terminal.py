@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 def printable(text: str) -> str:
-    """`text` with control characters, which could drive a terminal, written as escapes."""
+    """Return `text` with control characters, which could drive a terminal, written as escapes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -62,7 +62,7 @@ def progress_bar(activity: str, total: int) -> Iterator[Advance]:
 
 @contextmanager
 def progress_lines(activity: str, total: int) -> Iterator[Advance]:
-    """For a log, which cannot redraw a bar. Short work says nothing."""
+    """Print progress for a log, which cannot redraw a bar. Short work says nothing."""
     told, so_far = time.monotonic(), 0
 
     def advance(done: int) -> None:

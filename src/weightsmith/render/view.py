@@ -29,7 +29,7 @@ class View:
 
 
 def view_of(report: Report) -> View:
-    """A report from `jobs.VERB` is drawn by the function `view` in `render.views.VERB`, as is a batch's."""
+    """Return what `view` in `render.views.VERB` makes of a report from `jobs.VERB`, or from a batch."""
     layer, module = type(report).__module__.split(".")[1:3]
     module = layer if module == "report" else module
     view: View = import_module(f"weightsmith.render.views.{module}").view(report)

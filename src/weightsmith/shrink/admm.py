@@ -31,7 +31,7 @@ class Costs:
 
 
 def costs_of(layer: LinearFit) -> Costs:
-    """Estimates that compare between layers, made without solving any."""
+    """Return estimates that compare between layers, made without solving any."""
     correlation, deviations = layer.whitened
     # The determinant's root is the typical share of an input's variance that the others cannot stand in for.
     unique = np.exp(np.minimum(np.linalg.slogdet(correlation).logabsdet / correlation.shape[1], 0))
@@ -42,12 +42,12 @@ def costs_of(layer: LinearFit) -> Costs:
 
 
 def most_for_one(share: float) -> float:
-    """Estimates hold for small changes, so a layer keeps at least a third of what the mean one keeps."""
+    # Estimates hold for small changes, so a layer keeps at least a third of what the mean one keeps.
     return 1 - (1 - share) / 3
 
 
 def share_zeros(layers: Mapping[str, Costs], sparsity: float) -> dict[str, int]:
-    """How many zeros each layer gets, so that the share of all is `sparsity` at the least cost."""
+    """Return how many zeros each layer gets, so that the share of all is `sparsity` at the least cost."""
     if not layers:
         return {}
     counts = np.concatenate([each.counts for each in layers.values()])
@@ -61,7 +61,7 @@ def share_zeros(layers: Mapping[str, Costs], sparsity: float) -> dict[str, int]:
 
 
 def largest_of_runs(kept: int, run: int, stride: int) -> Guard:
-    """Guards the best `kept` of each `run` inputs that lie `stride` apart, as a kernel's channels do."""
+    """Guard the best `kept` of each `run` inputs that lie `stride` apart, as a kernel's channels do."""
 
     def guard(scores: Array) -> Array:
         runs = scores.reshape(-1, run, stride)
@@ -73,7 +73,7 @@ def largest_of_runs(kept: int, run: int, stride: int) -> Guard:
 
 
 def sparsify(layer: LinearFit, zeros: int, guard: Guard | None = None) -> Array:
-    """The layer's matrices with `zeros` weights zero. Those that were zero stay so, and count."""
+    """Return the layer's matrices with `zeros` weights zero. Those that were zero stay so, and count."""
     live = layer.matrices != 0
     if zeros <= live.size - np.count_nonzero(live) and guard is None:
         return layer.matrices

@@ -19,7 +19,7 @@ _LAST_OF_EXPERT = re.compile(r"down|out|w2|fc2|c_proj|\bwo\b")
 
 
 def input_axes(tensors: Mapping[str, Tensor]) -> dict[str, int | None]:
-    """The axis that each weight's operator sums over, or None where no single one is known.
+    """Return the axis that each weight's operator sums over, or None where no single one is known.
 
     Without the format's word, torch's layout is assumed unless the names or shapes show another.
     """
@@ -43,7 +43,7 @@ def input_axes(tensors: Mapping[str, Tensor]) -> dict[str, int | None]:
 
 
 def _axes_of_experts(tensors: Mapping[str, Tensor]) -> dict[str, int | None]:
-    """Experts are stacked as [experts, outputs, inputs] or the other way round, under the same names."""
+    # Experts are stacked as [experts, outputs, inputs] or the other way round, under the same names.
     blocks: defaultdict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if tensor.ndim in (2, 3) and role_of(name, tensor) is Role.WEIGHT:
@@ -60,7 +60,7 @@ def _axes_of_experts(tensors: Mapping[str, Tensor]) -> dict[str, int | None]:
 
 
 def _is_stack(name: str, shape: tuple[int, ...], routers: Sequence[tuple[int, ...]]) -> bool:
-    """A Conv1d has three axes too, but is a module's plain weight, and has no router beside it."""
+    # A Conv1d has three axes too, but is a module's plain weight, and has no router beside it.
     if len(shape) != 3:
         return False
     is_routed = any(count == shape[0] and width in shape[1:] for count, width in routers)
@@ -69,7 +69,7 @@ def _is_stack(name: str, shape: tuple[int, ...], routers: Sequence[tuple[int, ..
 
 
 def _chains(stacks: Mapping[str, tuple[int, ...]], axis: int, widths: set[int]) -> bool:
-    """Whether, with inputs on `axis`, an expert goes from the router's width to its own and back."""
+    """Say whether, with inputs on `axis`, an expert goes from the router's width to its own and back."""
     ends, ups, downs = set(), set(), set()
     for name, shape in stacks.items():
         inputs, outputs = shape[axis], shape[3 - axis]

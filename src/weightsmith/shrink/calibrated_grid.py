@@ -13,7 +13,7 @@ import numpy as np
 from weightsmith.codecs.blocks import MAX_BLOCK_VALUES, block_layout
 from weightsmith.codecs.grid import Grid
 from weightsmith.core.dtypes import Array, as_float32
-from weightsmith.core.notches import factor_of, notch_of
+from weightsmith.core.log_scales import factor_of, log_scale_of
 from weightsmith.quant.feedback import Feedback, factorise, round_with_feedback
 from weightsmith.quant.stages import Stages
 from weightsmith.quant.statistics import LayerStatistics, Layout
@@ -30,8 +30,8 @@ class GridPlan:
     layout: Layout
     unit: float  # the step at a coarseness of 1, before the factors of its output and its input
     finest: float  # the least step that keeps the integers in range
-    output_notches: Array  # [groups, outputs]
-    input_notches: Array  # [inputs]
+    output_log_scales: Array  # [groups, outputs]
+    input_log_scales: Array  # [inputs]
     feedback: Feedback  # for weights that are measured in steps
     stages: Stages  # likewise
 
@@ -39,13 +39,13 @@ class GridPlan:
         step, row_length = max(coarseness * self.unit, self.finest), block_layout(self.layout.shape)[1]
         if not _rows_line_up(self.layout):
             return Grid(row_length, step)
-        notches = (self.output_notches.reshape(-1), self.input_notches)
-        rows, columns = notches[::-1] if self.layout.transposed else notches
+        log_scales = (self.output_log_scales.reshape(-1), self.input_log_scales)
+        rows, columns = log_scales[::-1] if self.layout.transposed else log_scales
         return Grid(row_length, step, rows=rows, columns=columns)
 
 
 def can_plan(weight: Array) -> bool:
-    """Whether the values are finite and not all zero, with room to be rounded away from zero."""
+    """Say whether the values are finite and not all zero, with room to be rounded away from zero."""
     with np.errstate(invalid="ignore"):
         largest = float(_peaks(weight.reshape(1, len(weight), -1)).max())
     return 1 / _LARGEST_WEIGHT < largest < min(float(ml_dtypes.finfo(weight.dtype).max) / 4, _LARGEST_WEIGHT)
@@ -64,18 +64,22 @@ def plan_rounding(weight: Array, layer: LayerStatistics) -> GridPlan:
     by_output = -(np.log(importance * stages.left) + pivots.mean(axis=1, keepdims=True)) / 2
     unit = by_output.mean()
     spread = float(_rows_line_up(layout))
-    output_notches, input_notches = (notch_of(np.exp(spread * each)) for each in (by_output - unit, by_input))
-    outputs, inputs = factor_of(output_notches), factor_of(input_notches)
+    output_log_scales, input_log_scales = (
+        log_scale_of(np.exp(spread * each)) for each in (by_output - unit, by_input)
+    )
+    outputs, inputs = factor_of(output_log_scales), factor_of(input_log_scales)
 
     ordered = inputs[feedback.order].astype(np.float32)
     feedback.shares[:] *= ordered / ordered[:, None]
     stages = stages.weighted((np.sqrt(importance) * outputs)[0])
     finest = float((_peaks(matrices) / outputs).max() / inputs.min()) / _LARGEST_INTEGER
-    return GridPlan(layout, float(np.exp(unit)), finest, output_notches, input_notches, feedback, stages)
+    return GridPlan(
+        layout, float(np.exp(unit)), finest, output_log_scales, input_log_scales, feedback, stages
+    )
 
 
 def log_spread(weight: Array, plan: GridPlan) -> float:
-    """The binary logarithm of the weights' typical size, in steps at a coarseness of 1."""
+    """Return the binary logarithm of the weights' typical size, in steps at a coarseness of 1."""
     sampled = np.arange(0, plan.layout.outputs, -(-plan.layout.outputs // _SAMPLED_OUTPUTS))
     sizes = np.abs(in_steps(weight, plan, 1, sampled), dtype=np.float64)
     if not sizes.any():
@@ -86,16 +90,16 @@ def log_spread(weight: Array, plan: GridPlan) -> float:
 
 
 def in_steps(weight: Array, plan: GridPlan, coarseness: float, outputs: Array) -> Array:
-    """The weights of some outputs of each group, as multiples of their steps."""
+    """Return the weights of some outputs of each group, as multiples of their steps."""
     values: Array = plan.layout.to_matrices(weight)[:, outputs].astype(np.float32)
-    steps = plan.grid(coarseness).step * factor_of(plan.output_notches[:, outputs, None])
+    steps = plan.grid(coarseness).step * factor_of(plan.output_log_scales[:, outputs, None])
     values /= steps.astype(np.float32)
-    values /= factor_of(plan.input_notches).astype(np.float32)
+    values /= factor_of(plan.input_log_scales).astype(np.float32)
     return values
 
 
 def round_weight(weight: Array, plan: GridPlan, coarseness: float) -> Array:
-    """The weight's integers on `plan.grid(coarseness)`, as int32 in its own shape. Zeros stay zero."""
+    """Return the weight's int32 values on `plan.grid(coarseness)`, in its shape. Zeros stay zero."""
     layout = plan.layout
     integers = np.empty((layout.groups, layout.outputs, layout.inputs), np.int32)
 
@@ -108,7 +112,7 @@ def round_weight(weight: Array, plan: GridPlan, coarseness: float) -> Array:
 
 
 def _peaks(matrices: Array) -> Array:
-    """The largest magnitude of each output's weights, without a copy of them all."""
+    """Return the largest magnitude of each output's weights, without a copy of them all."""
     parts = np.array_split(matrices, min(matrices.shape[1], -(-matrices.size // MAX_BLOCK_VALUES)), axis=1)
     return np.concatenate(
         [np.abs(part if part.itemsize > 2 else as_float32(part)).max(axis=2) for part in parts], axis=1
@@ -116,7 +120,7 @@ def _peaks(matrices: Array) -> Array:
 
 
 def _rows_line_up(layout: Layout) -> bool:
-    """Whether the archive's rows are the weight's. They are not if it is a vector or extremely wide."""
+    """Say whether the archive's rows are the weight's, as they are unless it is a vector or very wide."""
     if layout.transposed and (
         layout.stacked or layout.groups > 1
     ):  # each group would need its own factors for the columns

@@ -29,7 +29,7 @@ class Reading:
 
     @staticmethod
     def of(layer: LinearFit, channel_of: Array) -> "Reading":
-        """`channel_of` has each input's channel, or -1. A kernel reads a channel at several places."""
+        """Group the inputs by `channel_of`, which is -1 for none. A kernel reads a channel many times."""
         correlation, deviations = layer.whitened
         stakes = np.einsum("go,goi->i", layer.importance, np.square(layer.matrices * deviations))
         inputs = np.flatnonzero(channel_of >= 0)
@@ -42,7 +42,7 @@ class Reading:
 
 
 def channel_costs(readings: Sequence[Reading], width: int) -> Array:
-    """For each channel, the cost of losing it if only the dearer ones are left to stand in for it.
+    """Return the cost of losing each channel, if only the dearer ones are left to stand in for it.
 
     This is a pivoted Cholesky factorisation of every reader's correlation at once. Of two copies of a
     channel, one is dear and the other costs nothing.

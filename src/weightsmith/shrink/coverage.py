@@ -69,7 +69,7 @@ def first_with_nan(tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def coverage_of(covered: list[CoveredLayer], checkpoint: Checkpoint, label: str) -> Coverage:
-    """Raises if there are no statistics at all."""
+    """Report which weights have statistics. Raises if none has."""
     if not covered:
         broken = first_with_nan(checkpoint)
         remedy = f"Its tensor {broken!r} holds NaN: repair that" if broken else "Check the data"

@@ -20,7 +20,7 @@ from weightsmith.codecs.blocks import block_layout
 from weightsmith.codecs.grid import Grid
 from weightsmith.codecs.gridded import RoundedTensor
 from weightsmith.core.dtypes import Array, as_float32
-from weightsmith.core.notches import notch_of
+from weightsmith.core.log_scales import log_scale_of
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import Tensor
@@ -46,23 +46,23 @@ _STEP_RANGE = 1e-300, 1e300
 
 @dataclass(frozen=True)
 class DataFreeGrid:
-    """A tensor, and its grid at level 0. Each level up doubles the steps."""
+    """A tensor, and its grid at a log step of 0. Each one more doubles the steps."""
 
     tensor: Tensor
     grid: Grid
     relative: float  # that grid's steps over the RMS of the values
 
-    def rounded(self, level: float, spill: object = None) -> RoundedTensor:
-        step = min(max(self.grid.step * 2**level, _STEP_RANGE[0]), _STEP_RANGE[1])
+    def rounded(self, log_step: float, spill: object = None) -> RoundedTensor:
+        step = min(max(self.grid.step * 2**log_step, _STEP_RANGE[0]), _STEP_RANGE[1])
         return RoundedTensor(self.tensor, replace(self.grid, step=step))
 
-    def expected_bits(self, level: float) -> float:
-        """For the whole tensor, if its values were normal."""
-        return self.tensor.size * max(0, _NORMAL_ENTROPY - math.log2(self.relative * 2**level))
+    def expected_bits(self, log_step: float) -> float:
+        """Estimate the bits of the whole tensor, as if its values were normal."""
+        return self.tensor.size * max(0, _NORMAL_ENTROPY - math.log2(self.relative * 2**log_step))
 
 
 def choose_steps(tensors: Mapping[Key, Tensor], threads: int | None) -> dict[Key, DataFreeGrid]:
-    """Steps for one model's weights, each laid out as it will be stored."""
+    """Choose steps for one model's weights, each laid out as it will be stored."""
     relative = relative_steps([(key.name, tensor) for key, tensor in tensors.items()])
     steps = {}
     grids = zip(tensors.items(), ordered_map(_unit_grid, tensors.values(), threads), strict=True)
@@ -74,7 +74,7 @@ def choose_steps(tensors: Mapping[Key, Tensor], threads: int | None) -> dict[Key
 
 
 def relative_steps(tensors: Sequence[tuple[str, Tensor]]) -> list[float]:
-    """For each of a model's named weights, its steps over the RMS of its values, but for a common factor."""
+    """Return the steps of each named weight over the RMS of its values, but for a common factor."""
     typical = _typical_size([tensor.size for _, tensor in tensors])
 
     def relative(name: str, tensor: Tensor) -> float:
@@ -87,20 +87,20 @@ def relative_steps(tensors: Sequence[tuple[str, Tensor]]) -> list[float]:
 
 
 def _is_convolution(tensor: Tensor) -> bool:
-    """A stack of matrices, as experts are stored, has three axes too, but no short one last."""
+    # A stack of matrices, as experts are stored, has three axes too, but no short one last.
     if tensor.usage.operators:
         return any(operator.startswith("Conv") for operator in tensor.usage.operators)
     return tensor.ndim > 3 or (tensor.ndim == 3 and tensor.shape[0] > 1 and tensor.shape[-1] < 64)
 
 
 def _typical_size(sizes: list[int]) -> int:
-    """The size of the layer that holds the median weight. The largest, often a vocabulary, is left out."""
+    """Return the size of the layer with the median weight, leaving out the largest, often a vocabulary."""
     layers = sorted(sizes)[:-1] or sizes or [1]
     return layers[int(np.searchsorted(np.cumsum(layers), sum(layers) / 2))]
 
 
 def _unit_grid(tensor: Tensor) -> Grid:
-    """The grid whose steps are the RMS of each output's weights."""
+    """Return the grid whose steps are the RMS of each output's weights."""
     row_length = block_layout(tensor.shape)[1]
     by_column = tensor.ndim == 2 and tensor.usage.input_axis == 0 and tensor.shape[1] == row_length
     count = tensor.size // row_length if by_column else row_length
@@ -117,14 +117,14 @@ def _unit_grid(tensor: Tensor) -> Grid:
         scales = np.concatenate([_norms(matrix) for matrix in matrices])
     scales /= math.sqrt(count)
     middle = float(np.median(scales[scales > 0])) if scales.any() else 1.0
-    notches = notch_of(np.where(scales > 0, scales / middle, 1))
+    log_scales = log_scale_of(np.where(scales > 0, scales / middle, 1))
     if by_column:
-        return Grid(row_length, middle, columns=notches)
-    return Grid(row_length, middle, rows=notches, columns=_quiet_columns(tensor, row_length))
+        return Grid(row_length, middle, columns=log_scales)
+    return Grid(row_length, middle, rows=log_scales, columns=_quiet_columns(tensor, row_length))
 
 
 def _quiet_columns(tensor: Tensor, row_length: int) -> Array | None:
-    """Finer notches for the columns of a tall matrix that barely vary, if it has any.
+    """Return finer log scales for the columns of a tall matrix that barely vary, if it has any.
 
     Training holds a column still when it meets huge activations, as in some vocabularies tied to a head. The
     row's step would bury it in noise many times its own spread.
@@ -139,18 +139,18 @@ def _quiet_columns(tensor: Tensor, row_length: int) -> Array | None:
         spreads = sample.reshape(-1, row_length).astype(np.float64).std(axis=0)
         factors = spreads / (_QUIET * np.median(spreads))
     is_quiet = (factors > 0) & (factors < 1)
-    return notch_of(np.where(is_quiet, np.maximum(factors, 1 / 64), 1)) if is_quiet.any() else None
+    return log_scale_of(np.where(is_quiet, np.maximum(factors, 1 / 64), 1)) if is_quiet.any() else None
 
 
 def _as_rows(values: Array, row_length: int) -> Array:
-    """A short last row is filled out with its own values."""
+    """Return the values as rows. A short last row is filled out with its own values."""
     if short := values.size % row_length:
         values = np.concatenate([values[:-short], np.resize(values[-short:], row_length)])
     return values.reshape(-1, row_length)
 
 
 def _norms(matrix: Array) -> Array:
-    """The Euclidean norm of each row's finite values."""
+    """Return the Euclidean norm of each row's finite values."""
     with np.errstate(all="ignore"):
         narrow = as_float32(matrix)
         norms: Array = np.sqrt(np.einsum("ij,ij->i", narrow, narrow), dtype=np.float64)

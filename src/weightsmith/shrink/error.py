@@ -52,7 +52,7 @@ class Error:
 
 
 def tensor_error(reference: Tensor, other: Tensor, threads: int | None = 1, *, quick: bool = False) -> Error:
-    """The error between two tensors of one size and any dtypes, in bounded memory."""
+    """Return the error between two tensors of one size and any dtypes, in bounded memory."""
     if reference.shape == other.shape and (order := stored_order(reference)) == stored_order(other):
         reference, other = transpose(reference, order), transpose(other, order)
     leader = max(reference, other, key=lambda tensor: (tensor.chunk_bytes, tensor.dtype.itemsize))
@@ -65,7 +65,7 @@ def tensor_error(reference: Tensor, other: Tensor, threads: int | None = 1, *, q
 
 
 def array_error(reference: Array, other: Array, *, quick: bool = False) -> Error:
-    """The error between two arrays of one size and any dtypes. Integers are subtracted exactly.
+    """Return the error between two arrays of one size and any dtypes. Integers are subtracted exactly.
 
     With `quick`, for floats only, the figures may be right to no more than six digits.
     """
@@ -77,7 +77,7 @@ def array_error(reference: Array, other: Array, *, quick: bool = False) -> Error
 
 
 def _quick_error(reference: Array, other: Array) -> Error | None:
-    """In float32, several times as fast, for narrow floats whose squares neither overflow nor vanish."""
+    """Measure in float32, several times as fast, for narrow floats whose squares stay in range."""
     a, b = as_float32(reference), as_float32(other)
     distance = np.abs(a - b)
     largest, squares = float(distance.max()), float(np.square(a).sum())
@@ -109,7 +109,7 @@ def _vanishing(reference: Array, other: Array) -> tuple[bool, int]:
 
 
 def _widen(values: Array) -> tuple[Array, Array | float]:
-    """The values in double precision, and for 64-bit integers, the low bits that it cannot hold."""
+    """Return the values in double precision, and for 64-bit integers, the low bits that it cannot hold."""
     if values.dtype.kind == "c":
         return values.astype(np.complex128), 0.0
     if values.dtype.kind in "iu" and values.itemsize == 8:
@@ -119,7 +119,7 @@ def _widen(values: Array) -> tuple[Array, Array | float]:
 
 
 def _norm(magnitudes: Array) -> float:
-    """Scaled first, so that no square overflows or vanishes."""
+    """Return the norm, scaling first so that no square overflows or vanishes."""
     largest = float(magnitudes.max())
     if largest in (0, math.inf):
         return largest

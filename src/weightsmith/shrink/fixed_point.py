@@ -19,7 +19,7 @@ _INT32_MIN, _INT32_MAX = -(2**31), 2**31 - 1
 
 
 def check_scale(scale: float | str) -> float:
-    """`scale` as a float, if it is positive and finite."""
+    """Return `scale` as a float, if it is positive and finite."""
     try:
         number = float(scale)
     except (TypeError, ValueError, OverflowError):
@@ -30,7 +30,7 @@ def check_scale(scale: float | str) -> float:
 
 
 def to_integers(values: Array, scale: float) -> Array:
-    """round(values * scale), as float64 so that NaN and infinity survive."""
+    """Return round(values * scale), as float64 so that NaN and infinity survive."""
     with np.errstate(over="ignore", invalid="ignore"):
         products = values.astype(np.float64)
         products *= scale
@@ -39,13 +39,13 @@ def to_integers(values: Array, scale: float) -> Array:
 
 
 def from_integers(integers: Array, scale: float, dtype: DType) -> Array:
-    """integers / scale, rounded once to `dtype`."""
+    """Return integers / scale, rounded once to `dtype`."""
     with np.errstate(over="ignore", invalid="ignore"):
         return round_to(np.divide(integers, scale, dtype=np.float64), dtype)
 
 
 def quantize_values(values: Array, scale: float) -> Array:
-    """round(values * scale) / scale in the same dtype. NaN and infinity keep their very bits."""
+    """Return round(values * scale) / scale in the same dtype. NaN and infinity keep their very bits."""
     result = from_integers(to_integers(values, scale) + 0.0, scale, values.dtype)  # integers have one zero
     with np.errstate(invalid="ignore"):
         finite = np.isfinite(values)
@@ -104,7 +104,7 @@ def check_extents(extents: Mapping[str, Extent], scale: float, label: str = "") 
 
 
 def _rounded_down(scale: float) -> str:
-    """Short, and never more than `scale`, so that it can be pasted into the command."""
+    """Return a short number that is never more than `scale`, to be pasted into the command."""
     if 1e4 <= scale < 1e15:
         return str(math.floor(scale))
     return f"{decimal.Context(prec=5, rounding=decimal.ROUND_DOWN).create_decimal(scale):g}"

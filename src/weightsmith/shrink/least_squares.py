@@ -44,7 +44,7 @@ class LinearFit:
         return damped.astype(np.float32), deviations.astype(np.float32)
 
     def refit(self, kept: Array) -> Array:
-        """The matrices that do best, by least squares, with only the inputs that `kept` is true for."""
+        """Return the matrices that do best, by least squares, with only the inputs that are `kept`."""
         correlation, deviations = self.whitened
         lost = (self.matrices * deviations)[..., ~kept] @ correlation[:, ~kept][..., kept]
         shift = np.linalg.solve(correlation[:, kept][..., kept], lost.transpose(0, 2, 1)).transpose(0, 2, 1)
@@ -53,7 +53,7 @@ class LinearFit:
         return self.restore_power(fitted)
 
     def restore_power(self, fitted: Array) -> Array:
-        """Least squares leaves each output a little fainter, which compounds over a deep model."""
+        """Rescale each output: least squares leaves it fainter, which compounds over a deep model."""
         correlation, deviations = self.whitened
         before, after = (
             np.einsum("goi,goi->go", scaled @ correlation, scaled, dtype=np.float64)
@@ -64,12 +64,12 @@ class LinearFit:
         return restored
 
     def bias_shift(self, fitted: Array) -> Array:
-        """What to add to the bias, flat, so that the outputs keep their means."""
+        """Return what to add to the bias, flat, so that the outputs keep their means."""
         shift: Array = np.einsum("goi,gi->go", self.matrices - fitted, self.statistics.mean, dtype=np.float64)
         return shift.reshape(-1)
 
 
 def narrowed(values: Array, dtype: DType) -> Array:
-    """Refitted values in the type that they are stored in, held to its range."""
+    """Return refitted values in the type that they are stored in, held to its range."""
     largest = min(float(ml_dtypes.finfo(dtype).max), float(np.finfo(values.dtype).max))
     return round_to(np.clip(values, -largest, largest), dtype)

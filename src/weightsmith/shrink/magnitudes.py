@@ -17,7 +17,7 @@ _DIGIT_BITS = 16
 
 
 def threshold_for(tensors: Sequence[Tensor], sparsity: float, threads: int | None = 1) -> float:
-    """Of all n magnitudes in ascending order, exactly the one at index int(n * sparsity). NaN sorts last.
+    """Return the magnitude at index int(n * sparsity) of all n in ascending order. NaN sorts last.
 
     Magnitudes sort as their bit patterns do, so each pass over the data counts the next 16 bits of those that
     still match. That is one pass for 16-bit weights and two for float32, in bounded memory.
@@ -38,13 +38,13 @@ def threshold_for(tensors: Sequence[Tensor], sparsity: float, threads: int | Non
 
 
 def zero_below(tensor: Tensor, threshold: float) -> Tensor:
-    """A lazy tensor in which magnitudes strictly below `threshold` are zero."""
+    """Return a lazy tensor in which magnitudes strictly below `threshold` are zero."""
     exact = np.float64(threshold)  # a Python float would be rounded to the array's type
     return map_values(tensor, lambda values: _zeroed(values, _magnitudes(values) < exact))
 
 
 def keep_largest(tensor: Tensor, kept: int, run: int, axis: int) -> Tensor:
-    """A lazy tensor with the `kept` largest magnitudes of each `run` along `axis`, and zeros between.
+    """Return a lazy tensor that keeps the `kept` largest magnitudes of each `run` along `axis`.
 
     `run` must divide the axis. Of equal magnitudes, the earlier is kept.
     """
@@ -69,13 +69,13 @@ def _magnitudes(values: Array) -> Array:
 
 
 def _zeroed(values: Array, dropped: Array) -> Array:
-    """By way of the bit patterns, so that what stays is untouched in any type."""
+    """Zero values through their bit patterns, so that what stays is untouched in any type."""
     zeroed: Array = (values.view(f"u{values.itemsize}") * ~dropped).view(values.dtype)
     return zeroed
 
 
 def _common_type(tensors: Sequence[Tensor]) -> DType:
-    """The narrowest type of 16 bits or more that holds every value exactly."""
+    """Return the narrowest type of 16 bits or more that holds every value exactly."""
     dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) == 1 and tensors[0].dtype.itemsize >= 2:
         return tensors[0].dtype
@@ -83,7 +83,7 @@ def _common_type(tensors: Sequence[Tensor]) -> DType:
 
 
 def _keys(batch: _Batch, dtype: DType) -> Array:
-    """The bit patterns of the values in `dtype`, without their signs."""
+    """Return the bit patterns of the values in `dtype`, without their signs."""
     parts = [tensor.read(start, stop).astype(dtype, copy=False) for tensor, start, stop in batch]
     keys = np.concatenate(parts).view(f"u{dtype.itemsize}")
     keys &= np.iinfo(keys.dtype).max >> 1
@@ -93,7 +93,7 @@ def _keys(batch: _Batch, dtype: DType) -> Array:
 def _count_digits(
     tensors: Sequence[Tensor], dtype: DType, prefix: int, shift: int, threads: int | None
 ) -> Array:
-    """How often each digit occurs at `shift`, among the keys whose higher bits are `prefix`."""
+    """Return how often each digit occurs at `shift`, among the keys whose higher bits are `prefix`."""
 
     def count(batch: _Batch) -> Array:
         keys = _keys(batch, dtype)

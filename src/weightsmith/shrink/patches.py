@@ -23,7 +23,7 @@ class Window:
         return tuple((size - 1) * gap + 1 for size, gap in zip(self.kernel, self.dilations, strict=True))
 
     def patches(self, padded: Array, rng: np.random.Generator) -> Array:
-        """[groups, count, inputs] from [batch, channels, ...], with inputs in the order of a weight's row.
+        """Return [groups, count, inputs] from [batch, channels, ...], with inputs in a weight's row order.
 
         Neighbouring patches say much the same, so a large image gives a random sample of them.
         """

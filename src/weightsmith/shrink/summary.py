@@ -82,14 +82,14 @@ def summarise(tensor: Tensor) -> Summary:
 
 
 def _moments(values: Array, largest: float) -> tuple[float, float]:
-    """The mean and standard deviation, scaled on the way so that no sum overflows."""
+    """Return the mean and standard deviation, scaled on the way so that no sum overflows."""
     scale = math.ldexp(0.5, math.frexp(largest)[1])
     scaled = values / scale
     return scale * float(scaled.mean()), scale * float(scaled.std())
 
 
 def _pool(old: tuple[float, float], new: tuple[float, float], share: float) -> tuple[float, float]:
-    """The moments of two groups together, of which the new one is this `share`."""
+    """Return the moments of two groups together, of which the new one is this `share`."""
     rest = 1 - share
     weight = math.sqrt(rest * share)
     between = weight * new[0] - weight * old[0]

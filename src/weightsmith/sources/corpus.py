@@ -21,8 +21,13 @@ class Corpus:
     span: Span = WHOLE
 
     def split(self) -> tuple["Corpus", "Corpus"]:
-        """One to calibrate on, and one to judge by that shares nothing with it."""
+        """Return a part to calibrate on, and a part to evaluate on that shares nothing with it."""
         return replace(self, span=(0.0, _HELD_OUT_FROM)), Corpus(self.file, span=(_HELD_OUT_FROM, 1.0))
+
+    def shortfall_notes(self, used: "Corpus") -> list[str]:
+        """Return a note for the report, if this was too short and `used` stood in for it."""
+        note = f"There is too little new text in {self}, so the outputs were compared on {used}."
+        return [] if str(self) == str(used) else [note]
 
     def __str__(self) -> str:
         if self.file is None:

@@ -1,21 +1,68 @@
 """Calibrating a transformers model, for the verbs that need its statistics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
+from weightsmith.core.errors import UsageError
 from weightsmith.core.extras import require_extra
+from weightsmith.formats.statistics import open_statistics, statistics_in
+from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.coverage import Calibrated
 from weightsmith.sources.corpus import Corpus
-from weightsmith.steps.judge import Contender, Runner, description_to_run
+from weightsmith.sources.loaded import LoadedModel
+from weightsmith.steps.evaluate import Runner, description_to_run
+from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.outputs import Output
+
+
+@dataclass(frozen=True)
+class CalibrationSource:
+    """What the user gave to calibrate on. If nothing is to be calibrated, the text is only for evaluation."""
+
+    text: Location | None
+    blend: bool | None
+    calibration: Location | None
+    no_calibration: bool
+
+    def __post_init__(self) -> None:
+        if self.no_calibration and self.calibration is not None:
+            raise UsageError("--no-calibration contradicts --calibration. Give one.")
+        if self.blend and (self.text is None or not self.calibrates):
+            raise UsageError(
+                "--blend adds the model's own samples to --text, in place of --calibration or "
+                "--no-calibration."
+            )
+
+    @property
+    def calibrates(self) -> bool:
+        return self.calibration is None and not self.no_calibration
+
+    @property
+    def held_out(self) -> Corpus:
+        return Corpus(self.text).split()[1] if self.calibrates or self.text is None else Corpus(self.text)
+
+    @contextmanager
+    def statistics(
+        self, loaded: LoadedModel, output: Output, runner: Runner, notes: list[str]
+    ) -> Iterator[tuple[Mapping[str, LayerStatistics], str | None]]:
+        """Yield each layer's statistics, and a label of their source for the report."""
+        if self.calibration is not None:
+            yield open_statistics(self.calibration, loaded.model), label_of(self.calibration)
+        elif self.calibrates:
+            with calibrated_on(Corpus(self.text, self.blend).split()[0], loaded, output, runner) as done:
+                notes += done.coverage.notes + done.notes
+                yield statistics_in(done.parts, done.identities, loaded.model), done.data
+        else:
+            yield {}, None
 
 
 @contextmanager
 def calibrated_on(
-    corpus: Corpus, contender: Contender, output: Output, runner: Runner
+    corpus: Corpus, loaded: LoadedModel, output: Output, runner: Runner
 ) -> Iterator[Calibrated]:
-    """The statistics lie beside the `output` until this ends. If it is cut short, the next run resumes."""
-    description = description_to_run(contender)
+    """Yield statistics that lie beside the `output` meanwhile. If this is cut short, the next run resumes."""
+    description = description_to_run(loaded)
     require_extra("torch", "Calibrating on text")
     from weightsmith.torch.calibration.pretrained import calibrate_pretrained
     from weightsmith.torch.pretrained import blueprint_of
@@ -23,7 +70,7 @@ def calibrated_on(
     with (
         blueprint_of(description, runner.trust_remote_code) as blueprint,
         calibrate_pretrained(
-            blueprint, contender.model, corpus, output.path, runner.device, runner.threads
+            blueprint, loaded.model, corpus, output.path, runner.device, runner.threads
         ) as done,
     ):
         yield done

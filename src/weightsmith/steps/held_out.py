@@ -26,7 +26,7 @@ def require_held_out(
 
 
 def fingerprint_of(data: Corpus | Inputs, model: Model, threads: int | None) -> Fingerprint | None:
-    """None for a model's own samples, which calibration and evaluation draw apart."""
+    """Return the data's fingerprint, or None for a model's own samples, which are drawn apart."""
     if isinstance(data, Corpus):
         return None if data.file is None else TextFile.open(data.file).fingerprint()
     require_extra("onnx", "Running a model on --inputs")

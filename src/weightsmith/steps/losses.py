@@ -35,7 +35,7 @@ class TensorLoss(Loss):
 
 
 def tensor_losses(tensors: Mapping[str, Tensor], errors: Mapping[str, Error]) -> list[TensorLoss]:
-    """A row for each of `errors`, the largest relative error first."""
+    """Return a row for each of `errors`, the largest relative error first."""
     rows = [
         TensorLoss(
             name=name,

@@ -15,9 +15,8 @@ from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.generators import DECODER_IDS, IDS, MASK, POSITIONS
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import CONFIG, Description, generation_setting
-from weightsmith.storage.locations import Location
 
-CALIBRATION_TOKENS = 16_384
+_CALIBRATION_TOKENS = 16_384
 
 
 class GraphText:
@@ -46,7 +45,7 @@ class GraphText:
     def to_calibrate(self, corpus: Corpus) -> tuple[Corpus, Inputs]:
         from weightsmith.torch.text import calibration_mix
 
-        mix = calibration_mix(corpus, self._writer, corpus.tokens or CALIBRATION_TOKENS)
+        mix = calibration_mix(corpus, self._writer, corpus.tokens or _CALIBRATION_TOKENS)
         return mix.corpus, self._inputs(corpus, mix.windows(self._writer))
 
     def to_evaluate(self, corpus: Corpus) -> tuple[Corpus, Inputs]:
@@ -55,31 +54,21 @@ class GraphText:
         used, windows = evaluation_windows(corpus, self._writer)
         return used, self._inputs(corpus, windows)
 
+    def to_split(self, corpus: Corpus) -> tuple[Corpus, Inputs]:
+        """Return what is held out, and samples of which the last come from that and the rest calibrate."""
+        fitted, held_out = corpus.split()
+        used, last = self.to_evaluate(held_out)
+        first = self.to_calibrate(fitted)[1]
+        return used, replace(first, made=[*first.made, *last.made], held_out=len(last.made))
+
     def _inputs(self, corpus: Corpus, windows: Sequence[Any]) -> Inputs:
         assert corpus.file is not None
         made = [_arrays(row.numpy()[None], self._start) for window in windows for row in window]
         return Inputs(corpus.file, made=made, is_text=True)
 
 
-def inputs_of_text(
-    text: Location,
-    graph: Model,
-    description: Description | None,
-    tokens: int,
-    trust_remote_code: bool,
-    blend: bool | None = None,
-    threads: int | None = None,
-) -> Inputs:
-    """About so many `tokens` to calibrate on, and after them, samples that are held out."""
-    maker = GraphText(graph, description, trust_remote_code, threads)
-    fitted, held_out = Corpus(text, blend, tokens).split()
-    last = maker.to_evaluate(held_out)[1].made
-    first = maker.to_calibrate(fitted)[1]
-    return replace(first, made=[*first.made, *last], held_out=len(last))
-
-
 def _arrays(ids: Array, start: int | None) -> dict[str, Tensor]:
-    """A decoder that has a `start` token goes on from where its encoder's half of the window ends."""
+    """Return the inputs. A decoder that has a `start` token goes on where its encoder's half ends."""
     arrays = {}
     if start is not None:
         ids, rest = np.array_split(ids, 2, axis=1)

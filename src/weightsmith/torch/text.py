@@ -15,7 +15,7 @@ from weightsmith.sources.text_file import WHOLE, Span, TextFile
 from weightsmith.torch.errors import explained
 from weightsmith.torch.sampler import WINDOW, Writer, as_windows, special_tokens_around, window_length
 
-_JUDGED_TOKENS = 4096
+_EVALUATED_TOKENS = 4096
 _EVALUATION_SEED = 1  # calibration's samples have 0, so the two share none
 _RUN = 8  # tokens in a row, which seldom come twice by chance
 # These count tokens that are not repeats.
@@ -37,7 +37,7 @@ class Mix:
 
 
 def writes_own(corpus: Corpus, writer: Writer) -> bool:
-    """Whether calibration takes the model's own samples. Raises if it must, and the model cannot write."""
+    """Say whether calibration takes the model's own samples. Raises if it must, and the model cannot."""
     if corpus.file is not None and not corpus.blend:
         return corpus.blend is None and writer.can_write
     if not writer.can_write:
@@ -47,7 +47,7 @@ def writes_own(corpus: Corpus, writer: Writer) -> bool:
 
 
 def calibration_mix(corpus: Corpus, writer: Writer, tokens: int) -> Mix:
-    """About so many `tokens`, of which a blend takes half from each side."""
+    """Return about so many `tokens`, of which a blend takes half from each side."""
     corpus = replace(corpus, blend=writes_own(corpus, writer))
     if corpus.file is None:
         return Mix(corpus, [], tokens)
@@ -63,19 +63,22 @@ def calibration_mix(corpus: Corpus, writer: Writer, tokens: int) -> Mix:
 
 
 def evaluation_windows(corpus: Corpus, writer: Writer) -> tuple[Corpus, list[torch.Tensor]]:
-    """What is really evaluated on, and its windows. Too little text is made up with the model's own."""
+    """Return what is really evaluated on, and its windows. The model's own text makes up a shortfall."""
     mix = _evaluation_mix(corpus, writer)
     return mix.corpus, mix.windows(writer, _EVALUATION_SEED)
 
 
 def _evaluation_mix(corpus: Corpus, writer: Writer) -> Mix:
     if corpus.file is None:
-        return calibration_mix(corpus, writer, _JUDGED_TOKENS)
+        return calibration_mix(corpus, writer, _EVALUATED_TOKENS)
     file, least = TextFile.open(corpus.file), _LEAST_NAMED
-    _require_text(file, ids := _tokens_of(file, WHOLE, writer, _JUDGED_TOKENS))
+    _require_text(file, ids := _tokens_of(file, WHOLE, writer, _EVALUATED_TOKENS))
     if corpus.span != WHOLE:
         is_seen = file.fingerprint(corpus.span).is_in(file.fingerprint((0.0, corpus.span[0])))
-        ids, least = [] if is_seen else _tokens_of(file, corpus.span, writer, _JUDGED_TOKENS), _LEAST_HELD_OUT
+        ids, least = (
+            [] if is_seen else _tokens_of(file, corpus.span, writer, _EVALUATED_TOKENS),
+            _LEAST_HELD_OUT,
+        )
     distinct = _count_distinct(ids)
     if distinct >= least or not writer.can_write:
         if distinct < _LEAST_TOKENS:
@@ -83,15 +86,15 @@ def _evaluation_mix(corpus: Corpus, writer: Writer) -> Mix:
                 f"Nothing is left to evaluate on: {corpus} is too short, or repeats the rest, and "
                 f"{writer.label} cannot write its own text. Give more text, and varied."
             )
-        return Mix(corpus, _cut(ids, writer, _JUDGED_TOKENS), 0)
+        return Mix(corpus, _cut(ids, writer, _EVALUATED_TOKENS), 0)
     if distinct < _LEAST_TOKENS:
-        return Mix(Corpus(), [], _JUDGED_TOKENS)
+        return Mix(Corpus(), [], _EVALUATED_TOKENS)
     read = _cut(ids, writer, distinct)
-    return Mix(replace(corpus, blend=True), read, _JUDGED_TOKENS - sum(each.numel() for each in read))
+    return Mix(replace(corpus, blend=True), read, _EVALUATED_TOKENS - sum(each.numel() for each in read))
 
 
 def _tokens_of(file: TextFile, span: Span, writer: Writer, tokens: int) -> list[int]:
-    """The tokens of enough of a span to cut so many `tokens` from."""
+    """Return the tokens of enough of a span to cut so many `tokens` from."""
     tokenizer = writer.tokenizer
     template = partial(_chat, tokenizer) if tokenizer.chat_template else None
     text = file.read(span, max(1, tokens // WINDOW), template)
@@ -111,7 +114,7 @@ def _chat(tokenizer: Any, messages: list[Any], where: str) -> str:
 
 
 def _require_text(file: TextFile, ids: Sequence[int]) -> int:
-    """The number of tokens that are not repeats. Raises if that is a handful."""
+    """Return the number of tokens that are not repeats. Raises if that is a handful."""
     if (distinct := _count_distinct(ids)) >= _LEAST_TOKENS:
         return distinct
     if len(ids) >= _LEAST_TOKENS:
@@ -128,7 +131,7 @@ def _count_distinct(ids: Sequence[int]) -> int:
 
 
 def _cut(ids: list[int], writer: Writer, tokens: int) -> list[torch.Tensor]:
-    """About so many `tokens`, as evenly spaced [1, length] windows that the model can take."""
+    """Return about so many `tokens`, as evenly spaced [1, length] windows that the model can take."""
     opening, closing = special_tokens_around(writer.tokenizer)
     length = max(2, window_length(writer.tokenizer, writer.config) - len(opening) - len(closing))
     starts = range(0, len(ids) - 1, length)

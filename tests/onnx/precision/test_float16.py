@@ -54,7 +54,7 @@ def masked(b, value):
     return b.node("Softmax", b.node("Add", value, mask))
 
 
-def test_the_judge_rounds_after_each_node_as_numpy_does():
+def test_evaluation_rounds_after_each_node_as_numpy_does():
     b = Builder({"x": ["n", 64]})
     half = b.node("Cast", "x", to=TensorProto.FLOAT16)
     large = b.node("Mul", b.node("Mul", half, b.constant(np.float16(300))), b.constant(np.float16(300)))
@@ -102,7 +102,7 @@ def test_the_samples_show_what_has_to_stay_in_float32(tmp_path, model):
         assert not true_error(model, lower(tmp_path, model, "float16")[1], **feeds) < 0.1
     report, lowered = lower(tmp_path, model, "float16", **feeds)
     assert true_error(model, lowered, **feeds) < 0.003
-    assert not any("drift" in node.reason for node in report.float32_nodes)
+    assert not any("output error" in node.reason for node in report.float32_nodes)
     assert report.output_bytes < 0.56 * report.source_bytes
 
 
@@ -188,4 +188,4 @@ def test_any_mix_of_operators_and_exclusions_gives_a_valid_graph(tmp_path, seed)
     for each in lowered.graph.output:
         each.CopyFrom(helper.make_tensor_value_info(each.name, TensorProto.FLOAT, ["n", 64]))
     onnx.checker.check_model(lowered, full_check=True)
-    assert all(each.relative_error < 0.005 for each in report.outputs)
+    assert all(each.relative_error < 0.005 for each in report.run.outputs)

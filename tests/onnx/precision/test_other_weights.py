@@ -81,7 +81,7 @@ def random_length():
 def test_a_random_model_is_measured_on_the_same_draws_and_stays_random(tmp_path, precision):
     x = np.float32(np.random.default_rng(0).normal(size=(8, 32, 200)))
     report, lowered = lower(tmp_path, random_length(), precision, x=x)
-    assert 0 < report.outputs[0].relative_error < 0.03
+    assert 0 < report.run.outputs[0].relative_error < 0.03
     assert {"RandomUniform", "RandomNormalLike"} <= {node.op_type for node in lowered.graph.node}
     again = ws.compare(tmp_path / "model.onnx", report.output, inputs=tmp_path / "inputs.npz")
     assert again.run.outputs[0].relative_error < 0.03
@@ -102,7 +102,7 @@ def test_a_failure_in_our_own_graph_names_nothing_that_we_added():
 def test_a_wide_layer_with_few_outputs_gets_no_covariance(tmp_path, monkeypatch):
     monkeypatch.setattr("weightsmith.quant.statistics.Moments.add", None)
     report, _ = lower(tmp_path, perceptron((6000, 4)), "int8", x=correlated(400, 6000))
-    assert report.outputs[0].relative_error < 0.05
+    assert report.run.outputs[0].relative_error < 0.05
 
 
 def test_an_excluded_weight_past_the_inline_limit_goes_to_external_data(tmp_path, monkeypatch):

@@ -100,15 +100,15 @@ def in_float(model):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_graph_keeps_tensorrts_rules_and_the_report_gives_the_standards_drift(tmp_path, case):
+def test_the_graph_keeps_tensorrts_rules_and_the_report_gives_the_standards_error(tmp_path, case):
     make, inputs = CASES[case]
     report, lowered = lower(tmp_path, make(), "int8", None, SYMMETRIC, **inputs)
     onnx.checker.check_model(lowered, full_check=True)
     assert_keeps_tensorrts_rules(lowered)
     held_out = {name: values[3::4] for name, values in inputs.items()}
-    drift = error(make(), lowered, **held_out)
-    assert drift == pytest.approx(report.outputs[0].relative_error, rel=0.05)
-    assert drift < 0.06
+    difference = error(make(), lowered, **held_out)
+    assert difference == pytest.approx(report.run.outputs[0].relative_error, rel=0.05)
+    assert difference < 0.06
 
 
 @pytest.mark.parametrize("case", ["residual", "mobile", "upsampling", "attention"])
@@ -150,7 +150,7 @@ def test_a_fixed_shape_leaves_no_shape_arithmetic(tmp_path, precision, options):
     ]
     assert shapes == [[2, 5, 64], [2, 5, 1], [2, 320]]
     assert not {"Shape", "Gather", "Concat"} & {node.op_type for node in lowered.graph.node}
-    assert report.outputs[0].relative_error < 0.03
+    assert report.run.outputs[0].relative_error < 0.03
     assert lowered.graph.input[0].type.tensor_type.elem_type == TensorProto.FLOAT
 
 

@@ -16,10 +16,10 @@ from weightsmith.core.roles import WEIGHT_ROLES, role_of
 from weightsmith.core.strided import stored_order, transpose
 from weightsmith.core.tensor import Role, Tensor
 from weightsmith.core.units import plural
+from weightsmith.evaluation.usability import hurt_by_rounding
 from weightsmith.formats.model import Model
 from weightsmith.formats.table import Format
 from weightsmith.shrink.error import Error, tensor_error
-from weightsmith.steps.hurt import hurt_by_rounding
 from weightsmith.steps.selection.select import CAST, select_tensors
 
 # The other float types mean nothing without a tensor of scales, or are themselves scales.
@@ -44,7 +44,7 @@ class Casts:
 
     @staticmethod
     def of(tensors: Mapping[str, Tensor], asked: DType | None, format: Format) -> "Casts":
-        """If anything is to be cast, the tensors must come from `with_roles_marked`."""
+        """Plan the casts. If there may be any, the tensors must come from `with_roles_marked`."""
         if (dtype := _only_float(format, asked)) is None:
             return Casts(format, None, [], False, {}, [])
         spared: dict[str, Role] = {}
@@ -94,7 +94,7 @@ def cast_target(dtype: object) -> DType:
 
 
 def with_roles_marked(model: Model) -> dict[str, Tensor]:
-    """Codes and optimiser state are told among all the tensors, under their first names.
+    """Return the distinct tensors, with codes and optimiser state marked as such.
 
     The mark survives rules.
     """
@@ -108,7 +108,7 @@ def with_roles_marked(model: Model) -> dict[str, Tensor]:
 
 
 def underflow_of(name: str, tensor: Tensor, dtype: DType) -> Error:
-    """The error of a cast, if values too small for `dtype` may ruin the tensor, and else none.
+    """Return the error of a cast, if values too small for `dtype` may ruin the tensor, and else none.
 
     Most weights show at a glimpse that they are signed, and far larger than all that could be lost.
     """
@@ -123,7 +123,7 @@ def underflow_of(name: str, tensor: Tensor, dtype: DType) -> Error:
 
 
 def _is_flushed(name: str, tensor: Tensor, error: Error) -> bool:
-    """A variance or a scale divides or multiplies, so its smallest values matter as much as its largest."""
+    """Return whether a cast zeroes a variance or a scale, whose smallest values matter as much as any."""
     most = _MOST_FLUSHED * error.count if role_of(name, tensor) in WEIGHT_ROLES else 0
     return not error.is_signed and error.vanished > most
 

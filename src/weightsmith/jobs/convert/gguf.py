@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, DType, name_of
 from weightsmith.core.errors import UsageError
+from weightsmith.evaluation.usability import hurt_by_rounding
 from weightsmith.formats.gguf.conversion import Conversion
 from weightsmith.formats.gguf.writer import FLOATS, as_floats, write_gguf
 from weightsmith.formats.model import Model
@@ -12,7 +13,6 @@ from weightsmith.jobs.convert.casts import underflow_of
 from weightsmith.sources.source import Source
 from weightsmith.steps.destination import Written
 from weightsmith.steps.gguf import conversion_of
-from weightsmith.steps.hurt import hurt_by_rounding
 from weightsmith.steps.results import write_result
 from weightsmith.storage.outputs import Output
 
@@ -24,7 +24,7 @@ class FloatFile:
 
     @staticmethod
     def of(source: Source, model: Model, checkpoint: Checkpoint, dtype: DType | None) -> "FloatFile":
-        """With no `dtype`, the matrices keep theirs. If they have several, float32 holds them all."""
+        """Plan the file. With no `dtype` the matrices keep theirs, or take float32 if they have several."""
         if dtype is not None and dtype not in FLOATS:
             raise UsageError(
                 f"For GGUF, --dtype takes one of {', '.join(map(name_of, FLOATS))}, not {name_of(dtype)}. "

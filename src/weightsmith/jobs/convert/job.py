@@ -11,6 +11,7 @@ from weightsmith.core.errors import InputError, naming
 from weightsmith.core.patterns import Filter, Patterns, as_patterns
 from weightsmith.core.report import LossyReport
 from weightsmith.core.units import format_bytes, plural
+from weightsmith.evaluation.usability import unusable
 from weightsmith.formats.configs import ModelFiles
 from weightsmith.formats.table import Format
 from weightsmith.jobs.convert import wrappers
@@ -23,7 +24,6 @@ from weightsmith.sources.derived import DerivedModel, derived_model
 from weightsmith.sources.pretrained import CONFIG
 from weightsmith.sources.source import open_source, unused_base
 from weightsmith.steps.destination import SCALE_KEY, Destination
-from weightsmith.steps.hurt import unusable
 from weightsmith.steps.tensors import checkpoint_of
 from weightsmith.storage.locations import Location
 
@@ -154,7 +154,7 @@ def convert(
 
 
 def _losses(checkpoint: Checkpoint, format: Format) -> Iterator[str]:
-    """A note for each thing that the format cannot hold."""
+    """Yield a note for each thing that the format cannot hold."""
     if checkpoint.aliases and not format.has_ties:
         alias, first = next(iter(checkpoint.aliases.items()))
         size = format_bytes(sum(checkpoint[name].nbytes for name in checkpoint.aliases))

@@ -1,4 +1,4 @@
-"""Rounding with statistics. Each weight is planned once, and can then be rounded at any level."""
+"""Rounding with statistics. Each weight is planned once, and can then be rounded at any log step."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,9 +12,9 @@ from weightsmith.core.parallel import matrix_map
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import ArrayTensor, Tensor
 from weightsmith.formats.statistics import Statistics, open_statistics
-from weightsmith.jobs.pack.levels import Levels, data_free_levels
 from weightsmith.jobs.pack.packer import Attempt, MeasuredTensor
 from weightsmith.jobs.pack.parts import Key
+from weightsmith.jobs.pack.rounding import Rounding, data_free_rounding
 from weightsmith.jobs.pack.weights import Weights
 from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.calibrated_grid import GridPlan, can_plan, log_spread, plan_rounding, round_weight
@@ -24,7 +24,7 @@ from weightsmith.storage.spill import Spill
 
 _WORK_BYTES = 16  # for each weight of a tensor, while it is planned or rounded
 _SAMPLED_OUTPUTS = 256
-_HARMLESS = 0.1  # the relative error of a model's weights, below which its loss is not worth estimating
+_NEGLIGIBLE = 0.1  # the relative error of a model's weights, below which its loss is not worth estimating
 # By whether the model is a graph. Its loss is half the outputs' squared relative error, and another's is KL.
 # The estimate is of second order, and has been as little as a third of a true KL near 1.
 _MOST_LOSS = {True: 0.5**2 / 2, False: 0.3}
@@ -36,16 +36,16 @@ class _Planned:
     tensor: Tensor
     plan: Callable[[], GridPlan]  # from disk, as it is about as large as the layer's statistics
     log_spread: float
-    offset: float = 0.0  # from a level to the plan's own, so that a level means about the data-free rate
+    offset: float = 0.0  # to the plan's own log step, so that one means about the data-free rate
 
-    def expected_bits(self, level: float) -> float:
-        """If the values were normal."""
-        variance = 4 ** (self.log_spread - self.offset - level)
+    def expected_bits(self, log_step: float) -> float:
+        """Estimate the bits as if the values were normal."""
+        variance = 4 ** (self.log_spread - self.offset - log_step)
         return self.tensor.size * math.log2(1 + 2 * math.pi * math.e * variance) / 2
 
-    def rounded(self, level: float, spill: Spill) -> MeasuredTensor:
+    def rounded(self, log_step: float, spill: Spill) -> MeasuredTensor:
         plan = self.plan()
-        weight, coarseness = self.tensor.numpy(), 2 ** (level + self.offset)
+        weight, coarseness = self.tensor.numpy(), 2 ** (log_step + self.offset)
         integers = _narrowed(round_weight(weight, plan, coarseness))
         rounded = MeasuredTensor(weight.dtype, spill.keep(integers), plan.grid(coarseness))
         rounded.error = tensor_error(ArrayTensor(weight), rounded, quick=True)
@@ -58,9 +58,9 @@ class Calibration:
     def __init__(self, location: Location, weights: Weights, threads: int) -> None:
         self._weights, self._threads = weights, threads
         self._statistics = _open_for(location, weights)
-        self.uncalibrated: dict[str, str] = {}  # why `levels` left each of these to the data-free rule
+        self.uncalibrated: dict[str, str] = {}  # why `rounding` left each of these to the data-free rule
 
-    def levels(self) -> Levels:
+    def rounding(self) -> Rounding:
         chosen, spill = self._weights.chosen, Spill()
         sizes = [tensor.size for tensor in chosen.values()]
         work_bytes = _WORK_BYTES * max(sizes)
@@ -75,19 +75,19 @@ class Calibration:
         self.uncalibrated = {self._weights.label(key): reason for key, reason in reasons.items()}
         count = sum(each.tensor.size for each in planned.values())
         offset = sum(each.log_spread * each.tensor.size / count for each in planned.values())
-        rounders = dict(data_free_levels(self._weights, self._threads).rounders if reasons else {})
+        rounders = dict(data_free_rounding(self._weights, self._threads).rounders if reasons else {})
         rounders |= {key: replace(each, offset=offset) for key, each in planned.items()}
-        return Levels({key: rounders[key] for key in chosen}, self._threads, work_bytes)
+        return Rounding({key: rounders[key] for key in chosen}, self._threads, work_bytes)
 
     def hurt(self, attempt: Attempt) -> dict[str, str]:
-        """The tensors that cost the most, if the statistics show that rounding has ruined their model.
+        """Return the tensors that cost the most, if the statistics show that rounding has ruined their model.
 
         Error feedback makes large errors on purpose, so only their effect on the outputs can tell.
         """
         hurt = {}
         for path, model in self._weights.models.items():
             own = {key: tensor for key, tensor in attempt.steered.items() if key.model == path}
-            if sum((attempt.errors[key] for key in own), Error()).relative_error < _HARMLESS:
+            if sum((attempt.errors[key] for key in own), Error()).relative_error < _NEGLIGIBLE:
                 continue
             losses = {key: self._losses(key, tensor) for key, tensor in own.items()}
             loss, if_erased = map(sum, zip(*losses.values(), strict=True))
@@ -116,7 +116,7 @@ class Calibration:
         return loss, if_erased
 
     def _layer(self, key: Key) -> LayerStatistics | str:
-        """The statistics of a weight as it is stored, or why it has none."""
+        """Return the statistics of a weight as it is stored, or why it has none."""
         statistics = self._statistics.get(key.model)
         if (layer := None if statistics is None else statistics.get(key.name)) is None:
             return "no statistics"
@@ -124,7 +124,7 @@ class Calibration:
         return (layer.as_stored(axes) if axes else layer) or "stored with its axes shuffled"
 
     def _plan(self, key: Key, spill: Spill) -> _Planned | str:
-        """Or why there can be no plan."""
+        """Return the weight's plan, or why there can be none."""
         tensor = self._weights.chosen[key]
         if isinstance(layer := self._layer(key), str):
             return layer
@@ -135,7 +135,7 @@ class Calibration:
 
 
 def _open_for(location: Location, weights: Weights) -> Mapping[str, Statistics]:
-    """The statistics by the path of each model that they fit, of which there must be one."""
+    """Return the statistics by the path of each model that they fit, of which there must be one."""
     fitting, refusals = {}, []
     for path, model in weights.models.items():
         try:

@@ -15,10 +15,9 @@ from weightsmith.core.errors import InputError, OutputError, UsageError, Weights
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Filter, Patterns
 from weightsmith.core.units import format_bytes, some_of
-from weightsmith.formats.table import ARCHIVE_SUFFIX
+from weightsmith.evaluation.usability import unusable
 from weightsmith.jobs.pack.budget import budget_notes, pack_to_budget
 from weightsmith.jobs.pack.calibration import Calibration
-from weightsmith.jobs.pack.levels import data_free_levels
 from weightsmith.jobs.pack.optimizer import Moments
 from weightsmith.jobs.pack.packer import Attempt, Packer
 from weightsmith.jobs.pack.report import (
@@ -29,23 +28,24 @@ from weightsmith.jobs.pack.report import (
     PackedTensor,
     PackReport,
 )
+from weightsmith.jobs.pack.rounding import data_free_rounding
 from weightsmith.jobs.pack.size import pack_to_size
-from weightsmith.jobs.pack.targets import Quality, Scale, Target, target_of
+from weightsmith.jobs.pack.targets import PackTarget, Quality, Scale, target_of
 from weightsmith.jobs.pack.weights import Weights, find_weights
 from weightsmith.shrink.fixed_point import check_extents, extents_of
-from weightsmith.sources.chains import MAX_DEPTH, open_archive
+from weightsmith.sources.chains import MAX_DEPTH, identify, open_archive
 from weightsmith.sources.companions import Companions, companions_in_kind, hidden_notes
 from weightsmith.sources.discovery import is_hidden
 from weightsmith.sources.inputs import Inputs, Numbers
 from weightsmith.sources.pretrained import unused_trust
 from weightsmith.sources.source import Source, open_source
+from weightsmith.steps.evaluate import EvaluationData
 from weightsmith.steps.held_out import require_held_out
-from weightsmith.steps.hurt import unusable
-from weightsmith.steps.judge import Trial
 from weightsmith.steps.lineage import Lineage, base_in_store
 from weightsmith.steps.selection.select import FIXED_POINT, SHRINK
 from weightsmith.storage.locations import Location, Place, destination_of, label_of, location_of, place_of
-from weightsmith.storage.outputs import Output, output_at
+from weightsmith.storage.outputs import Output
+from weightsmith.storage.rules import ARCHIVE_SUFFIX
 
 _CODERS = ("rans", "exp-golomb")
 _LARGE_COMPANION = 16_000_000  # bytes; tokenizers are smaller
@@ -93,7 +93,8 @@ def pack(
     threads = thread_count(threads)
     names = Filter.of(include, exclude, also)
     samples = Inputs.of(inputs, image_size, image_mean, image_std)
-    target = target_of(bits, scale, budget, calibration, Trial.of(samples, text, trust_remote_code, threads))
+    evaluation = EvaluationData.of(samples, text, trust_remote_code, threads)
+    target = target_of(bits, scale, budget, calibration, evaluation)
     _check_options(target, coder, narrows=bool(member or names.patterns))
     if optimizer_bits is not None and not 0 < optimizer_bits < math.inf:
         raise UsageError(f"--optimizer-bits must be a positive number such as 4.5, not {optimizer_bits}.")
@@ -106,7 +107,7 @@ def pack(
     lineage = None if base is None else Lineage.of(base, source)
     read = source.inputs() + (lineage.source.inputs() + lineage.places() if lineage else ())
     read += tuple(place_of(each) for each in (calibration, inputs, text) if each)
-    output = output_at(_destination(source, dst), force, read, is_archive=True)
+    output = Output(_destination(source, dst), force, read, is_archive=True, dst=dst)
     if force and without is None:
         _require_no_weights_lost(source, output)
     usable_base = lineage.base_for(output.location) if lineage and not lineage.is_too_deep else None
@@ -116,6 +117,7 @@ def pack(
 
     with lineage.held() if lineage else nullcontext():
         weights = _weights_for(source, target, member, names) if target else None
+        whole = packer
         if weights or optimizer_bits is not None:
             companions = _companions(source, weights)
             packer, weights = (
@@ -125,7 +127,7 @@ def pack(
         moments = None
         if optimizer_bits is not None:
             moments = Moments.of(packer, optimizer_bits, weights.chosen if weights else ())
-            packer = replace(packer, moments=moments.changes())
+            packer = replace(packer, moments=changes) if (changes := moments.changes()) or weights else whole
         result = (
             _pack_lossy(packer, weights, target, base)
             if target and weights
@@ -141,7 +143,7 @@ def pack(
         cause = "it fits that size without loss" if result.weights.chosen else "there is no weight to round"
         notes.append(f"{'No weight' if packer.moments else 'Nothing'} was rounded: {cause}.")
     if moments and not packer.moments:
-        notes.append("--optimizer-bits had no effect: there are no moments of Adam or its kin to round.")
+        notes.append("This has no moments of Adam or its kin, so --optimizer-bits had no effect on it.")
     notes += source.packing_notes() + unused_trust(trust_remote_code, runs_on_text=text is not None)
     if search:
         notes += budget_notes(search, is_calibrated=calibration is not None)
@@ -185,9 +187,9 @@ class _Result:
     hurt: dict[str, str] = field(default_factory=dict)  # by the statistics
 
 
-def _weights_for(source: Source, target: Target, member: str | None, names: Filter) -> Weights:
+def _weights_for(source: Source, target: PackTarget, member: str | None, names: Filter) -> Weights:
     if isinstance(target, Quality):  # the loss in any other checkpoint would go unmeasured
-        member = target.trial.model_of(source, member).path
+        member = target.evaluation.model_of(source, member).path
     return find_weights(source, member, names, FIXED_POINT if isinstance(target, Scale) else SHRINK)
 
 
@@ -204,7 +206,7 @@ def _hidden_notes(source: Source) -> list[str]:
     return hidden_notes([path for path in source.paths() if not (path in own and is_hidden(path))])
 
 
-def _pack_lossy(packer: Packer, weights: Weights, target: Target, base: Location | None) -> _Result:
+def _pack_lossy(packer: Packer, weights: Weights, target: PackTarget, base: Location | None) -> _Result:
     source, threads = packer.source, packer.threads
     if isinstance(target, Scale):
         labelled = {weights.label(key): tensor for key, tensor in weights.chosen.items()}
@@ -213,11 +215,11 @@ def _pack_lossy(packer: Packer, weights: Weights, target: Target, base: Location
         return _Result(packer.write(changes, weights.chosen), weights)
     if isinstance(target, Quality):
         for model in weights.models.values():
-            require_held_out(target.trial.data, target.calibration, model, threads)
+            require_held_out(target.evaluation.data, target.calibration, model, threads)
     calibration = None if target.calibration is None else Calibration(target.calibration, weights, threads)
-    planned = calibration.levels if calibration else partial(data_free_levels, weights, threads)
+    planned = calibration.rounding if calibration else partial(data_free_rounding, weights, threads)
     if isinstance(target, Quality):
-        attempt, search = pack_to_budget(packer, weights, planned, target.budget, target.trial, base)
+        attempt, search = pack_to_budget(packer, weights, planned, target.budget, target.evaluation, base)
     else:
         attempt, search = pack_to_size(packer, weights, target.bits, planned), None
     if calibration is None:
@@ -227,7 +229,9 @@ def _pack_lossy(packer: Packer, weights: Weights, target: Target, base: Location
     )
 
 
-def _unusable(rounding: LossyPacking | None, target: Target | None, search: BudgetSearch | None) -> list[str]:
+def _unusable(
+    rounding: LossyPacking | None, target: PackTarget | None, search: BudgetSearch | None
+) -> list[str]:
     if isinstance(target, Quality) and search:
         return unusable(outputs=target.budget.unbounded(search.run), remedy="Bound it in the --budget.")
     finer = "a larger --scale" if isinstance(target, Scale) else "more --bits"
@@ -255,14 +259,16 @@ def _require_no_weights_lost(source: Source, output: Output) -> None:
         for file in old.files
         if any(t.name for t in file.tensors) and not source.tree.has(file.path)
     ]
-    if lost and old.entry is None and old.name == source.name:
+    kept = (file for file in old.files if file.tensors and source.tree.has(file.path))
+    is_same = (identify(file.path, source.tree.blob(file.path)).hash == file.hash for file in kept)
+    if lost and old.entry is None and (old.name == source.name or any(is_same)):
         raise OutputError(
             f"{output.location} holds {some_of(lost, 3)}, which {source.label} no longer has, so it stays. "
             "Choose another output, or to let that go, `remove` the archive first."
         )
 
 
-def _check_options(target: Target | None, coder: str, narrows: bool) -> None:
+def _check_options(target: PackTarget | None, coder: str, narrows: bool) -> None:
     if coder not in _CODERS:
         raise UsageError(f"The coder must be {' or '.join(_CODERS)}, not {coder!r}.")
     if target is None:

@@ -26,7 +26,7 @@ from weightsmith.jobs.pack.report import OptimizerPacking
 from weightsmith.steps.selection.optimizer_state import adam_pairs, keep_mantissa
 from weightsmith.steps.selection.roles import roles_in
 
-_PER_BIT, _FINEST = 32, 24  # levels, of which each bit halves the first moment's step; and the most bits
+_PER_BIT, _FINEST = 32, 24  # settings tried for each bit of precision, and the most bits
 # The second moment gets this many bits fewer. Its error lasts for hundreds of steps, and the first's for ten.
 _MANTISSA_BEHIND = 1
 _MOST_ESTIMATED = 1 << 25  # values
@@ -45,29 +45,29 @@ class Moments:
     models: dict[str, Model]
     pairs: list[_Pair]
     left: dict[Key, str]  # why the rest of the state is exact
-    level: float = 0
+    precision: float = 0  # in bits, of which each halves the first moment's step
 
     @staticmethod
     def of(packer: Packer, bits: float, taken: Collection[Key]) -> "Moments":
-        """At the finest level that takes about `bits` for each value. The `taken` are rounded as weights."""
+        """Find the most precision that takes about `bits` a value. The `taken` are rounded as weights."""
         packed = set(packer.paths)
         models = {each.path: each for each in packer.source.usable_models(parts=True) if each.path in packed}
         moments = Moments(models, [], {})
         for model in models.values():
             moments._find(model, taken, packer.threads)
         return Moments(
-            models, moments.pairs, moments.left, moments._level_for(packer, bits) if moments.pairs else 0
+            models, moments.pairs, moments.left, moments._precision_for(packer, bits) if moments.pairs else 0
         )
 
-    def changes(self, level: float | None = None, pairs: list[_Pair] | None = None) -> Changes:
-        level, changes = self.level if level is None else level, {}
+    def changes(self, precision: float | None = None, pairs: list[_Pair] | None = None) -> Changes:
+        precision, changes = self.precision if precision is None else precision, {}
         for pair in pairs or self.pairs:
             changes[pair.second] = map_values(
-                self._stored(pair.second), partial(keep_mantissa, bits=_mantissa(level))
+                self._stored(pair.second), partial(keep_mantissa, bits=_mantissa(precision))
             )
             if pair.first:
                 changes[pair.first] = FollowingTensor(
-                    self._stored(pair.first), changes[pair.second], 2**-level
+                    self._stored(pair.first), changes[pair.second], 2**-precision
                 )
         return changes
 
@@ -87,8 +87,8 @@ class Moments:
             values=values,
             bits_per_value=8 * size / (values or 1),
             stored_bytes=size,
-            second_moment_error=2.0 ** -(_mantissa(self.level) + 1),
-            first_moment_step=2**-self.level,
+            second_moment_error=2.0 ** -(_mantissa(self.precision) + 1),
+            first_moment_step=2**-self.precision,
             rounded=list(map(self._label, rounded)),
             left={self._label(key): why for key, why in self.left.items()},
         )
@@ -117,7 +117,7 @@ class Moments:
             left = {name: why for name, why in left.items() if name not in rounded}
         self.left.update({Key(model.path, name): why for name, why in left.items()})
 
-    def _level_for(self, packer: Packer, bits: float) -> float:
+    def _precision_for(self, packer: Packer, bits: float) -> float:
         total = sum(self._stored(pair.second).size for pair in self.pairs)
         ranked = sorted(self.pairs, key=lambda pair: -self._stored(pair.second).size)
         stride = min(-(-total // _MOST_ESTIMATED), max(1, len(ranked) // 8))
@@ -143,12 +143,12 @@ class Moments:
         return key.name if len(self.models) == 1 else f"{key.model}:{key.name}"
 
 
-def _mantissa(level: float) -> int:
-    return max(0, math.floor(level) - _MANTISSA_BEHIND)
+def _mantissa(precision: float) -> int:
+    return max(0, math.floor(precision) - _MANTISSA_BEHIND)
 
 
 def _fault(model: Model, second: str, first: str | None) -> str | None:
-    """Why a pair must stay exact."""
+    """Say why a pair must stay exact."""
     names = [second, *filter(None, [first])]
     tensors = [model.as_stored(name, model.checkpoint[name]) for name in names]
     if fixed := next((model.fixed[name] for name in names if name in model.fixed), None):
@@ -171,7 +171,7 @@ def _fault(model: Model, second: str, first: str | None) -> str | None:
 
 
 def _are_adams(pairs: list[tuple[Tensor, Tensor]]) -> bool:
-    """Whether the first moments are about as large as the roots of the second, as Adam's are."""
+    """Say whether the first moments are about as large as the roots of the second, as Adam's are."""
     sizes = []
     for pair in pairs:
         first, second = (each.read(0, min(each.size, _GLIMPSE)).astype(np.float64) for each in pair)

@@ -60,7 +60,7 @@ class Packer:
     def write(
         self, changes: Changes, originals: Changes, keep: Callable[[Packed], bool] | None = None
     ) -> Attempt:
-        """Write the archive. It gets its name only if `keep` says so."""
+        """Add the nodes that find peaks, and return the name of each value's peak in this graph."""
 
         def check(packed: Packed) -> None:
             if keep and not keep(packed):
@@ -93,7 +93,7 @@ class Packer:
         return Attempt(packed, errors.against(originals), kept=True, steered=steered)
 
     def estimate(self, tensors: Changes) -> float:
-        """About the bytes that the tensors' blocks would take."""
+        """Estimate the bytes that the tensors' blocks would take."""
         matcher = self.base.tensors.matcher() if self.base else None
         samples = []
         for key, tensor in tensors.items():

@@ -31,7 +31,7 @@ Changes: TypeAlias = Mapping[Key, Tensor]
 def files_of(
     source: Source, paths: Sequence[str], changes: Changes, base: Base | None
 ) -> Iterator[tuple[str, Iterable[Part]]]:
-    """The files at `paths`, in order, with the changes made. The values that they replace appear nowhere."""
+    """Return the files at `paths`, in order and changed. The replaced values appear nowhere."""
     files: Files = {path: [whole(source.tree.blob(path))] for path in paths}
     storages: dict[Blob, Sequence[Storage]] = {}
     for model in source.models:
@@ -66,7 +66,7 @@ def _parts(
 
 
 def _split(span: Span, storages: Sequence[Storage]) -> Iterator[Part]:
-    """The span, with each storage that lies wholly inside it as a tensor."""
+    """Yield the span, with each storage that lies wholly inside it as a tensor."""
     done, end = span.offset, span.offset + span.size
     for index in range(bisect.bisect_left(storages, done, key=lambda s: s.offset), len(storages)):
         storage = storages[index]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from weightsmith.core.report import LossyReport
-from weightsmith.shrink.drift import Run
+from weightsmith.evaluation.outputs import Run
 from weightsmith.steps.losses import Loss, TensorLoss
 
 

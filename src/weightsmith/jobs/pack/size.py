@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from weightsmith.archive.writer import Packed
 from weightsmith.core.errors import InputError
-from weightsmith.jobs.pack.levels import COARSEST, FINEST, Levels
+from weightsmith.evaluation.search import Secant
 from weightsmith.jobs.pack.packer import Attempt, Packer
+from weightsmith.jobs.pack.rounding import COARSEST, FINEST, Rounding
 from weightsmith.jobs.pack.weights import Weights
-from weightsmith.shrink.search import Search
 
 _TOLERANCE = 0.01
 _AIM = 0.998  # of the limit; estimates are usually good to a part in a thousand
@@ -17,8 +17,8 @@ _NEAR = 0.1  # from an estimate this close, one more step lands within the toler
 _MOST_ESTIMATES, _MOST_WRITES = 12, 8
 
 
-def pack_to_size(packer: Packer, weights: Weights, bits: float, planned: Callable[[], Levels]) -> Attempt:
-    """The archive of at most `bits` a value: lossless if that fits, else within 1% of that if possible."""
+def pack_to_size(packer: Packer, weights: Weights, bits: float, planned: Callable[[], Rounding]) -> Attempt:
+    """Write at most `bits` a value: lossless if that fits, else within 1% of that if possible."""
     limit = bits * weights.values / 8
     exact = packer.estimate(weights.exact)
 
@@ -32,12 +32,12 @@ def pack_to_size(packer: Packer, weights: Weights, bits: float, planned: Callabl
         if not weights.chosen:
             raise _too_small(packer, weights, bits, attempt.packed)
 
-    levels, size = planned(), _AIM * limit - exact
+    rounding, size = planned(), _AIM * limit - exact
     slope = -sum(tensor.size for tensor in weights.chosen.values()) / 8
-    level, slope = _estimate_level(packer, levels, Search(size, slope, FINEST, COARSEST))
+    log_step, slope = _estimate_log_step(packer, rounding, Secant(size, slope, FINEST, COARSEST))
     overhead = _ENTRY_BYTES * (len(weights.chosen) + len(weights.left))
-    changes, level = levels.steered(level, size - overhead, packer.estimate)
-    search = Search((1 - _TOLERANCE / 2) * limit, slope, FINEST, COARSEST)
+    changes, log_step = rounding.steered(log_step, size - overhead, packer.estimate)
+    search = Secant((1 - _TOLERANCE / 2) * limit, slope, FINEST, COARSEST)
     finest = None  # of the changes that fit
     for _ in range(_MOST_WRITES):
         attempt = packer.write(
@@ -47,34 +47,34 @@ def pack_to_size(packer: Packer, weights: Weights, bits: float, planned: Callabl
         )
         if attempt.kept:
             return attempt
-        if fits(attempt.packed) and (finest is None or level < finest[0]):
-            finest = level, changes
-        if (level := search.next_after(level, weights.model_bytes(attempt.packed))) in search.points:
+        if fits(attempt.packed) and (finest is None or log_step < finest[0]):
+            finest = log_step, changes
+        if (log_step := search.next_after(log_step, weights.model_bytes(attempt.packed))) in search.points:
             break
-        changes = levels.changes(level)
+        changes = rounding.changes(log_step)
     # A tiny model's size moves in jumps, so settle for the finest steps that were seen to fit.
-    attempt = packer.write(finest[1] if finest else levels.changes(COARSEST), weights.chosen, fits)
+    attempt = packer.write(finest[1] if finest else rounding.changes(COARSEST), weights.chosen, fits)
     if not attempt.kept:
         raise _too_small(packer, weights, bits, attempt.packed)
     return attempt
 
 
 def _may_fit_losslessly(packer: Packer, weights: Weights, room: float) -> bool:
-    """An estimate counts a repeated tensor each time, so the margin widens where shapes suggest a tie."""
+    # An estimate counts a repeated tensor each time, so the margin widens where shapes suggest a tie.
     largest = sorted((tensor.size for tensor in weights.chosen.values()), reverse=True)
     repeated = largest[1] / sum(largest) if largest[1:2] == largest[:1] else 0
     return packer.estimate(weights.chosen) * (0.97 - repeated) <= room
 
 
-def _estimate_level(packer: Packer, levels: Levels, search: Search) -> tuple[float, float]:
-    """The level that should meet the search's target, and the slope there."""
-    level = levels.level_for(search.target)
+def _estimate_log_step(packer: Packer, rounding: Rounding, search: Secant) -> tuple[float, float]:
+    """Return the log step that should meet the search's target, and the slope there."""
+    log_step = rounding.log_step_for(search.target)
     for _ in range(_MOST_ESTIMATES):
-        size = levels.size_at(level, packer.estimate)
-        level = search.next_after(level, size)
-        if abs(size - search.target) < _NEAR * search.target or level in search.points:
+        size = rounding.size_at(log_step, packer.estimate)
+        log_step = search.next_after(log_step, size)
+        if abs(size - search.target) < _NEAR * search.target or log_step in search.points:
             break
-    return level, search.slope
+    return log_step, search.slope
 
 
 def _too_small(packer: Packer, weights: Weights, bits: float, smallest: Packed) -> InputError:

@@ -9,9 +9,9 @@ from weightsmith.codecs.grid import GRID_TYPES, Grid
 from weightsmith.codecs.gridded import RoundedTensor
 from weightsmith.core.errors import UsageError
 from weightsmith.core.tensor import Tensor, map_values
-from weightsmith.shrink.budget import Budget
+from weightsmith.evaluation.budget import Budget
 from weightsmith.shrink.fixed_point import check_scale, quantize_values
-from weightsmith.steps.judge import Trial, require_trial
+from weightsmith.steps.evaluate import EvaluationData, require_data
 from weightsmith.storage.locations import Location
 
 
@@ -20,7 +20,7 @@ class Scale:
     scale: float
 
     def rounded(self, tensor: Tensor) -> Tensor:
-        """As `quantize` would write it."""
+        """Round the tensor as `quantize` would."""
         if tensor.dtype in GRID_TYPES:
             return RoundedTensor(tensor, Grid(block_layout(tensor.shape)[1], divisor=self.scale))
         return map_values(tensor, lambda values: quantize_values(values, self.scale))  # coded as bytes
@@ -35,11 +35,11 @@ class Size:
 @dataclass(frozen=True)
 class Quality:
     budget: Budget
-    trial: Trial
+    evaluation: EvaluationData
     calibration: Location | None
 
 
-Target: TypeAlias = Scale | Size | Quality
+PackTarget: TypeAlias = Scale | Size | Quality
 
 
 def target_of(
@@ -47,15 +47,15 @@ def target_of(
     scale: float | None,
     budget: str | None,
     calibration: Location | None,
-    trial: Trial | None,
-) -> Target | None:
+    evaluation: EvaluationData | None,
+) -> PackTarget | None:
     if bits is not None and scale is not None:
         raise UsageError("Give --bits or --scale, not both: each sets the steps.")
     if budget is not None and (bits is not None or scale is not None):
         raise UsageError("--budget finds the steps itself, so it takes neither --bits nor --scale.")
     if budget is not None:
-        return Quality(Budget.parse(budget), require_trial(trial), calibration)
-    if trial:
+        return Quality(Budget.parse(budget), require_data(evaluation), calibration)
+    if evaluation:
         raise UsageError("--inputs and --text measure a --budget. To round by them, run `calibrate` first.")
     if bits is not None:
         if not 0 < bits < math.inf:

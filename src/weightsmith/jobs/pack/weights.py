@@ -8,12 +8,12 @@ from weightsmith.codecs.grid import GRID_TYPES
 from weightsmith.core.dtypes import is_float
 from weightsmith.core.patterns import Filter, select
 from weightsmith.core.tensor import Role, Tensor
+from weightsmith.evaluation.usability import hurt_by_rounding
 from weightsmith.formats.model import Model
 from weightsmith.jobs.pack.packer import Attempt
 from weightsmith.jobs.pack.parts import Key
 from weightsmith.jobs.pack.report import LossyPacking
 from weightsmith.sources.source import Source
-from weightsmith.steps.hurt import hurt_by_rounding
 from weightsmith.steps.losses import tensor_losses, total_loss
 from weightsmith.steps.selection.select import SHRINK, Change, overruled_notes, select_tensors
 
@@ -39,12 +39,12 @@ class Weights:
 
     @property
     def rounded_models(self) -> list[Model]:
-        """Those that have a tensor to round, or all if none has."""
+        """The models that have a tensor to round, or all if none has."""
         paths = {key.model for key in self.chosen}
         return [model for path, model in self.models.items() if path in paths or not paths]
 
     def without(self, paths: Collection[str]) -> "Weights":
-        """Less the models at these paths, which have nothing to round, and are not packed."""
+        """Drop the models at these paths, which have nothing to round, and are not packed."""
         return replace(
             self,
             models={path: model for path, model in self.models.items() if path not in paths},
@@ -59,7 +59,7 @@ class Weights:
         return key.name if len(self.models) == 1 else f"{key.model}:{key.name}"
 
     def bytes_apart(self, packed: Packed) -> tuple[int, int]:
-        """The archive's bytes of optimiser state, and of companion files."""
+        """Return the archive's bytes of optimiser state, and of companion files."""
         owners = {path: model.path for model in self.models.values() for path in model.storages}
         optimizer = companions = 0
         for (path, name), size in packed.stored.items():
@@ -73,7 +73,7 @@ class Weights:
         return packed.size - sum(self.bytes_apart(packed))
 
     def report(self, attempt: Attempt, moments: Collection[Key], hurt: dict[str, str]) -> LossyPacking:
-        """The optimiser's `moments` were rounded apart from these. `hurt` is what statistics showed."""
+        """Describe the rounding, apart from the optimiser's `moments`. `hurt` is what statistics showed."""
         optimizer, companions = self.bytes_apart(attempt.packed)
         size = self.model_bytes(attempt.packed)
         errors = {self.label(key): error for key, error in attempt.errors.items()}
@@ -98,7 +98,7 @@ class Weights:
 
 
 def find_weights(source: Source, member: str | None, names: Filter, change: Change) -> Weights:
-    """In each checkpoint, or in `member` alone. A pattern must match in at least one."""
+    """Choose the weights of each checkpoint, or of `member` alone. A pattern must match in at least one."""
     models = source.usable_models() if member is None else [source.whole_model(member)]
     select(names.patterns, [name for model in models for name in model.checkpoint])
     weights = Weights({}, {}, {}, set(), {})

@@ -7,13 +7,13 @@ from weightsmith.core.errors import NothingToDoError, UsageError
 from weightsmith.core.tensor import Tensor
 from weightsmith.core.units import plural
 from weightsmith.formats.model import Model
-from weightsmith.jobs.prune.options import DEFAULT_OPERATORS, Options
+from weightsmith.jobs.prune.options import DEFAULT_OPERATORS, PruneOptions
 from weightsmith.shrink.axes import input_axes
 from weightsmith.steps.selection.select import SHRINK, Selection, select_tensors
 
 
-def choose(model: Model, options: Options) -> Selection:
-    """The weights of any lossy job, narrowed to the operators asked for and to what the pattern fits."""
+def choose(model: Model, options: PruneOptions) -> Selection:
+    """Select the weights of any lossy job that the operators and the pattern allow."""
     if options.operators and not model.format.has_graph:
         raise UsageError(
             f"--ops names ONNX operators, and {model.label} is a {model.format} file. Use --include instead."
@@ -47,7 +47,7 @@ def _why_unfit(tensor: Tensor, axis: int | None, run: int) -> str | None:
     return f"input axis not a multiple of {run}" if tensor.shape[axis] % run else None
 
 
-def _explain(model: Model, options: Options, left: dict[str, str]) -> str:
+def _explain(model: Model, options: PruneOptions, left: dict[str, str]) -> str:
     if not left:
         return "it holds no tensors."
     kind = f"{' or '.join(options.operators)} weight" if options.operators else "weight"

@@ -5,14 +5,14 @@ import time
 from weightsmith.core.errors import InputError, NothingToDoError
 from weightsmith.core.extras import require_extra
 from weightsmith.formats.model import Model
-from weightsmith.jobs.prune.options import Options
+from weightsmith.jobs.prune.options import PruneOptions
 from weightsmith.jobs.prune.report import PruneReport
 from weightsmith.sources.source import Source
 from weightsmith.steps.selection.select import REBUILD, select_tensors
 from weightsmith.storage.outputs import Output
 
 
-def prune_channels(source: Source, model: Model, output: Output, options: Options) -> PruneReport:
+def prune_channels(source: Source, model: Model, output: Output, options: PruneOptions) -> PruneReport:
     started = time.perf_counter()
     require_extra("onnx", "Removing channels")
     from weightsmith.onnx.channels.removal import remove_channels

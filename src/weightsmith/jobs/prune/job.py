@@ -7,12 +7,12 @@ from dataclasses import replace
 from weightsmith.core.errors import UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.patterns import Filter, Patterns
+from weightsmith.evaluation.budget import Budget, Rule
 from weightsmith.formats.statistics import open_statistics
 from weightsmith.jobs.prune.channels import prune_channels
 from weightsmith.jobs.prune.options import check_options
 from weightsmith.jobs.prune.report import PruneReport
 from weightsmith.jobs.prune.zeros import zero_weights
-from weightsmith.shrink.budget import Budget, Rule
 from weightsmith.sources.inputs import Inputs, Numbers
 from weightsmith.sources.source import open_source
 from weightsmith.steps.held_out import require_held_out
@@ -57,9 +57,9 @@ def prune(
     With the statistics file `calibration`, what goes is chosen by its effect on the output, and the weights
     that stay and their biases are refitted.
 
-    An ONNX model is calibrated on most of `inputs`, unless it has `calibration`, and judged on the rest. With
-    a `budget` such as "kl=0.05", or a function of the two models' outputs, as much goes as keeps to it, up to
-    any `sparsity`. If nothing can, that raises CheckError.
+    An ONNX model is calibrated on most of `inputs`, unless it has `calibration`, and evaluated on the rest.
+    With a `budget` such as "kl=0.05", or a function of the two models' outputs, as much goes as keeps to it,
+    up to any `sparsity`. If nothing can, that raises CheckError.
 
     A result that is found unfit to use is written, but has not `passed`, and `unusable` says why.
     """

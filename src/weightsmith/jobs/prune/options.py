@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Filter, as_patterns
+from weightsmith.evaluation.budget import Budget
 from weightsmith.formats.onnx.operators import WEIGHT_OPERATORS
 from weightsmith.quant.statistics import LayerStatistics
-from weightsmith.shrink.budget import Budget
 
 DEFAULT_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SCOPES = ("global", "tensor")
@@ -17,7 +17,7 @@ _MOST_FOR_A_BUDGET = 0.96
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class PruneOptions:
     method: str  # a scope, "pattern" or "channels"
     sparsity: float  # with a budget, the most to try
     pattern: tuple[int, int] | None  # N kept of each M
@@ -38,7 +38,7 @@ def check_options(
     names: Filter,
     budget: Budget | None,
     threads: int | None,
-) -> Options:
+) -> PruneOptions:
     if scope not in _SCOPES:
         raise UsageError(f"The scope must be global or tensor, not {scope!r}.")
     if channels:
@@ -57,7 +57,7 @@ def check_options(
         sparsity = implied
     if sparsity is None and not budget:
         raise UsageError("Say how much to prune, with --sparsity 0.3, --pattern 2:4 or --budget kl=0.05.")
-    return Options(
+    return PruneOptions(
         method="channels" if channels else "pattern" if runs else scope,
         sparsity=_MOST_FOR_A_BUDGET if sparsity is None else float(sparsity),
         pattern=runs,

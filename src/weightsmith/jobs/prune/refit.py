@@ -12,7 +12,7 @@ from weightsmith.core.roles import role_of
 from weightsmith.core.strided import untranspose
 from weightsmith.core.tensor import Role, Tensor
 from weightsmith.formats.model import Model
-from weightsmith.jobs.prune.options import Options
+from weightsmith.jobs.prune.options import PruneOptions
 from weightsmith.quant.statistics import Layout
 from weightsmith.shrink.admm import Guard, costs_of, largest_of_runs, share_zeros, sparsify
 from weightsmith.shrink.least_squares import LinearFit, narrowed
@@ -28,7 +28,7 @@ class Refitted:
     notes: list[str] = field(default_factory=list)
 
 
-def refit(model: Model, selection: Selection, options: Options) -> Refitted:
+def refit(model: Model, selection: Selection, options: PruneOptions) -> Refitted:
     """Prune the chosen weights that have statistics, if any do. One layer is in memory at a time."""
     if (statistics := options.statistics) is None:
         return Refitted()
@@ -89,8 +89,8 @@ def _guard(layout: Layout, pattern: tuple[int, int] | None) -> Guard | None:
     return largest_of_runs(*pattern, stride=1 if layout.transposed else layout.inputs // layout.shape[1])
 
 
-def _correctable_biases(model: Model, selection: Selection, options: Options) -> dict[str, str]:
-    """By weight, the bias of its layer, if the options let that change."""
+def _correctable_biases(model: Model, selection: Selection, options: PruneOptions) -> dict[str, str]:
+    """Return the bias of each weight's layer, if the options let that change."""
     checkpoint = model.checkpoint
     tied = {*checkpoint.aliases, *checkpoint.aliases.values()}
     barred = {*selection.chosen, *tied, *model.fixed, *selection.excluded}

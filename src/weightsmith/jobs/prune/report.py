@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from weightsmith.core.report import LossyReport
+from weightsmith.evaluation.outputs import Run
 from weightsmith.shrink.channel_costs import ChannelGroup
-from weightsmith.shrink.drift import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,4 +39,4 @@ class PruneReport(LossyReport):
     uncalibrated: dict[str, str] = field(default_factory=dict)  # why each of these could not be refitted
     corrected_biases: list[str] = field(default_factory=list)
     budget: str | None = None
-    run: Run | None = None  # on held-out inputs. Its times are the median for one run.
+    run: Run | None = None  # on held-out inputs

@@ -11,22 +11,22 @@ from weightsmith.core.progress import announced
 from weightsmith.core.strided import transpose, untranspose
 from weightsmith.core.tensor import Role, Tensor
 from weightsmith.core.units import plural
+from weightsmith.evaluation.usability import hurt_by_pruning, unusable
 from weightsmith.formats.model import Model
 from weightsmith.jobs.prune.candidates import choose
-from weightsmith.jobs.prune.options import Options
+from weightsmith.jobs.prune.options import PruneOptions
 from weightsmith.jobs.prune.refit import refit
 from weightsmith.jobs.prune.report import PrunedTensor, PruneReport
 from weightsmith.shrink.axes import input_axes
 from weightsmith.shrink.error import Error, array_error
 from weightsmith.shrink.magnitudes import keep_largest, threshold_for, zero_below
 from weightsmith.sources.source import Source
-from weightsmith.steps.hurt import hurt_by_pruning, unusable
 from weightsmith.steps.results import write_changed
 from weightsmith.steps.selection.select import Selection, overruled_notes
 from weightsmith.storage.outputs import Output
 
 
-def zero_weights(source: Source, model: Model, output: Output, options: Options) -> PruneReport:
+def zero_weights(source: Source, model: Model, output: Output, options: PruneOptions) -> PruneReport:
     started = time.perf_counter()
     selection = choose(model, options)
     fitted = refit(model, selection, options)
@@ -62,9 +62,9 @@ def zero_weights(source: Source, model: Model, output: Output, options: Options)
 
 
 def _by_magnitude(
-    model: Model, names: list[str], options: Options
+    model: Model, names: list[str], options: PruneOptions
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
-    """The pruned tensors, and the thresholds of those that have one."""
+    """Return the pruned tensors, and the thresholds of those that have one."""
     weights = {name: model.checkpoint[name] for name in names}
     if options.pattern:
         axes = input_axes(model.checkpoint)
@@ -79,13 +79,13 @@ def _by_magnitude(
 
 
 def _patterned(model: Model, name: str, pattern: tuple[int, int], axis: int) -> Tensor:
-    """It is worked out in the file's order, in which it will be measured and written."""
+    # This is worked out in the file's order, in which it will be measured and written.
     tensor = model.checkpoint[name]
     order = model.stored_axes.get(name, range(tensor.ndim))
     return untranspose(keep_largest(transpose(tensor, order), *pattern, order.index(axis)), order)
 
 
-def _thresholds(weights: Mapping[str, Tensor], options: Options) -> dict[str, float]:
+def _thresholds(weights: Mapping[str, Tensor], options: PruneOptions) -> dict[str, float]:
     groups = [list(weights)] if options.method == "global" else [[name] for name in weights]
     thresholds: dict[str, float] = {}
     for names in announced("Finding thresholds", groups, len(weights), len):
@@ -97,7 +97,7 @@ def _thresholds(weights: Mapping[str, Tensor], options: Options) -> dict[str, fl
 def _measure(
     model: Model, changes: Mapping[str, Tensor], thresholds: Mapping[str, float], threads: int
 ) -> list[PrunedTensor]:
-    """What the changes do to each tensor. Refuses NaN, which has no place in an order of magnitudes."""
+    """Measure the change to each tensor. Refuses NaN, which has no place in an order of magnitudes."""
     pairs = {
         name: (model.as_stored(name, model.checkpoint[name]), model.as_stored(name, tensor))
         for name, tensor in changes.items()

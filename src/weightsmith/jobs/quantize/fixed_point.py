@@ -1,9 +1,9 @@
-"""The quantize job, at a fixed-point scale: the rounded floats, or the int32 values themselves."""
+"""The fixed-point target: the rounded floats, or the int32 values themselves."""
 
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,22 +11,30 @@ from weightsmith.core.blob import CHUNK_BYTES
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, name_of
 from weightsmith.core.errors import InputError, UsageError
-from weightsmith.core.patterns import Filter
+from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import announced
 from weightsmith.core.report import LossyReport
 from weightsmith.core.tensor import map_values
+from weightsmith.evaluation.usability import hurt_by_rounding, unusable
 from weightsmith.formats.model import Model
-from weightsmith.formats.table import FORMATS
+from weightsmith.formats.table import FORMATS, SAFETENSORS, Format, format_by_suffix
+from weightsmith.jobs.quantize.target import Options, Target
 from weightsmith.shrink.error import tensor_error
-from weightsmith.shrink.fixed_point import Extent, check_extents, extents_of, quantize_values, to_integers
-from weightsmith.sources.source import Source
+from weightsmith.shrink.fixed_point import (
+    Extent,
+    check_extents,
+    check_scale,
+    extents_of,
+    quantize_values,
+    to_integers,
+)
+from weightsmith.sources.derived import derived_model
+from weightsmith.sources.source import Source, open_source
 from weightsmith.steps.destination import SCALE_KEY, Destination
-from weightsmith.steps.hurt import hurt_by_rounding, unusable
 from weightsmith.steps.losses import Loss, TensorLoss, tensor_losses, total_loss
-from weightsmith.steps.names import beside, format_for_integers
+from weightsmith.steps.names import beside, mirrored
 from weightsmith.steps.results import output_in_kind, write_changed
 from weightsmith.steps.selection.select import FIXED_POINT, overruled_notes, select_tensors
-from weightsmith.storage.locations import Location
 
 _DTYPES_KEY = "weightsmith.dtypes"
 
@@ -43,24 +51,23 @@ class QuantizeReport(LossyReport):
     error: Loss  # over all the tensors that were rounded
     tensors: list[TensorLoss]
     left: dict[str, str]  # why each other tensor is exact
-    hurt: dict[str, str] = field(default_factory=dict)  # what happened to each tensor that was badly hurt
+    hurt: dict[str, str]  # what happened to each tensor that was badly hurt
     seconds: float
 
 
-def quantize_at_scale(
-    source: Source,
-    model: Model,
-    dst: Location | None,
-    scale: float,
-    integers: bool,
-    names: Filter,
-    force: bool,
-    threads: int,
-) -> QuantizeReport:
-    start = time.perf_counter()
-    destination = _integer_destination(source, model, dst, force) if integers else None
-    output = destination.output if destination else output_in_kind(source, model, dst, force, tag="quantized")
-    selection = select_tensors(model, names, FIXED_POINT)
+def _write(options: Options, tag: str) -> QuantizeReport:
+    assert options.scale is not None
+    start, scale, threads = time.perf_counter(), check_scale(options.scale), thread_count(options.threads)
+    source, member = open_source(options.src, adapter=options.adapter), options.member
+    # The folder's other files are copied, so an adapter among them is applied when the result is loaded.
+    model = source.model(member) if options.adapter is None else derived_model(source, member, to_run=False)
+    destination = _integer_destination(source, model, options, tag) if options.integers else None
+    output = (
+        destination.output
+        if destination
+        else output_in_kind(source, model, options.dst, options.force, tag=tag)
+    )
+    selection = select_tensors(model, options.names, FIXED_POINT)
     originals = {name: model.checkpoint[name] for name in selection.chosen}
     extents = extents_of({name: model.as_stored(name, tensor) for name, tensor in originals.items()}, threads)
     check_extents(extents, scale, model.label)
@@ -85,7 +92,7 @@ def quantize_at_scale(
         output=output.location,
         format=(destination or model).format.name,
         scale=scale,
-        integers=integers,
+        integers=options.integers,
         source_bytes=source.size,
         output_bytes=size,
         error=total_loss(errors),
@@ -98,11 +105,9 @@ def quantize_at_scale(
     )
 
 
-def _integer_destination(source: Source, model: Model, dst: Location | None, force: bool) -> Destination:
-    """By default one file, in the source's format if that can hold the integers, else safetensors."""
-    if dst is None:
-        dst = beside(source, "integers", format_for_integers(model.format).suffix)
-    destination = Destination.of(dst, None, None, force, source.inputs())
+def _integer_destination(source: Source, model: Model, options: Options, tag: str) -> Destination:
+    dst = beside(source, tag, _for_integers(model.format).suffix) if options.dst is None else options.dst
+    destination = Destination.of(dst, None, None, options.force, source.inputs())
     if not destination.format.holds_int32:
         suffixes = ", ".join(format.suffix for format in FORMATS if format.holds_int32)
         raise UsageError(f"{dst} cannot hold int32 values. End its name in {suffixes}.")
@@ -110,7 +115,7 @@ def _integer_destination(source: Source, model: Model, dst: Location | None, for
 
 
 def _as_integers(model: Model, extents: Mapping[str, Extent], scale: float) -> Checkpoint:
-    """The model with the tensors of `extents` as integers, and the scale in its metadata."""
+    """Return the model with the tensors of `extents` as integers, and the scale in its metadata."""
     checkpoint = model.checkpoint
     if SCALE_KEY in checkpoint.metadata or SCALE_KEY in checkpoint:
         raise InputError(f"{model.label} holds integers at a scale already. Start from the original.")
@@ -130,3 +135,25 @@ def _as_integers(model: Model, extents: Mapping[str, Extent], scale: float) -> C
             )
     record = {SCALE_KEY: repr(scale), _DTYPES_KEY: json.dumps(dtypes)}
     return Checkpoint(tensors, checkpoint.metadata | record, checkpoint.aliases)
+
+
+def _for_integers(own: Format | None) -> Format:
+    return own if own and own.holds_int32 else SAFETENSORS
+
+
+def _mirrored(name: str, options: Options) -> str:
+    if not options.integers:
+        return mirrored(name)
+    own = format_by_suffix(name)
+    return name if name.endswith("/") or _for_integers(own) is own else mirrored(name, SAFETENSORS.suffix)
+
+
+TARGET = Target(
+    name="fixed point",
+    hint="--scale 256 gives steps of 1/256",
+    options=("scale", "integers", "also"),
+    claims=lambda options: options.scale is not None,
+    tag=lambda options: "integers" if options.integers else "quantized",
+    mirrored=_mirrored,
+    write=_write,
+)

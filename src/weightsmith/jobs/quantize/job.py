@@ -1,21 +1,22 @@
-"""The quantize job's options."""
+"""The quantize job, which hands a request to the target that claims it."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, TypeAlias
 
 from weightsmith.core.errors import UsageError
-from weightsmith.core.parallel import thread_count
-from weightsmith.core.patterns import Filter, Patterns
-from weightsmith.jobs.quantize.fixed_point import QuantizeReport, quantize_at_scale
-from weightsmith.jobs.quantize.gguf.report import GgufReport
-from weightsmith.jobs.quantize.precision import Precision, PrecisionReport, quantize_graph
-from weightsmith.shrink.budget import Budget, Rule
-from weightsmith.shrink.fixed_point import check_scale
-from weightsmith.sources.derived import derived_model, true_model
-from weightsmith.sources.generators import pair_in
-from weightsmith.sources.inputs import Inputs, Numbers
-from weightsmith.sources.source import open_source
-from weightsmith.steps.judge import Contender, Runner
-from weightsmith.steps.names import is_for_gguf
-from weightsmith.steps.shapes import Shapes, parse_shapes
+from weightsmith.core.patterns import Patterns
+from weightsmith.evaluation.budget import Rule
+from weightsmith.jobs.quantize import fixed_point, gguf, onnx
+from weightsmith.jobs.quantize.target import Options, Target
+from weightsmith.sources.inputs import Numbers
+from weightsmith.steps.names import mirrored
+from weightsmith.steps.shapes import Shapes
 from weightsmith.storage.locations import Location
+
+AnyReport: TypeAlias = fixed_point.QuantizeReport | gguf.GgufReport | onnx.PrecisionReport
+# The first that claims a request has it.
+TARGETS: tuple[Target[AnyReport], ...] = (fixed_point.TARGET, gguf.TARGET, onnx.TARGET)
 
 
 def quantize(
@@ -46,17 +47,17 @@ def quantize(
     also: Patterns | None = None,
     force: bool = False,
     threads: int | None = None,
-) -> QuantizeReport | PrecisionReport | GgufReport:
+) -> AnyReport:
     """Write round(x * scale) / scale in the source's own format and dtypes, or with `integers`, the int32s.
 
-    Nothing is written if a value overflows. In every form, a result that is found unfit to use is written,
+    Nothing is written if a value overflows. For every target, a result that is found unfit to use is written,
     but has not `passed`, and `unusable` says why.
 
     With a `precision` of "float16", "int8" or "int4" instead, write an ONNX model that runs in it, fitted to
     `inputs` or `text`, to the statistics file `calibration`, or both. A folder from `export(cache=True)`
-    gives another. `symmetric` int8 is for an NPU or TensorRT, and
-    `shape` fixes the shapes of inputs. A `budget` such as "kl=0.02", or a function of the two models'
-    outputs, keeps as few layers wide as meet it, or else raises CheckError.
+    gives another. `symmetric` int8 is for an NPU or TensorRT, and `shape` fixes the shapes of inputs. A
+    `budget` such as "kl=0.02", or a function of the two models' outputs, keeps as few layers in higher
+    precision as meet it, or else raises CheckError.
 
     For llama.cpp, write a transformers model as a .gguf file. `precision` is then a type such as "iq4_nl" or
     a size such as "q4_k_m", the default; or give `bits` for each weight, or a `budget`. It calibrates on
@@ -66,57 +67,35 @@ def quantize(
     A model that can write blends `text` with as much of its own, unless `blend` is false. An `adapter` is
     merged in first.
     """
-    names, threads = Filter.of(include, exclude, also), thread_count(threads)
-    samples, shapes = Inputs.of(inputs, image_size, image_mean, image_std), parse_shapes(shape or ())
-    for_gguf = scale is None and is_for_gguf(dst, precision, bits)
-    if (symmetric or shapes) and (for_gguf or precision is None):
-        raise UsageError("--symmetric and --shape are for an ONNX model, with --precision.")
-    if for_gguf:
-        if integers or also or inputs is not None:
-            raise UsageError(
-                "--integers, --also and --inputs do not apply to GGUF. To calibrate, use --text."
-            )
-        from weightsmith.jobs.quantize.gguf.job import Evidence, Target, quantize_to_gguf
+    options = Options(**locals())
+    if (target := _target_for(options)) is None:
+        raise UsageError(f"Say how to round: {'; '.join(each.hint for each in TARGETS)}.")
+    _check_options(target, options)
+    return target.write(options, target.tag(options))
 
-        evidence = Evidence(text, blend, calibration, no_calibration)
-        target, source = Target.of(precision, bits, budget), open_source(src, adapter=adapter)
-        original, runner = (
-            Contender(source, true_model(source, member)),
-            Runner(trust_remote_code, device, threads),
-        )
-        return quantize_to_gguf(original, dst, target, evidence, names, runner, force)
-    if no_calibration or (bits, device) != (None, None):
-        raise UsageError("--bits, --no-calibration and --device are for a GGUF output: -o model.gguf.")
-    if precision is not None:
-        if scale is not None or integers or also:
+
+def mirrored_name(name: str, given: Mapping[str, Any]) -> str:
+    """Return the path in a batch's output of what these keywords make of the source at `name`."""
+    options = Options(
+        src=name, **{each.name: given[each.name] for each in fields(Options) if each.name in given}
+    )
+    return target.mirrored(name, options) if (target := _target_for(options)) else mirrored(name)
+
+
+def _target_for(options: Options) -> Target[AnyReport] | None:
+    return next((target for target in TARGETS if target.claims(options)), None)
+
+
+def _check_options(target: Target[AnyReport], options: Options) -> None:
+    for name, value in vars(options).items():
+        is_given = bool(value) if isinstance(value, bool | list | tuple | dict) else value is not None
+        takers = [each.name for each in TARGETS if name in each.options]
+        if is_given and takers and name not in target.options:
             raise UsageError(
-                "--precision chooses its own scales, and lowers only layers that have a kernel, so it does "
-                "not go with --scale, --integers or --also."
+                f"{_flag(name)} is for {' and '.join(takers)}. This asks for {target.name}, which takes "
+                f"{', '.join(map(_flag, target.options))}."
             )
-        wanted = Precision(
-            precision,
-            symmetric,
-            shapes,
-            samples,
-            text,
-            blend,
-            calibration,
-            Budget.of(budget),
-            trust_remote_code,
-        )
-        source = open_source(src, adapter=adapter)
-        model = pair_in(source, member) or derived_model(source, member, to_run=False)
-        return quantize_graph(source, model, dst, wanted, names, force, threads)
-    if blend or (inputs, text, calibration, budget) != (None, None, None, None):
-        raise UsageError(
-            "--inputs, --text, --blend, --calibration and --budget go with --precision, or a .gguf output."
-        )
-    if scale is None:
-        raise UsageError(
-            "Say how to round: -o model.gguf is for llama.cpp, --precision int8 lowers an ONNX model, and "
-            "--scale 256 gives steps of 1/256."
-        )
-    scale, source = check_scale(scale), open_source(src, adapter=adapter)
-    # The folder's other files are copied, so an adapter among them is applied when the result is loaded.
-    model = source.model(member) if adapter is None else derived_model(source, member, to_run=False)
-    return quantize_at_scale(source, model, dst, scale, integers, names, force, threads)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

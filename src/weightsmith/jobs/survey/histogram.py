@@ -14,7 +14,7 @@ _PARTS = 256
 
 
 def bins_of(integers: Array) -> Array:
-    """Each distinct value with its count, in order."""
+    """Return each distinct value with its count, in order."""
     return _bins(*np.unique(integers, return_counts=True))
 
 
@@ -43,7 +43,7 @@ class Histogram:
             self._held, self._held_bins = [merged], merged.size
 
     def entropy(self, total: int) -> float:
-        """Bits for each value, given that `total` were added."""
+        """Return bits for each value, given that `total` were added."""
         shares = (bins["count"] / total for bins in self._groups())
         return math.fsum(float((share * np.log2(1 / share)).sum()) for share in shares)
 
@@ -53,7 +53,7 @@ class Histogram:
         self._spills.append((self._file.keep(bins[groups.argsort(kind="stable")].view(np.uint8)), bounds))
 
     def _groups(self) -> Iterator[Array]:
-        """All the bins, merged, a part at a time."""
+        """Yield all the bins, merged, a part at a time."""
         held = _merge(self._held)
         groups = held["value"].astype(np.uint8)
         for group in range(_PARTS) if self._spills else ():

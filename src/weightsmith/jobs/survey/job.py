@@ -12,13 +12,13 @@ from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Filter, Patterns
 from weightsmith.core.report import Failure, Report
 from weightsmith.core.units import plural
+from weightsmith.evaluation.usability import hurt_by_rounding, unusable
 from weightsmith.formats.model import Model
 from weightsmith.jobs.survey.spreadsheet import rows_as_csv
 from weightsmith.jobs.survey.tally import GolombCode, SurveyRow, tally
 from weightsmith.shrink.fixed_point import check_extents, check_scale, extents_of
 from weightsmith.sources.expansion import expand
 from weightsmith.sources.source import open_source, require_whole_at
-from weightsmith.steps.hurt import hurt_by_rounding, unusable
 from weightsmith.steps.selection.select import FIXED_POINT, select_tensors
 from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.outputs import output_at
@@ -57,7 +57,7 @@ def survey(
     force: bool = False,
     threads: int | None = None,
 ) -> SurveyReport:
-    """For each model and scale, the bits that the tensors which `quantize` rounds would take, and the error.
+    """Report for each model and scale the bits that `quantize` would leave its tensors, and the error.
 
     `src` is files, folders and CSV lists. A file that cannot be read, or overflows at a scale, is among the
     report's `failures`, and the rest go on.
@@ -113,7 +113,7 @@ def _code(order: int, signed: str) -> GolombCode:
 def _survey_item(
     location: str, is_named: bool, options: _Options, hurt: dict[str, str]
 ) -> Iterator[SurveyRow | Failure]:
-    """Rows and failures for a file, or for each model in an archive. Adds to `hurt`."""
+    """Yield rows and failures for a file, or for each model in an archive, and add to `hurt`."""
     source = label_of(location)
     try:
         if not is_named:
@@ -153,7 +153,7 @@ def _survey_model(
 
 
 def uncounted(rows: list[SurveyRow]) -> Iterator[str]:
-    """Notes on what the rows leave out."""
+    """Yield notes on what the rows leave out."""
     files = {row.source: row for row in rows}.values()
     if left := sum(row.left_tensors for row in files):
         yield f"Not counted: {plural(left, 'tensor')} that quantize leaves exact, such as integers."

@@ -15,7 +15,7 @@ def rows_as_csv(rows: Iterable[SurveyRow], order: int, signed: str) -> bytes:
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
-    """Text is always quoted, or a spreadsheet that splits at semicolons could start a cell inside it."""
+    # Text is always quoted, or a spreadsheet that splits at semicolons could start a cell inside it.
     stream = io.StringIO()
     csv.writer(stream).writerow(columns)
     csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, row) for row in rows)
@@ -25,7 +25,7 @@ def to_csv(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
 
 
 def _inert(cell: object) -> object:
-    """An apostrophe makes a spreadsheet take what follows as text."""
+    # An apostrophe makes a spreadsheet take what follows as text.
     if isinstance(cell, str) and unicodedata.normalize("NFKC", cell).lstrip(" ").startswith(
         tuple("=+-@\t\r\n")
     ):

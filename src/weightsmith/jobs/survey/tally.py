@@ -71,7 +71,7 @@ class _Sums:
 def tally(
     label: str, model: Model, selection: Selection, scales: Sequence[float], code: GolombCode, threads: int
 ) -> list[tuple[SurveyRow, dict[str, Error]]]:
-    """For each scale a row and each tensor's error, from one pass. Every finite value must fit int32."""
+    """Return a row and each tensor's error for each scale, in one pass. Finite values must fit int32."""
     tensors = {name: model.as_stored(name, model.checkpoint[name]) for name in selection.chosen}
     count = sum(tensor.size for tensor in tensors.values())
     errors = {scale: dict.fromkeys(tensors, Error()) for scale in scales}
@@ -110,7 +110,7 @@ def tally(
 
 
 def _blocks(tensor: Tensor) -> Iterator[tuple[Array, int]]:
-    """The blocks that packing would code, each with the length of its rows."""
+    """Yield the blocks that packing would code, each with the length of its rows."""
     size, row_length = block_layout(tensor.shape)
     for chunk in tensor.chunks(multiple_of=size):
         for start in range(0, chunk.size, size):

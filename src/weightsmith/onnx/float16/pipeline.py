@@ -1,4 +1,4 @@
-"""From a float32 graph to a float16 one: measure ranges, convert, and widen what still drifts too far."""
+"""From a float32 graph to a float16 one: measure ranges, convert, and keep fragile parts in float32."""
 
 import math
 from collections.abc import Collection, Container, Sequence
@@ -9,6 +9,9 @@ import onnx
 
 from weightsmith.core.errors import CheckError, InputError
 from weightsmith.core.progress import announced
+from weightsmith.evaluation.budget import Budget
+from weightsmith.evaluation.outputs import Run
+from weightsmith.evaluation.search import by_bisection, search_budget
 from weightsmith.onnx.float16.ranges import measure_extents
 from weightsmith.onnx.float16.rules import Survey, float32_nodes
 from weightsmith.onnx.float16.writer import write_float16
@@ -16,38 +19,41 @@ from weightsmith.onnx.graph.nodes import STANDARD_DOMAINS, name_of, operator_of,
 from weightsmith.onnx.graph.shapes import element_types
 from weightsmith.onnx.precision.report import Float32Node
 from weightsmith.onnx.precision.request import Lowered, Request
-from weightsmith.onnx.runtime.jury import Jury
+from weightsmith.onnx.runtime.evaluators import HeldOutEvaluator
 from weightsmith.onnx.runtime.sessions import Session
-from weightsmith.quant.allocate import Candidate, Candidates, LayerChoice, Upgrade, fewest_upgrades
-from weightsmith.shrink.budget import Budget
-from weightsmith.shrink.drift import Run
+from weightsmith.quant.allocate import Candidate, Candidates, LayerChoice, choices_after, upgrade_steps
 
 _STRETCHES = 24  # of nodes, each of which is tried alone
 _BATCHES = 4
 # More loss than this is no longer plain rounding. It is a relative error of 3%, or a KL of 0.001.
 _TOLERATED_LOSS = 1e-3
-_FRAGILE = "its part of the graph caused much of the drift"
+_FRAGILE = "its part of the graph caused much of the output error"
 
 
-def lower_to_float16(model: onnx.ModelProto, label: str, request: Request, jury: Jury | None) -> Lowered:
-    """For a model in normal precision. Raises CheckError if only float32 meets the budget."""
+def lower_to_float16(
+    model: onnx.ModelProto, label: str, request: Request, evaluator: HeldOutEvaluator | None
+) -> Lowered:
+    """Lower a model in normal form. Raises CheckError if only float32 meets the budget."""
     survey = Survey(model, _types(model, request.threads))
     if not any(survey.readers[name] for name in survey.tensors):
         raise InputError(f"{label} has no float32 weights, so there is nothing to convert to float16.")
-    batches = jury.split.calibration("Finding ranges") if jury else ()
-    extents = measure_extents(model, survey.floats, batches, jury.original) if jury else {}
+    batches = evaluator.split.calibration("Finding ranges") if evaluator else ()
+    extents = measure_extents(model, survey.floats, batches, evaluator.original) if evaluator else {}
     exact = {**survey.unfit_tensors, **request.exact}
-    wide = float32_nodes(survey, extents)
+    in_float32 = float32_nodes(survey, extents)
     for key, node in survey.nodes.items():
         excluded = (request.exact.get(name) for name in node.input if name in survey.tensors)
         if why := request.exact_nodes.get(name_of(node)) or next(filter(None, excluded), None):
-            wide[key] = why
-    if len(wide) == len(survey.nodes) and not _is_smaller(survey, exact):
-        raise InputError(f"No node of {label} can be float16: {next(iter(wide.values()))}.")
+            in_float32[key] = why
+    if len(in_float32) == len(survey.nodes) and not _is_smaller(survey, exact):
+        raise InputError(f"No node of {label} can be float16: {next(iter(in_float32.values()))}.")
     run = None
-    if jury:
-        nodes, weights, run = _fragile_parts(survey, wide, exact, request.budget, jury)
-        wide, exact = dict.fromkeys(nodes, _FRAGILE) | wide, dict.fromkeys(weights, _FRAGILE) | exact
+    if evaluator:
+        nodes, weights, run = _fragile_parts(survey, in_float32, exact, request.budget, evaluator)
+        in_float32, exact = (
+            dict.fromkeys(nodes, _FRAGILE) | in_float32,
+            dict.fromkeys(weights, _FRAGILE) | exact,
+        )
     layers = [
         LayerChoice(
             name=name_of(survey.nodes[readers[0]]),
@@ -59,15 +65,15 @@ def lower_to_float16(model: onnx.ModelProto, label: str, request: Request, jury:
         if (readers := survey.readers[name]) and len(tensor.dims) > 1 < max(tensor.dims)
     ]
     listed = [
-        Float32Node(name=name_of(node), operator=operator_of(node), reason=wide[key])
+        Float32Node(name=name_of(node), operator=operator_of(node), reason=in_float32[key])
         for key, node in survey.nodes.items()
-        if key in wide and node.op_type != "Constant" and not any(subgraphs(node))
+        if key in in_float32 and node.op_type != "Constant" and not any(subgraphs(node))
     ]
-    return Lowered(write_float16(survey, wide, exact), layers, listed, run=run)
+    return Lowered(write_float16(survey, in_float32, exact), layers, listed, run=run)
 
 
 def _types(model: onnx.ModelProto, threads: int) -> dict[str, int]:
-    """Only the runtime knows what its own operators give."""
+    """Return each value's type. Only the runtime knows what its own operators give."""
     types = element_types(model)
     custom = [
         name for node in model.graph.node if node.domain not in STANDARD_DOMAINS for name in node.output
@@ -86,14 +92,19 @@ def _weights_of(survey: Survey, keys: Collection[str]) -> set[str]:
 
 
 def _fragile_parts(
-    survey: Survey, wide: Collection[str], exact: Collection[str], budget: Budget | None, jury: Jury
+    survey: Survey,
+    in_float32: Collection[str],
+    exact: Collection[str],
+    budget: Budget | None,
+    evaluator: HeldOutEvaluator,
 ) -> tuple[list[str], set[str], Run]:
-    """The fewest nodes and weights that must be float32 as well, and the held-out run with those.
+    """Return the fewest nodes and weights that must be float32 as well, and the held-out run with those.
 
-    Nodes are widened in stretches. A stretch first computes in float32, and then keeps its weights in that
-    too.
+    Nodes go in stretches. With option 1 a stretch computes in float32, and with 2 its weights stay so too.
     """
-    keys = [key for key in survey.nodes if key not in wide or _weights_of(survey, [key]).difference(exact)]
+    keys = [
+        key for key in survey.nodes if key not in in_float32 or _weights_of(survey, [key]).difference(exact)
+    ]
     stretches = [part.tolist() for part in np.array_split(keys, min(_STRETCHES, len(keys)))]
 
     def parts(options: Sequence[int]) -> tuple[list[str], set[str]]:
@@ -105,41 +116,37 @@ def _fragile_parts(
 
     def session(options: Sequence[int]) -> Session:
         nodes, weights = parts(options)
-        return jury.original.variant(write_float16(survey, {*wide, *nodes}, {*exact, *weights}))
+        return evaluator.original.variant(write_float16(survey, {*in_float32, *nodes}, {*exact, *weights}))
 
-    def options_after(upgrades: Sequence[Upgrade[int]]) -> tuple[int, ...]:
-        return tuple(max((each.option for each in upgrades if each.key == n), default=0) for n in numbers)
-
-    judged = cache(lambda options: jury.judge(session(options)))
-    loss = cache(lambda options: jury.loss(session(options), "Trying", _BATCHES))
-
-    def meets(upgrades: Sequence[Upgrade[int]], tolerated: float = _TOLERATED_LOSS) -> bool:
-        options = options_after(upgrades)
-        return budget.is_met(judged(options)) if budget else loss(options) <= tolerated
+    evaluated = cache(lambda options: evaluator.evaluate(session(options)))
+    loss = cache(lambda options: evaluator.loss(session(options), "Trying", _BATCHES))
 
     def candidates_of(number: int) -> Candidates[int]:
-        """The loss of each option, with all the other stretches exact."""
+        """Return the loss of each option, with all the other stretches exact."""
         losses = [loss(tuple(option if n == number else 2 for n in numbers)) for option in (0, 1)]
         return Candidates([Candidate(0, 16, losses[0]), Candidate(1, 16, losses[1]), Candidate(2, 32, 0)], 0)
 
     numbers = range(len(stretches))
-    found: Sequence[Upgrade[int]] | None = []
-    if not meets([]):
-        candidates = {
-            number: candidates_of(number) for number in announced("Probing layers", numbers, len(numbers))
-        }
+    plain = (0,) * len(stretches)
+    if budget.is_met(evaluated(plain)) if budget else loss(plain) <= _TOLERATED_LOSS:
+        return *parts(plain), evaluated(plain)
+    candidates = {n: candidates_of(n) for n in announced("Probing layers", numbers, len(numbers))}
+    steps = [tuple(choices_after(candidates, each).values()) for each in upgrade_steps(candidates)]
+    if budget is None:
         # Where every stretch does its share of the loss, float32 for a few is no remedy.
-        shared = (
-            2 * len(candidates) * float(np.median([each.options[0].loss for each in candidates.values()]))
-        )
-        found = fewest_upgrades(candidates, partial(meets, tolerated=max(_TOLERATED_LOSS, shared)))
-    options = options_after(found or ())
-    if budget and (found is None or (all(options) and not _is_smaller(survey, {*exact, *parts(options)[1]}))):
+        shared = 2 * len(numbers) * float(np.median([each.options[0].loss for each in candidates.values()]))
+        options = by_bisection(steps, lambda options: loss(options) / max(_TOLERATED_LOSS, shared)) or plain
+        return *parts(options), evaluated(options)
+    search = search_budget(
+        budget, partial(by_bisection, steps), lambda options: (options, evaluated(options))
+    )
+    nodes, weights = parts(search.best.result)
+    if not search.is_met or (all(search.best.result) and not _is_smaller(survey, {*exact, *weights})):
         raise CheckError(
-            f"{jury.original.label} does not meet the budget {budget} with any part in float16, so nothing "
-            "was written. Raise the budget, or run without one to see what drift to expect."
+            f"{evaluator.original.label} does not meet the budget {budget} with any part in float16, so "
+            "nothing was written. Raise the budget, or run without one to see what output error to expect."
         )
-    return *parts(options), judged(options)
+    return nodes, weights, search.best.run
 
 
 def _is_smaller(survey: Survey, exact: Container[str]) -> bool:

@@ -16,7 +16,7 @@ _GIVE_OUTPUTS = ("If", "Loop")
 
 
 @dataclass(frozen=True)
-class Extent:
+class ValueRange:
     """The largest magnitude of a value in one run: the most that this was, and the least but for zero."""
 
     most: float
@@ -25,8 +25,8 @@ class Extent:
 
 def measure_extents(
     model: onnx.ModelProto, floats: Container[str], batches: Iterable[Batch], original: Session
-) -> dict[str, Extent]:
-    """Of the `floats` that were ever other than zero. The graph reduces each itself, to keep memory low.
+) -> dict[str, ValueRange]:
+    """Measure the `floats` that were ever not zero. The graph reduces each itself, to keep memory low.
 
     NaN is passed over, and the body of a Scan is not reached.
     """
@@ -38,7 +38,7 @@ def measure_extents(
         return draft.add("ReduceMax", magnitudes)
 
     def write(graph: onnx.GraphProto) -> dict[str, str]:
-        """By value, the name of its peak in this graph."""
+        """Add the nodes that find peaks, and return the name of each value's peak in this graph."""
         peaks = {each.name: peak(each.name) for each in graph.input if each.name in floats}
         for node in graph.node:
             if operator_of(node) in _GIVE_OUTPUTS:
@@ -50,7 +50,7 @@ def measure_extents(
         return peaks
 
     def write_bodies(node: onnx.NodeProto) -> dict[str, str]:
-        """Each body gives every peak as a further output: zero, if it is one of the other branch."""
+        """Make each body give every peak as a further output: zero, if it is one of the other branch."""
         node = copy_of(node)
         graphs = [graph for body in subgraphs(node) for graph in nested_graphs(body)]
         names = [each.name for graph in graphs for each in graph.input]
@@ -77,7 +77,7 @@ def measure_extents(
     runs = np.nan_to_num([session.run(batch.feeds)[joined][1:] for batch in batches], posinf=np.inf)
     most, least = runs.max(axis=0), np.where(runs > 0, runs, np.inf).min(axis=0)
     return {
-        name: Extent(float(high), float(low))
+        name: ValueRange(float(high), float(low))
         for name, high, low in zip(peaks, most, least, strict=True)
         if high
     }

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from weightsmith.onnx.float16.ranges import Extent
+from weightsmith.onnx.float16.ranges import ValueRange
 from weightsmith.onnx.graph.files import SMALL_TENSOR
 from weightsmith.onnx.graph.index import array_of
 from weightsmith.onnx.graph.nodes import (
@@ -84,7 +84,7 @@ class Survey:
         return {name: why for name, why in found.items() if why == _TOO_LARGE or not self._only_offsets(name)}
 
     def _only_offsets(self, name: str) -> bool:
-        """Whether a tiny constant is a bias, which is not missed, and not what keeps a divisor from zero."""
+        """Say whether a tiny constant is a bias, which is not missed, and not a divisor's epsilon."""
         for node in (self.nodes[key] for key in self.readers[name]):
             later = {self.nodes[key].op_type for key in self.readers[node.output[0]]}
             is_added = node.op_type in ("Add", "Sub") or (
@@ -95,7 +95,7 @@ class Survey:
         return True
 
     def takes_float16(self, node: onnx.NodeProto) -> list[bool] | None:
-        """For each input, whether it changes with the node. None if the node has no float16 form."""
+        """Say for each input whether it changes with the node, or give None if that has no float16 kernel."""
         known = all(name in self.types for name in (*node.input, *node.output) if name)
         if (
             not known
@@ -123,10 +123,10 @@ def key_of(node: onnx.NodeProto) -> str:
     return next(filter(None, node.output), "")
 
 
-def float32_nodes(survey: Survey, extents: Mapping[str, Extent]) -> dict[str, str]:
-    """The reason for each node that is to stay in float32. `extents` are empty if nothing was measured."""
+def float32_nodes(survey: Survey, extents: Mapping[str, ValueRange]) -> dict[str, str]:
+    """Say why each node must stay in float32. `extents` are empty if nothing was measured."""
     reasons = {
-        key: "it has no float16 form"
+        key: "it has no float16 kernel"
         for key, node in survey.nodes.items()
         if survey.takes_float16(node) is None
     }
@@ -136,7 +136,7 @@ def float32_nodes(survey: Survey, extents: Mapping[str, Extent]) -> dict[str, st
     return {key: reasons[key] for key in survey.nodes if key in reasons}
 
 
-def _measured(survey: Survey, extents: Mapping[str, Extent]) -> Iterator[tuple[str, str]]:
+def _measured(survey: Survey, extents: Mapping[str, ValueRange]) -> Iterator[tuple[str, str]]:
     for name, extent in extents.items():
         if extent.most > LARGEST / _HEADROOM:
             yield name, "its values come near float16's largest, or pass it"
@@ -149,13 +149,13 @@ def _measured(survey: Survey, extents: Mapping[str, Extent]) -> Iterator[tuple[s
 
 
 def _expected(survey: Survey) -> Iterator[tuple[str, str]]:
-    """Values that are out of range by their nature: masks, and the squares and sums of a normalisation."""
+    """Return the values that are out of range by nature: masks, and the sums of a normalisation."""
     yield from survey.unfit_tensors.items()
-    wide = {name: why for name, why in survey.unfit_tensors.items() if why == _TOO_LARGE}
+    too_large = {name: why for name, why in survey.unfit_tensors.items() if why == _TOO_LARGE}
     for node in survey.nodes.values():
         operator = operator_of(node)
         why = (
-            next((wide[name] for name in node.input if name in wide), None)
+            next((too_large[name] for name in node.input if name in too_large), None)
             if operator in _KEEP_THE_RANGE
             else None
         )
@@ -171,11 +171,11 @@ def _expected(survey: Survey) -> Iterator[tuple[str, str]]:
                 yield name, why
             # A power that scales an activation, as in GELU, gives an ordinary value again.
             if why and (why != _POWER or operator != "Mul" or is_square):
-                wide[name] = why
+                too_large[name] = why
 
 
 def _counting(survey: Survey) -> Iterator[tuple[str, str]]:
-    """Lengths and positions, which float16 holds exactly only up to 2,048, and what is computed from them."""
+    """Find lengths and positions, which float16 holds only up to 2,048, and what comes of them."""
     counts, fixed = set[str](), set(survey.tensors)
     for node in survey.nodes.values():
         operator, floats = operator_of(node), [name for name in node.input if name in survey.floats]

@@ -13,19 +13,19 @@ from weightsmith.onnx.graph.index import array_of
 from weightsmith.onnx.graph.nodes import attribute, copy_of, subgraphs
 
 
-def write_float16(survey: Survey, wide: Container[str], exact: Container[str]) -> onnx.ModelProto:
-    """The `wide` nodes compute in float32. Weights are stored in float16 even for those, unless `exact`."""
-    writer = _Writer(survey, wide, exact)
+def write_float16(survey: Survey, in_float32: Container[str], exact: Container[str]) -> onnx.ModelProto:
+    """Return the model in float16. Even nodes that stay `in_float32` get float16 weights, unless `exact`."""
+    writer = _Writer(survey, in_float32, exact)
     writer.write(survey.model.graph)
     return writer.draft.finish()
 
 
 class _Writer:
-    """A float32 value keeps its name. Its float16 form has a new one, and either is cast when needed."""
+    """A float32 value keeps its name. Its float16 version has a new one, and either is cast when needed."""
 
-    def __init__(self, survey: Survey, wide: Container[str], exact: Container[str]) -> None:
+    def __init__(self, survey: Survey, in_float32: Container[str], exact: Container[str]) -> None:
         self.draft = Draft(survey.model)
-        self._survey, self._wide, self._exact = survey, wide, exact
+        self._survey, self._in_float32, self._exact = survey, in_float32, exact
         self._stored: dict[str, str] = {}
         self._made_in_float16: set[str] = set()
         # A subgraph sees the casts of the graphs around it, but they do not see its own.
@@ -39,7 +39,7 @@ class _Writer:
             key = key_of(node)
             changes = (
                 self._survey.takes_float16(node)
-                if key in self._survey.nodes and key not in self._wide
+                if key in self._survey.nodes and key not in self._in_float32
                 else None
             )
             if changes is None:

@@ -29,7 +29,7 @@ _UNMEASURED = (
 def calibrate_model(
     model: Model, inputs: Inputs, threads: int | None
 ) -> tuple[dict[str, LayerStatistics], int, list[str]]:
-    """Statistics by weight from all the samples, their number, and notes for the report."""
+    """Return statistics by weight from all the samples, their number, and notes for the report."""
     if isinstance(model, Pair):
         chain = chain_of(model, threads)
         inputs, notes = with_decoder_ids(inputs, chain)
@@ -52,7 +52,7 @@ def _calibrate(
 def calibrate_graph(
     model: Model, session: Session, batches: Iterable[Batch], samples: int
 ) -> tuple[dict[str, LayerStatistics], list[str]]:
-    """Statistics by weight, from batches of so many `samples` in all, and notes for the report."""
+    """Yield statistics by weight, from batches of so many `samples` in all, and notes for the report."""
     graph = load_graph(model)
     probed: list[Batch] = []
 

@@ -50,7 +50,7 @@ class Cost:
 
 
 def count_macs(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]] | None = None) -> Cost:
-    """The cost of one run. The weights' values are not needed.
+    """Return the cost of one run. The weights' values are not needed.
 
     `shapes` gives inputs' shapes. Otherwise a free first axis is taken as 1, and others stay unknown.
     """
@@ -106,7 +106,7 @@ def _layer(node: onnx.NodeProto, shapes: Mapping[str, Shape]) -> LayerCost:
 
 
 def _factors(node: onnx.NodeProto, output: Shape | None, shapes: Mapping[str, Shape]) -> Shape | None:
-    """The lengths whose product is the node's count."""
+    """Return the lengths whose product is the node's count."""
     form, position = _FORMS[operator_of(node)]
     data, weight = shapes.get(input_at(node, 0)), shapes.get(input_at(node, position))
     if form == "ConvTranspose":  # each input value is spread through a filter

@@ -49,17 +49,17 @@ class Probe:
         self._silence = dict.fromkeys(self._ports.values(), np.zeros(()))
 
     def reaches(self, part: Layer | str) -> bool:
-        """Whether the value, or all the layer's nodes, lead to an output."""
+        """Say whether the value, or all the layer's nodes, lead to an output."""
         if isinstance(part, str) or part.others:
             return (part if isinstance(part, str) else part.weight) in self._live
         return all(node.output[0] in self._exact for node in part.nodes)
 
     def watch(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
-        """With no error: the graph's outputs, the values, and the inputs and outputs of the layers' nodes."""
+        """Run with no error, and return the outputs, the values, and what the layers' nodes take and give."""
         values = {**feeds, **self._session.run({**feeds, **self._silence})}
         return values | {name: values[exact] for name, exact in self._exact.items()}
 
     def run(self, feeds: Mapping[str, Array], errors: Mapping[str, Array]) -> dict[str, Any]:
-        """The graph's outputs, with `errors` added to the values of those names."""
+        """Return the graph's outputs, with `errors` added to the values of those names."""
         added = {self._ports[name]: error for name, error in errors.items()}
         return self._session.run({**feeds, **self._silence, **added}, self.output_names)

@@ -11,7 +11,7 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.progress import announced
 from weightsmith.onnx.graph.layers import Layer
 from weightsmith.onnx.measure.probe import Probe
-from weightsmith.onnx.runtime.drift import loss_of
+from weightsmith.onnx.runtime.outputs import loss_of
 from weightsmith.onnx.runtime.samples import Batch
 from weightsmith.onnx.runtime.sessions import Session
 from weightsmith.quant.statistics import LayerStatistics
@@ -27,7 +27,7 @@ def add_sensitivities(
     batches: Sequence[Batch],
     original: Session,
 ) -> dict[str, LayerStatistics] | None:
-    """Adds sensitivities to the outputs' relative error. Each batch is run once for each layer.
+    """Add sensitivities to the outputs' relative error. Each batch is run once for each layer.
 
     The noise measures one number for a layer, and `importance` guesses how its outputs share it. None if the
     model's outputs are random, or are not smooth functions of its layers.
@@ -61,7 +61,7 @@ def add_sensitivities(
 def _effects(
     probe: Probe, batch: Batch, spreads: Mapping[Layer, Array], rng: np.random.Generator
 ) -> list[float]:
-    """The outputs' relative squared error for each layer, with noise of these spreads at its outputs."""
+    """Return the outputs' relative squared error for each layer, with noise of these spreads added."""
     values = probe.watch(batch.feeds)
     clean = {name: values[name] for name in probe.output_names}
 

@@ -28,7 +28,7 @@ class Range:
 
     @staticmethod
     def spanning(low: float, high: float, symmetric: bool = False) -> "Range":
-        """A grid for low <= 0 <= high. A value that was always zero gets the grid of 0 to 1."""
+        """Return a grid for low <= 0 <= high. A value that was always zero gets the grid of 0 to 1."""
         if symmetric:
             return Range(
                 np.float32((max(-low, high) if high - low > _LEAST_RANGE else 1) / (STEPS // 2)), np.int8(0)
@@ -60,7 +60,7 @@ class Peaks:
         return Range.spanning(float(self.lows.min()), float(self.highs.max()), self.symmetric)
 
     def grid(self, importance: Array | None, clip_cost: float) -> Range:
-        """The grid with the least error in what is computed from this value, from clipping and rounding.
+        """Return the grid with the least error from clipping and rounding, in what this value feeds.
 
         `importance` is the cost of squared error in each channel. A clipped peak counts `clip_cost` times:
         its neighbours are clipped with it, and large values may mean more than their size says.
@@ -104,7 +104,7 @@ def observe(
     original: Session,
     symmetric: bool,
 ) -> dict[Site, Peaks]:
-    """The peaks of those sites that held finite float32 values with the same channels throughout.
+    """Return the peaks of the sites that held finite float32 values with the same channels throughout.
 
     In relu(a + b), any `a` below `-b` does the same as `-b`. So for `addends`, such depths do not count:
     they are often most of the range.

@@ -38,10 +38,10 @@ class Balance:
 
 
 def choose_balance(readers: Sequence[tuple[Layer, Peaks]], *, wary: bool = False) -> Balance | None:
-    """The balance that gives the least noise in these layers' outputs, if it gains much.
+    """Return the balance that gives the least noise in these layers' outputs, if it gains much.
 
     In a wide hidden layer, a channel may fire for one input in a thousand. Divisors fit the inputs that were
-    seen, so others would be clipped. With `wary`, each batch is judged by the divisors that the rest give.
+    seen, so others would be clipped. With `wary`, each batch is scored by the divisors that the rest give.
     """
     reaches = np.max([np.maximum(peaks.highs, -peaks.lows) for _, peaks in readers], axis=0)
     reach = reaches.max(axis=0)
@@ -58,7 +58,7 @@ def choose_balance(readers: Sequence[tuple[Layer, Peaks]], *, wary: bool = False
 
 def _noise(layer: Layer, peaks: Peaks, tries: Sequence[Balance]) -> list[float]:
     groups, outputs = layer.layout.groups, layer.layout.outputs
-    magnitudes = np.abs(layer.matrices()).reshape(groups, outputs, -1, layer.taps).max(axis=3)
+    magnitudes = np.abs(layer.matrices()).reshape(groups, outputs, -1, layer.kernel_size).max(axis=3)
     importance = layer.importance()
     noise, highest = [], scheme_of(Precision.INT8, peaks.symmetric).high
     for balance in tries:
@@ -66,7 +66,7 @@ def _noise(layer: Layer, peaks: Peaks, tries: Sequence[Balance]) -> list[float]:
         of_inputs = float(balanced.full_grid().scale) ** 2 * (importance @ divisors**2)
         steps = (magnitudes * divisors.reshape(groups, 1, -1)).max(axis=2).astype(np.float64) / highest
         of_weights = np.square(steps).sum(axis=1) @ balanced.power.reshape(groups, -1).sum(axis=1)
-        noise.append(float(of_inputs + _LEFT_BY_FEEDBACK * layer.taps * of_weights))
+        noise.append(float(of_inputs + _LEFT_BY_FEEDBACK * layer.kernel_size * of_weights))
     return noise
 
 
@@ -83,7 +83,7 @@ class _Stream:
 def balance_convolutions(
     model: onnx.ModelProto, layers: Sequence[Layer], peaks: Mapping[Site, Peaks]
 ) -> tuple[onnx.ModelProto, dict[Site, Peaks]]:
-    """The same function with its channels evened out between convolutions, and the peaks that it has.
+    """Return the same function with its channels evened out between convolutions, and the peaks that it has.
 
     This costs nothing at run time: the layer before divides, and the layer after multiplies.
     """
@@ -152,6 +152,6 @@ def _find_streams(graph: onnx.GraphProto, layers: Sequence[Layer]) -> list[_Stre
 
 
 def _flattens_pooled(node: onnx.NodeProto, index: GraphIndex) -> bool:
-    """Whether this turns [batch, channels, 1, 1] into [batch, channels]."""
+    """Say whether this turns [batch, channels, 1, 1] into [batch, channels]."""
     is_flatten = operator_of(node) == "Flatten" and attribute(node, "axis", 1) == 1
     return is_flatten and index.makers[node.input[0]].op_type.startswith("Global")

@@ -29,7 +29,7 @@ _WEIGHTS_AT: Mapping[str, Sequence[int]] = {
 
 
 def lowerable_layers(index: GraphIndex) -> list[Layer]:
-    """The layers whose weights are finite float32.
+    """Return the layers whose weights are finite float32.
 
     If every use of a weight has an integer kernel, it has those as its products and lookups. If not, as in an
     LSTM or a subgraph, it has only `others`: it is stored in integers once, and widened for all its readers.
@@ -58,7 +58,7 @@ def lowerable_layers(index: GraphIndex) -> list[Layer]:
 
 
 def passed_over(index: GraphIndex, layers: list[Layer]) -> dict[str, tuple[int, str]]:
-    """The size of each large float matrix that is in none of the layers, and why it is not."""
+    """Return the size of each large float matrix that is in none of the layers, and why it is not."""
     taken = {layer.weight for layer in layers}
     found = {}
     for name, tensor in _matrices(index).items():
@@ -88,7 +88,7 @@ def _matrices(index: GraphIndex) -> dict[str, onnx.TensorProto]:
 def _final_uses(
     name: str, readers: Mapping[str, list[onnx.NodeProto]]
 ) -> Iterator[tuple[onnx.NodeProto, str]]:
-    """Each node that does more with a value than hand it on, and the name by which it has it."""
+    """Yield each node that does more with a value than hand it on, and the name by which it has it."""
     pending, seen = [name], {name}
     while pending:
         for node in readers.get(value := pending.pop(), ()):
@@ -104,7 +104,7 @@ def _takes_as_weight(node: onnx.NodeProto, value: str) -> bool:
 
 
 def _layout(name: str, tensor: onnx.TensorProto, node: onnx.NodeProto, value: str) -> Layout:
-    """One that gives each output its own scale. Of a weight that is rearranged on its way, each row."""
+    """Return a layout with a scale for each output, or for each row of a weight that is rearranged."""
     shape, operator = tuple(tensor.dims), node.op_type if value == name else ""
     if operator in _RECURRENT and len(shape) == 3:
         return Layout(shape, shape[0], stacked=True)
@@ -115,9 +115,9 @@ def _layout(name: str, tensor: onnx.TensorProto, node: onnx.NodeProto, value: st
 
 
 def _is_plain(product: Product) -> bool:
-    """Whether it is `input @ weight + bias`, with a constant bias or none."""
+    """Say whether it is `input @ weight + bias`, with a constant bias or none."""
     node = product.node
-    if product.input != node.input[0] or product.tap.by_columns or attribute(node, "alpha", 1.0) != 1:
+    if product.input != node.input[0] or product.operand.by_columns or attribute(node, "alpha", 1.0) != 1:
         return False
     return not input_at(node, 2) or (product.bias is not None and bool(np.isfinite(product.bias).all()))
 

@@ -21,7 +21,7 @@ from weightsmith.quant.statistics import LayerStatistics
 def fold_into_convolutions(
     model: onnx.ModelProto, request: Request
 ) -> tuple[onnx.ModelProto, Mapping[str, LayerStatistics]]:
-    """Also returns the statistics as they are for the new weights. What is to stay exact is not folded."""
+    """Fold factors and offsets into weights that are not to stay exact, and update the statistics."""
     index = GraphIndex(model.graph)
     folds = {
         node.output[0]: chain
@@ -65,7 +65,7 @@ def fold_into_convolutions(
 def _chain_after(
     node: onnx.NodeProto, index: GraphIndex, request: Request
 ) -> list[tuple[onnx.NodeProto, Array, Array]]:
-    """Each node that can be folded, in order, with its factor and its offset for each channel or for all."""
+    """Return the nodes that can be folded, in order, each with its factor and offset, by channel or not."""
     weight = index.stored(node.input[1])
     if (
         weight is None

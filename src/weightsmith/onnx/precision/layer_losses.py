@@ -16,8 +16,8 @@ from weightsmith.onnx.measure.probe import Probe
 from weightsmith.onnx.precision.activations import site_of
 from weightsmith.onnx.precision.plan import Part, Plan
 from weightsmith.onnx.precision.precisions import Precision
-from weightsmith.onnx.runtime.drift import loss_of
-from weightsmith.onnx.runtime.jury import MOST_LOSS, Jury
+from weightsmith.onnx.runtime.evaluators import MOST_LOSS, HeldOutEvaluator
+from weightsmith.onnx.runtime.outputs import loss_of
 from weightsmith.onnx.runtime.sessions import Session
 from weightsmith.onnx.runtime.split import shortened
 
@@ -29,17 +29,17 @@ _TOKENS = 48  # each position is a sample of the noise, so a short sequence tell
 
 @dataclass(frozen=True)
 class LayerLoss:
-    loss: float  # as `loss_of` measures it, with the layer in its narrowest precision
+    loss: float  # as `loss_of` measures it, with the layer in its lowest precision
     macs: int  # in one run
     outputs: int  # the values that it makes in one run
     reshapes: bool = False  # whether it changed the shape of an output, such as the length of speech
 
 
-def measure_losses(plan: Plan, jury: Jury, clip_cost: float) -> dict[Part, LayerLoss]:
-    """For each part that can be lowered, by adding its true error to the float model."""
-    layers = [layer for layer in plan.layers if plan.narrowest[layer] is not Precision.FLOAT]
-    errors = _Errors(plan, clip_cost, jury.original.threads)
-    probe = Probe(plan.model, layers, jury.original, plan.values)
+def measure_losses(plan: Plan, evaluator: HeldOutEvaluator, clip_cost: float) -> dict[Part, LayerLoss]:
+    """Measure each part that can be lowered, by adding its true error to the float model."""
+    layers = [layer for layer in plan.layers if plan.lowest[layer] is not Precision.FLOAT]
+    errors = _Errors(plan, clip_cost, evaluator.original.threads)
+    probe = Probe(plan.model, layers, evaluator.original, plan.values)
     parts: list[Part] = [*layers, *plan.values]
     losses: dict[Part, list[float]] = {part: [] for part in parts if probe.reaches(part)}
     costs: dict[Part, tuple[int, int]] = {}
@@ -56,8 +56,8 @@ def measure_losses(plan: Plan, jury: Jury, clip_cost: float) -> dict[Part, Layer
             reshaping.add(part)
         return min(loss_of(clean, changed), MOST_LOSS)
 
-    for whole in list(jury.split.calibration("Sampling", _MOST_BATCHES)):
-        feeds = shortened(whole, jury.narrowed, _TOKENS).feeds
+    for whole in list(evaluator.split.calibration("Sampling", _MOST_BATCHES)):
+        feeds = shortened(whole, evaluator.narrowed, _TOKENS).feeds
         values = probe.watch(feeds)
         for part in announced("Probing layers", losses, len(losses)):
             losses[part].append(loss(feeds, values, part))
@@ -72,17 +72,16 @@ def measure_losses(plan: Plan, jury: Jury, clip_cost: float) -> dict[Part, Layer
 
 
 def estimate_losses(plan: Plan) -> dict[Part, LayerLoss]:
-    """For each layer that can be lowered and has statistics, from those alone, and for one input vector."""
+    """Estimate the loss of each layer that can be lowered from its statistics, for one input vector."""
     return {
         layer: LayerLoss(known.loss(layer.matrices(), plan.values_of(layer, precision)), layer.size, 0)
         for layer in plan.layers
-        if (precision := plan.narrowest[layer]) is not Precision.FLOAT
-        and (known := plan.statistics_of(layer))
+        if (precision := plan.lowest[layer]) is not Precision.FLOAT and (known := plan.statistics_of(layer))
     }
 
 
 def _cost(part: Part, values: Mapping[str, Any]) -> tuple[int, int]:
-    """Its multiply-accumulates in one run, and the values that it makes."""
+    """Return the layer's multiply-accumulates in one run, and the values that it makes."""
     if isinstance(part, str):
         return 0, values[part].size
     outputs = sum(values[each.node.output[0]].size for each in part.products)
@@ -90,11 +89,11 @@ def _cost(part: Part, values: Mapping[str, Any]) -> tuple[int, int]:
 
 
 class _Errors:
-    """What a part's narrowest precision adds to the values that the probe has for it."""
+    """What a part's lowest precision adds to the values that the probe has for it."""
 
     def __init__(self, plan: Plan, clip_cost: float, threads: int) -> None:
         self._plan, self._clip_cost, self._threads = plan, clip_cost, threads
-        self._carried = plan.carried(plan.narrowest)
+        self._carried = plan.carried(plan.lowest)
 
     def of(self, layer: Part, values: Mapping[str, Any]) -> dict[str, Array]:
         if isinstance(layer, str):
@@ -102,7 +101,7 @@ class _Errors:
                 layer: self._plan.grid_of(self._carried[layer], self._clip_cost).round(values[layer])
                 - values[layer]
             }
-        precision = self._plan.narrowest[layer]
+        precision = self._plan.lowest[layer]
         rounded = self._plan.values_of(layer, precision)
         change = rounded - layer.matrices()
         if layer.others:
@@ -132,7 +131,7 @@ class _Errors:
         return error
 
     def _apply(self, layer: Layer, product: Product, values: Array, matrices: Array) -> Array:
-        """The product with other weights, and with no bias."""
+        """Return the product with other weights, and with no bias."""
         if not layer.is_conv:
             return np.asarray(values @ matrices[0].T)
         node = helper.make_node(product.node.op_type, ["x", "w"], ["y"])

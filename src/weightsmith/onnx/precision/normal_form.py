@@ -24,7 +24,7 @@ _QUANTISED = ("Quant", "Dequant", "QLinear", "Integer", "NBits", "QGemm", "QAtte
 def prepare(
     model: onnx.ModelProto, label: str, request: Request
 ) -> tuple[onnx.ModelProto, Mapping[str, LayerStatistics]]:
-    """The same function, with all its weights in the main graph, and their statistics.
+    """Return the same function, with all its weights in the main graph, and their statistics.
 
     It has the shapes asked for and an opset that suits the precision. What only scales and shifts the
     channels of a convolution is folded into it. The model that is given may be changed.

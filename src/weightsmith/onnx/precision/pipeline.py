@@ -1,9 +1,10 @@
-"""From a float graph to one in int8 or int4: calibrate, round, probe, widen, check."""
+"""From a float graph to one in int8 or int4: calibrate, round, choose precisions, evaluate."""
 
 import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import onnx
@@ -11,6 +12,8 @@ import onnx
 from weightsmith.core.errors import CheckError, InputError
 from weightsmith.core.progress import announced
 from weightsmith.core.units import plural
+from weightsmith.evaluation.outputs import Run
+from weightsmith.evaluation.search import by_bisection, search_budget
 from weightsmith.onnx.graph.index import GraphIndex
 from weightsmith.onnx.graph.layers import Layer
 from weightsmith.onnx.measure.statistics import WIDE, gather_statistics
@@ -22,14 +25,13 @@ from weightsmith.onnx.precision.placement import addends, carried_values
 from weightsmith.onnx.precision.plan import Part, Plan
 from weightsmith.onnx.precision.precisions import Precision
 from weightsmith.onnx.precision.request import Lowered, Request
-from weightsmith.onnx.precision.symmetric import Coverage, with_own_operands
+from weightsmith.onnx.precision.symmetric import OperatorCoverage, with_own_operands
 from weightsmith.onnx.precision.upgrades import candidates_of, default_upgrades
 from weightsmith.onnx.precision.writer import write_model
-from weightsmith.onnx.runtime.jury import Jury
+from weightsmith.onnx.runtime.evaluators import HeldOutEvaluator
 from weightsmith.onnx.runtime.sessions import Session
-from weightsmith.quant.allocate import LayerChoice, Upgrade, choices_after, fewest_upgrades
+from weightsmith.quant.allocate import LayerChoice, Upgrade, choices_after, upgrade_steps
 from weightsmith.quant.statistics import LayerStatistics
-from weightsmith.shrink.drift import Run
 
 # How much to fear clipping. The first serves until the outputs decide. Bolder ranges often win on the inputs
 # that they were fitted to, and then lose on others.
@@ -38,8 +40,10 @@ _BATCHES_FOR_CLIP_COST = 12
 _LARGEST_HESSIAN = 128  # times the size of its weight, if it is wide: more is not worth the time and memory
 
 
-def lower_to_integers(model: onnx.ModelProto, label: str, request: Request, jury: Jury | None) -> Lowered:
-    """For a model in normal precision. Raises CheckError if no choice of layers meets the budget."""
+def lower_to_integers(
+    model: onnx.ModelProto, label: str, request: Request, evaluator: HeldOutEvaluator | None
+) -> Lowered:
+    """Lower a model in normal form. Raises CheckError if no choice of layers meets the budget."""
     index = GraphIndex(model.graph)
     layers = lowerable_layers(index)
     left = passed_over(index, layers)
@@ -54,7 +58,9 @@ def lower_to_integers(model: onnx.ModelProto, label: str, request: Request, jury
             f"--include and --exclude leave no layer of {label} to quantise. They match the names of "
             f"weights and nodes, such as {layers[0].weight!r}."
         )
-    lowered = _with_inputs(model, request, jury) if jury else _without_inputs(model, layers, request)
+    lowered = (
+        _with_inputs(model, request, evaluator) if evaluator else _without_inputs(model, layers, request)
+    )
     others = [
         LayerChoice(name=name, weights=size, precision=Precision.FLOAT.value, reason=why)
         for name, (size, why) in left.items()
@@ -62,73 +68,67 @@ def lower_to_integers(model: onnx.ModelProto, label: str, request: Request, jury
     return replace(lowered, layers=lowered.layers + others)
 
 
-def _with_inputs(model: onnx.ModelProto, request: Request, jury: Jury) -> Lowered:
-    plan = _calibrate(with_own_operands(model) if request.symmetric else model, request, jury)
-    layer_losses = measure_losses(plan, jury, _CLIP_COSTS[0])
-    candidates = candidates_of(plan, layer_losses)
+def _with_inputs(model: onnx.ModelProto, request: Request, evaluator: HeldOutEvaluator) -> Lowered:
+    plan = _calibrate(with_own_operands(model) if request.symmetric else model, request, evaluator)
+    losses = measure_losses(plan, evaluator, _CLIP_COSTS[0])
+    candidates = candidates_of(plan, losses)
     upgrades: Sequence[Upgrade[Part]] = default_upgrades(candidates, request.precision)
-    runs: dict[int, Run] = {}
+
+    def precisions_after(upgrades: Sequence[Upgrade[Part]]) -> dict[Part, Precision]:
+        return plan.lowest | choices_after(candidates, upgrades)
 
     def session(upgrades: Sequence[Upgrade[Part]], clip_cost: float) -> Session:
-        tried = write_model(plan, plan.narrowest | choices_after(candidates, upgrades), clip_cost)
-        return jury.original.variant(tried, fused=not request.symmetric)
+        tried = write_model(plan, precisions_after(upgrades), clip_cost)
+        return evaluator.original.variant(tried, fused=not request.symmetric)
 
-    def check(upgrades: Sequence[Upgrade[Part]]) -> Run:
-        if len(upgrades) not in runs:
-            runs[len(upgrades)] = jury.judge(session(upgrades, clip_cost))
-        return runs[len(upgrades)]
+    def attempt(upgrades: Sequence[Upgrade[Part]]) -> tuple[dict[Part, Precision], Run]:
+        return precisions_after(upgrades), evaluator.evaluate(session(upgrades, clip_cost))
 
     clip_cost = _CLIP_COSTS[0]
-    if Precision.INT8 in plan.narrowest.values():  # how much clipping the model's own outputs favour
+    if Precision.INT8 in plan.lowest.values():  # how much clipping the model's own outputs favour
         clip_cost = min(
             _CLIP_COSTS,
-            key=lambda cost: jury.loss(session(upgrades, cost), "Trying ranges", _BATCHES_FOR_CLIP_COST),
+            key=lambda cost: evaluator.loss(session(upgrades, cost), "Trying ranges", _BATCHES_FOR_CLIP_COST),
         )
     if budget := request.budget:
-        found = fewest_upgrades(candidates, lambda upgrades: budget.is_met(check(upgrades)))
-        if found is None or all(
-            choices_after(candidates, found).get(each, plan.narrowest[each]) is Precision.FLOAT
-            for each in plan.layers
-        ):
+        search = search_budget(budget, partial(by_bisection, upgrade_steps(candidates)), attempt)
+        precisions, run = search.best.result, search.best.run
+        if not search.is_met or all(precisions[each] is Precision.FLOAT for each in plan.layers):
             raise CheckError(
-                f"{jury.original.label} does not meet the budget {budget} with any layer in "
+                f"{evaluator.original.label} does not meet the budget {budget} with any layer in "
                 f"{request.precision}, so nothing was written. Raise the budget, or run without one to see "
-                "what drift to expect."
+                "what output error to expect."
             )
-        upgrades = found
-    precisions = plan.narrowest | choices_after(candidates, upgrades)
+    else:
+        precisions, run = attempt(upgrades)
     why = "its activations were empty or not finite on these inputs"
-    lowered = replace(_lowered(plan, precisions, clip_cost, layer_losses, why), run=check(upgrades))
+    lowered = replace(_lowered(plan, precisions, clip_cost, losses, why), run=run)
     if unseen := [
-        each.weight
-        for each in plan.layers
-        if each.others and each in layer_losses and not layer_losses[each].loss
+        each.weight for each in plan.layers if each.others and each in losses and not losses[each].loss
     ]:
         lowered.notes.append(
             f"The samples that were probed do not reach {plural(len(unseen), 'weight')}, such as "
-            f"{unseen[0]!r}, so the drift of that branch may be unmeasured."
+            f"{unseen[0]!r}, so the error of that branch may be unmeasured."
         )
     return lowered
 
 
 def _without_inputs(model: onnx.ModelProto, layers: list[Layer], request: Request) -> Lowered:
     plan = Plan(model, layers, request, request.statistics, None)
-    tied = [
-        each for each in layers if plan.narrowest[each] is Precision.INT4 and each.lookups and each.products
-    ]
-    plan.narrowest |= dict.fromkeys(tied, Precision.INT8_BLOCKS)
+    tied = [each for each in layers if plan.lowest[each] is Precision.INT4 and each.lookups and each.products]
+    plan.lowest |= dict.fromkeys(tied, Precision.INT8_BLOCKS)
     _round_all(plan)
-    layer_losses = {layer: each for layer, each in estimate_losses(plan).items() if layer not in tied}
-    candidates = candidates_of(plan, layer_losses)
-    precisions = plan.narrowest | choices_after(candidates, default_upgrades(candidates, request.precision))
+    losses = {layer: each for layer, each in estimate_losses(plan).items() if layer not in tied}
+    candidates = candidates_of(plan, losses)
+    precisions = plan.lowest | choices_after(candidates, default_upgrades(candidates, request.precision))
     why = "it is both an embedding and an output layer, so its error counts twice"
-    return _lowered(plan, precisions, math.inf, layer_losses, why)
+    return _lowered(plan, precisions, math.inf, losses, why)
 
 
-def _calibrate(model: onnx.ModelProto, request: Request, jury: Jury) -> Plan:
+def _calibrate(model: onnx.ModelProto, request: Request, evaluator: HeldOutEvaluator) -> Plan:
     layers, peaks = lowerable_layers(GraphIndex(model.graph)), None
     if request.precision == "int8":
-        peaks = _observe(model, layers, request, jury, None)
+        peaks = _observe(model, layers, request, evaluator, None)
         # A weight that this changes gets a new name, and so new statistics.
         free = [
             layer for layer in layers if layer.weight not in request.exact and not layer.is_transposed_conv
@@ -136,61 +136,70 @@ def _calibrate(model: onnx.ModelProto, request: Request, jury: Jury) -> Plan:
         model, peaks = balance_convolutions(model, free, peaks)
         layers = lowerable_layers(GraphIndex(model.graph))
         if request.symmetric:
-            peaks = _observe(model, layers, request, jury, Coverage(model, layers, request.exact_nodes))
+            peaks = _observe(
+                model, layers, request, evaluator, OperatorCoverage(model, layers, request.exact_nodes)
+            )
     unknown = [
         layer
         for layer in layers
         if layer.weight not in request.statistics and layer.weight not in request.exact
         if layer.layout.inputs <= max(WIDE, _LARGEST_HESSIAN * layer.layout.outputs)
     ]
-    gathered = gather_statistics(model, unknown, jury.split.calibration("Calibrating"), jury.original)
+    gathered = gather_statistics(
+        model, unknown, evaluator.split.calibration("Calibrating"), evaluator.original
+    )
     statistics = ChainMap(gathered, cast(dict[str, LayerStatistics], request.statistics))
     plan = Plan(model, layers, request, statistics, peaks)
-    if all(plan.narrowest[layer] is Precision.FLOAT for layer in layers):
+    if all(plan.lowest[layer] is Precision.FLOAT for layer in layers):
         raise InputError(
-            f"On these inputs, every layer of {jury.original.label} meets NaN, infinity or values too large "
-            "to square, so no range can be chosen. Check how the inputs are scaled, or quantise without "
-            "--inputs."
+            f"On these inputs, every layer of {evaluator.original.label} meets NaN, infinity or values too "
+            "large to square, so no range can be chosen. Check how the inputs are scaled, or quantise "
+            "without --inputs."
         )
     _round_all(plan)
     return plan
 
 
 def _observe(
-    model: onnx.ModelProto, layers: list[Layer], request: Request, jury: Jury, coverage: Coverage | None
+    model: onnx.ModelProto,
+    layers: list[Layer],
+    request: Request,
+    evaluator: HeldOutEvaluator,
+    coverage: OperatorCoverage | None,
 ) -> dict[Site, Peaks]:
     index = GraphIndex(model.graph)
     carried = coverage.carried(layers, lambda name: True) if coverage else carried_values(index, layers)
     sites = {site_of(layer, product) for layer in layers for product in layer.products}
     sites |= {coverage.site_of(name) if coverage else (name, 1) for name in carried}
-    batches = jury.split.calibration("Finding ranges")
-    return observe(model, sites, addends(index, carried), batches, jury.original, request.symmetric)
+    batches = evaluator.split.calibration("Finding ranges")
+    return observe(model, sites, addends(index, carried), batches, evaluator.original, request.symmetric)
 
 
 def _round_all(plan: Plan) -> None:
     total = sum(layer.size for layer in plan.layers)
     for layer in announced("Rounding", plan.layers, total, lambda layer: layer.size):
-        if plan.narrowest[layer] is not Precision.FLOAT:
-            plan.codes(layer, plan.narrowest[layer])
+        if plan.lowest[layer] is not Precision.FLOAT:
+            plan.codes(layer, plan.lowest[layer])
 
 
 def _lowered(
     plan: Plan,
     precisions: Mapping[Part, Precision],
     clip_cost: float,
-    layer_losses: Mapping[Part, LayerLoss],
+    losses: Mapping[Part, LayerLoss],
     otherwise: str,
 ) -> Lowered:
-    """`otherwise` is why a layer is wide if it is not for its layer_loss."""
-    loss = sum(each.loss for each in layer_losses.values()) or 1
+    """Write the model. `otherwise` is why a layer that has no measured loss is kept in higher precision."""
+    total = sum(each.loss for each in losses.values()) or 1
 
     def reason(layer: Layer, precision: Precision) -> str | None:
         if precision is Precision.FLOAT or precision is not plan.precisions[layer][0]:
-            if layer in layer_losses and layer_losses[layer].reshapes:
-                return "at its narrowest it changed the shape of an output"
-            if layer in layer_losses:
-                return f"at its narrowest it caused {layer_losses[layer].loss / loss:.1%} of the drift"
-            return plan.exact.get(layer.weight, otherwise)
+            if layer not in losses:
+                return plan.exact.get(layer.weight, otherwise)
+            own, lowest = losses[layer], plan.lowest[layer].value
+            if own.reshapes:
+                return f"in {lowest} it changed the shape of an output"
+            return f"in {lowest} it caused {own.loss / total:.1%} of the output error"
         if precision is not Precision.INT8_WEIGHTS:
             return None
         if layer.others:

@@ -17,7 +17,7 @@ _BETWEEN_CONVOLUTIONS = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "L
 def carried_values(
     index: GraphIndex, layers: Iterable[Layer], has_grid: Callable[[str], bool] = lambda name: True
 ) -> dict[str, Carried]:
-    """The values to quantise where they are made, if these layers are int8, and whose grid each one takes."""
+    """Return the values to quantise where they are made, for these int8 layers, and whose grid each takes."""
     convolved = {
         node.output[0]
         for layer in layers
@@ -40,7 +40,7 @@ def carried_values(
 
 
 def addends(index: GraphIndex, carried: Iterable[str]) -> dict[str, str]:
-    """Each value that only goes into an Add and then a Relu, with the value that it is added to."""
+    """Return each value that only goes into an Add and then a Relu, with the value that it is added to."""
     names = set(carried)
     pairs = {}
     for name in names:
@@ -51,6 +51,6 @@ def addends(index: GraphIndex, carried: Iterable[str]) -> dict[str, str]:
 
 
 def activated(name: str, index: GraphIndex) -> str:
-    """The value after its Relu or Clip if it has one, since quantising does their work for nothing."""
+    """Return the value after its Relu or Clip if it has one, since quantising does their work for nothing."""
     clamp = index.only_reader(name, "Relu", "Clip")
     return clamp.output[0] if clamp else name

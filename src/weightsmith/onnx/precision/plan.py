@@ -16,7 +16,7 @@ from weightsmith.onnx.precision.placement import activated, carried_values
 from weightsmith.onnx.precision.precisions import BLOCK, Precision, scheme_of
 from weightsmith.onnx.precision.report import Float32Node
 from weightsmith.onnx.precision.request import Request
-from weightsmith.onnx.precision.symmetric import Coverage
+from weightsmith.onnx.precision.symmetric import OperatorCoverage
 from weightsmith.quant.round import RoundingPlan
 from weightsmith.quant.schemes.scheme import Quantized
 from weightsmith.quant.statistics import LayerStatistics
@@ -45,7 +45,7 @@ class Plan:
         self.precision, self.exact, self.symmetric = request.precision, request.exact, request.symmetric
         self._statistics = statistics
         self._index = GraphIndex(model.graph)
-        self._coverage = Coverage(model, layers, request.exact_nodes) if request.symmetric else None
+        self._coverage = OperatorCoverage(model, layers, request.exact_nodes) if request.symmetric else None
         self._codes: dict[tuple[Layer, Precision], Quantized] = {}
         self._plans: dict[Layer, Callable[[], RoundingPlan]] = {}
         self._spill = Spill()
@@ -54,15 +54,15 @@ class Plan:
         self.precisions: dict[Part, tuple[Precision, ...]] = {
             each: self._precisions_for(each, peaks is not None) for each in layers
         }
-        self.narrowest = {layer: precisions[0] for layer, precisions in self.precisions.items()}
+        self.lowest = {layer: precisions[0] for layer, precisions in self.precisions.items()}
         self._readers: dict[Site, list[Layer]] = defaultdict(list)
         for layer in layers:
             for product in layer.products if Precision.INT8 in self.precisions[layer] else ():
                 self._readers[site_of(layer, product)].append(layer)
-        carried = self.carried(self.narrowest)
+        carried = self.carried(self.lowest)
         self.values = [name for name, (site, _) in carried.items() if site[0] == name and self.symmetric]
         for name in self.values:
-            self.precisions[name], self.narrowest[name] = (Precision.INT8, Precision.FLOAT), Precision.INT8
+            self.precisions[name], self.lowest[name] = (Precision.INT8, Precision.FLOAT), Precision.INT8
         self._balances = {
             site: balance
             for site, readers in self._readers.items()
@@ -84,7 +84,7 @@ class Plan:
         )
 
     def grid(self, site: Site, clip_cost: float) -> Range:
-        """The grid of a value, after it is divided by its `divisors` if it has any."""
+        """Return the grid of a value, after it is divided by its `divisors` if it has any."""
         if (site, clip_cost) not in self._grids:
             readers = self._readers.get(site)
             importance = (
@@ -109,7 +109,7 @@ class Plan:
         return self.codes(layer, precision).values() / self._gains(layer, precision)
 
     def bias(self, layer: Layer, product: Product, precision: Precision) -> Array | None:
-        """The product's bias, less the mean error that rounding adds. Only a Conv gains one for this."""
+        """Return the product's bias, less the mean error that rounding adds. Only a Conv gains one."""
         statistics = self.statistics_of(layer)
         has_place = not layer.is_transposed_conv and (layer.is_conv or product.bias is not None)
         if statistics is None or layer.is_shared or not has_place:
@@ -129,7 +129,7 @@ class Plan:
         return statistics if statistics and layer.products and statistics.layout == layer.layout else None
 
     def _in_int8(
-        self, precisions: Mapping[Part, Precision], coverage: Coverage
+        self, precisions: Mapping[Part, Precision], coverage: OperatorCoverage
     ) -> tuple[set[Layer], Callable[[str], bool]]:
         return (
             {layer for layer in self.layers if precisions[layer] is Precision.INT8},
@@ -140,7 +140,7 @@ class Plan:
         return self._balances[site].of(self.peaks[site]) if site in self._balances else self.peaks[site]
 
     def _precisions_for(self, layer: Layer, with_activations: bool) -> tuple[Precision, ...]:
-        """The precisions that the layer can take, narrowest first."""
+        """Return the precisions that the layer can take, lowest first."""
         if layer.weight in self.exact:
             return (Precision.FLOAT,)
         # A table's rows are looked up whole, so they cannot be padded to whole blocks.
@@ -193,7 +193,7 @@ class Plan:
 
 
 def _shared_peaks(layer: Layer, matrices: Array) -> Array:
-    """[groups, outputs]: the largest weight of all the rows that must share a scale, or zero if none must."""
+    """Return the largest weight of the rows that must share a scale, or zero, as [groups, outputs]."""
     groups, outputs, _ = matrices.shape
     scales = layer.layout.shape[layer.output_axis]
     if scales == groups * outputs:

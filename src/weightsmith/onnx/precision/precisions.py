@@ -41,7 +41,7 @@ SCHEMES = {
 
 
 def scheme_of(precision: Precision, symmetric: bool) -> IntegerScheme:
-    """The devices that want symmetric int8 sum in 32 bits, so their weights take the full range."""
+    # The devices that want symmetric int8 sum in 32 bits, so their weights take the full range.
     return SCHEMES[Precision.INT8_WEIGHTS if symmetric and precision is Precision.INT8 else precision]
 
 

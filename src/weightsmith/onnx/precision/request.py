@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
+from weightsmith.evaluation.budget import Budget
+from weightsmith.evaluation.outputs import Run
 from weightsmith.onnx.precision.report import Float32Node
 from weightsmith.quant.allocate import LayerChoice
 from weightsmith.quant.statistics import LayerStatistics
-from weightsmith.shrink.budget import Budget
-from weightsmith.shrink.drift import Run
 from weightsmith.sources.generators import under
 from weightsmith.sources.inputs import Inputs
 
@@ -27,7 +27,7 @@ class Request:
     threads: int
 
     def under(self, prefix: str) -> "Request":
-        """For one graph of a pair."""
+        """Return the request for one graph of a pair."""
         return replace(
             self,
             exact=under(prefix, self.exact),
@@ -41,6 +41,6 @@ class Lowered:
     model: onnx.ModelProto
     layers: list[LayerChoice]
     float32_nodes: list[Float32Node] = field(default_factory=list)
-    uncalibrated: list[str] = field(default_factory=list)  # the layers that were rounded with no statistics
-    run: Run | None = None  # whose times are the median for one run. Without inputs, only they mean anything.
+    uncalibrated: list[str] = field(default_factory=list)  # the weights that were rounded with no statistics
+    run: Run | None = None  # without inputs, only its times and any overflow mean anything
     notes: list[str] = field(default_factory=list)

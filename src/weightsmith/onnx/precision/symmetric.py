@@ -43,7 +43,7 @@ class _Step:
 
 
 def with_own_operands(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Inputs and constants reach weightless nodes through an Identity, so that every operand has a maker."""
+    """Route inputs and constants to weightless nodes through an Identity, so each operand has a maker."""
     index, draft, copies = GraphIndex(model.graph), Draft(model), dict[str, str]()
     given = {
         each.name for each in model.graph.input if each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
@@ -60,7 +60,7 @@ def with_own_operands(model: onnx.ModelProto) -> onnx.ModelProto:
     return draft.finish()
 
 
-class Coverage:
+class OperatorCoverage:
     """The steps of a graph from `with_own_operands`. `exact` has the reason for each node that is to stay."""
 
     def __init__(self, model: onnx.ModelProto, layers: Sequence[Layer], exact: Mapping[str, str]) -> None:
@@ -77,11 +77,11 @@ class Coverage:
         return not any(name in step.results for step in self._steps)
 
     def carried(self, in_int8: Container[Layer], may_carry: Callable[[str], bool]) -> dict[str, Carried]:
-        """The values to quantise where they are made, and whose grid each one takes."""
+        """Return the values to quantise where they are made, and whose grid each one takes."""
         return self._place(in_int8, may_carry)[0]
 
     def float32_nodes(self, in_int8: Container[Layer], may_carry: Callable[[str], bool]) -> list[Float32Node]:
-        """Those that compute on floats. A layer's own reason is elsewhere in the report."""
+        """Return the nodes that compute on floats. A layer's own reason is elsewhere in the report."""
         integer = {name for step in self._place(in_int8, may_carry)[1] for name in step.nodes}
         steps = {name: step for step in self._steps for name in step.nodes}
         varying, found = set(self._fed), []
@@ -95,7 +95,7 @@ class Coverage:
             ):
                 continue
             if (step := steps.get(node.output[0])) and step.layer:
-                reason = "its layer was left wide"
+                reason = "its layer was kept in higher precision"
             elif step and not step.factor:
                 reason = "its values are too fragile for one int8 range"
             elif operator in _OF_ALL_INPUTS | _OF_THE_FIRST | _KEEP_THE_GRID:
@@ -164,7 +164,7 @@ class Coverage:
 
 
 def _operands(node: onnx.NodeProto, index: GraphIndex) -> tuple[str, ...]:
-    """What a weightless node needs in int8, if it can run so. A device folds a scalar into its scales."""
+    """Return what a weightless node needs in int8, if it can run so. A device folds scalars into scales."""
 
     def is_scalar(name: str) -> bool:
         return (tensor := index.stored(name)) is not None and math.prod(tensor.dims) == 1
@@ -183,7 +183,7 @@ def _operands(node: onnx.NodeProto, index: GraphIndex) -> tuple[str, ...]:
 
 
 def _scalar_factor(node: onnx.NodeProto, index: GraphIndex) -> float | None:
-    """The size of what a Mul or a Div multiplies by, if that is one number."""
+    """Return the size of what a Mul or a Div multiplies by, if that is one number."""
     scalars = [each for name in node.input if (each := index.array(name)) is not None and each.size == 1]
     if (
         node.op_type not in ("Div", "Mul")
@@ -195,5 +195,5 @@ def _scalar_factor(node: onnx.NodeProto, index: GraphIndex) -> float | None:
 
 
 def _pads_with_value(node: onnx.NodeProto) -> bool:
-    """The grid may have no room for it."""
+    """Say whether it pads with a value, for which the grid may have no room."""
     return node.op_type == "Pad" and bool(input_at(node, 2))

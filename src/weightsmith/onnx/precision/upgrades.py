@@ -1,4 +1,4 @@
-"""What each wider precision gains and costs in onnxruntime, and how much a model may spend on them."""
+"""What each higher precision gains and costs in onnxruntime, and how much a model may spend on them."""
 
 from collections.abc import Mapping
 
@@ -10,9 +10,9 @@ from weightsmith.quant.allocate import Candidate, Candidates, Upgrade, affordabl
 
 # Rough shares of a layer's loss that are left in its second precision.
 _LOSS_LEFT = {Precision.INT8_WEIGHTS: 1 / 16, Precision.INT8_BLOCKS: 1 / 128, Precision.FLOAT: 0.0}
-# A layer that does this much loss alone is widened whatever that costs.
+# A layer that does this much loss alone is upgraded whatever that costs.
 _RUINOUS = {"int8": 0.02, "int4": 0.5}
-# What widening may cost when there is no budget.
+# What upgrades may cost when there is no budget.
 _SPARE_BITS = {"int8": 1.0, "int4": 0.4}  # for each weight of the model
 _SPARE_TABLE_BITS = 4.0  # for each weight of an embedding table, which plain int4 leaves in float
 _SPARE_MACS = 0.03  # the share of the work that may move from integers to float
@@ -22,10 +22,10 @@ _COST_OF_FLOAT_INPUTS = 0.06  # as a share of that of float: the runtime still m
 _MACS_TO_CONVERT = 200
 
 
-def candidates_of(plan: Plan, layer_losses: Mapping[Part, LayerLoss]) -> dict[Part, Candidates[Precision]]:
+def candidates_of(plan: Plan, losses: Mapping[Part, LayerLoss]) -> dict[Part, Candidates[Precision]]:
     candidates = {}
-    for part, layer_loss in layer_losses.items():
-        narrowest, *wider = plan.precisions[part]
+    for part, layer_loss in losses.items():
+        lowest, *higher = plan.precisions[part]
         is_converted = isinstance(part, str) or part.is_conv
         in_float = layer_loss.macs + (_MACS_TO_CONVERT * layer_loss.outputs if is_converted else 0)
         float_inputs = in_float if plan.symmetric else layer_loss.macs * _COST_OF_FLOAT_INPUTS
@@ -37,12 +37,12 @@ def candidates_of(plan: Plan, layer_losses: Mapping[Part, LayerLoss]) -> dict[Pa
                 layer_loss.loss * _LOSS_LEFT[precision],
                 _FLOAT_SLOWDOWN * float_macs.get(precision, 0),
             )
-            for precision in wider
+            for precision in higher
         ]
         weights = 0 if isinstance(part, str) else part.size
         work = layer_loss.macs if weights else in_float
         candidates[part] = Candidates(
-            [Candidate(narrowest, narrowest.bits, layer_loss.loss), *options], weights, work
+            [Candidate(lowest, lowest.bits, layer_loss.loss), *options], weights, work
         )
     return candidates
 

@@ -96,7 +96,7 @@ class _Writer:
         return self._draft.add("Sum", product.input) if is_exposed else product.input
 
     def _stored(self, layer: Layer) -> tuple[str, str]:
-        """The names of the layer's integers and scales, which all its nodes share."""
+        """Return the names of the layer's integers and scales, which all its nodes share."""
         if layer not in self._weights:
             draft, precision = self._draft, self._forms[layer]
             codes = self._plan.codes(layer, precision)
@@ -121,7 +121,7 @@ class _Writer:
         return self._weights[layer]
 
     def _widened(self, layer: Layer, output: str = "") -> str:
-        """The weight as it was stored, in float."""
+        """Return the weight as it was stored, in float."""
         draft, (integers, scales), shape = self._draft, self._stored(layer), layer.layout.shape
         if self._plan.symmetric or not layer.others:
             return self._dequantize(layer, integers, layer.output_axis, output)
@@ -131,7 +131,7 @@ class _Writer:
         return draft.add("Mul", draft.add("Cast", integers, to=onnx.TensorProto.FLOAT), scales, output=output)
 
     def _matrix(self, layer: Layer) -> str:
-        """The weight as [inputs, outputs], in float."""
+        """Return the weight as [inputs, outputs], in float."""
         integers = self._stored(layer)[0]
         if layer.lookups and self._plan.symmetric:  # TensorRT takes stored integers only to dequantise them
             return self._draft.add("Transpose", self._widened(layer))

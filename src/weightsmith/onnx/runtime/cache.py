@@ -36,7 +36,7 @@ class Cache:
 
     @staticmethod
     def of(inputs: Mapping[str, tuple[int | str, ...] | None], outputs: Collection[str]) -> "Cache | None":
-        """None unless the graph follows Optimum's names, and takes any number of tokens, old and new."""
+        """Return the cache, if the graph follows Optimum's names and takes any number of tokens."""
         heads = {}
         for name, shape in inputs.items():
             match shape:
@@ -53,11 +53,11 @@ class Cache:
 
     @property
     def first_inputs(self) -> set[str]:
-        """Those that `first_step` can make."""
+        """The inputs that `first_step` can make."""
         return {*self.heads, MASK, POSITIONS, USES_CACHE}
 
     def first_step(self, feeds: Feeds) -> dict[str, Array]:
-        """The feeds with an empty cache, and with a mask and positions if they have none."""
+        """Return the feeds with an empty cache, and with a mask and positions if they have none."""
         rows = len(feeds[IDS])
         mask = feeds.get(MASK, np.ones_like(feeds[IDS]))
         empty = {name: np.zeros((rows, count, 0, width)) for name, (count, width) in self.heads.items()}
@@ -72,7 +72,7 @@ class Decoding:
         self._run, self._cache, self._feeds, self._length = run, cache, cache.first_step(prompt), 0
 
     def step(self, ids: Array) -> Array:
-        """The logits for these tokens, which follow those of the steps before."""
+        """Return the logits for these tokens, which follow those of the steps before."""
         feeds, start, stop = self._feeds, self._length, self._length + ids.shape[1]
         beyond = np.tile(np.arange(1, stop - feeds[MASK].shape[1] + 1), (len(ids), 1))
         feeds[MASK] = np.hstack([feeds[MASK], np.ones_like(beyond)])
@@ -88,12 +88,12 @@ class Decoding:
         return logits
 
     def greedy(self, logits: Array) -> tuple[Array, Array]:
-        """The likeliest tokens after these logits, and their own."""
+        """Return the likeliest tokens after these logits, and their own."""
         ids = logits[:, -1:].argmax(-1)
         return ids, self.step(ids)
 
     def timed(self, ids: Array) -> tuple[Array, float]:
-        """The logits for all these tokens, of which the last go singly, and the seconds for one of those."""
+        """Return the logits for these tokens, of which the last go singly, and the seconds for one such."""
         logits, seconds = [], []
         for part in np.hsplit(ids, range(max(1, ids.shape[1] - _TIMED_TOKENS), ids.shape[1])):
             start = time.perf_counter()

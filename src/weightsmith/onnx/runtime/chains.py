@@ -48,7 +48,7 @@ class Chain:
         return outputs, reading + writing
 
     def timed_by_token(self, feeds: Feeds) -> tuple[dict[str, Any], float]:
-        """The tokens share the encoder's time."""
+        """Return the outputs and the seconds for a token, with its share of the encoder's time."""
         encoded, reading = self.encoder.timed(feeds)
         outputs, step = self.decoder.timed_by_token(_handed_over(feeds, encoded))
         return outputs, step + reading / feeds[DECODER_IDS].shape[1]

@@ -49,7 +49,7 @@ def has_float16(model: onnx.ModelProto) -> bool:
 
 
 def with_fixed_draws(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Each random node gives the same values on every run, and in every version of the model."""
+    """Make each random node give the same values on every run, and in every version of the model."""
     random, types = np.random.default_rng(0), element_types(model)
 
     def write(draft: Draft, node: onnx.NodeProto) -> None:
@@ -72,7 +72,7 @@ def with_fixed_draws(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def with_true_float16(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Each node's float16 result is rounded, and may overflow, as on a GPU.
+    """Round each node's float16 result, so that it may overflow as on a GPU.
 
     On a CPU, onnxruntime computes runs of such nodes in float32, and rounds only at their ends.
     """

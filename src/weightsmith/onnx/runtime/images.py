@@ -97,7 +97,7 @@ class Preparation:
 
 
 def image_tensors(source: Source, session: Session, inputs: Inputs) -> tuple[list[Tensor], list[str]]:
-    """A folder's images, as a lazy tensor for each shape that they take, and notes for the report."""
+    """Return a folder's images, as a lazy tensor for each shape that they take, and notes for the report."""
     paths = [path for path in source.paths() if path.lower().endswith(SUFFIXES) and "/." not in f"/{path}"]
     if not paths:
         raise InputError(
@@ -134,7 +134,7 @@ def image_tensors(source: Source, session: Session, inputs: Inputs) -> tuple[lis
 
 
 def _preparation_for(session: Session, inputs: Inputs) -> Preparation:
-    """The options outrank the config. Nothing is guessed, since a model runs on wrongly scaled pixels too."""
+    # The options outrank the config. Nothing is guessed, since a model runs on wrongly scaled pixels too.
     expected, channels_last = _image_input(session)
     assert expected.shape
     *sides, channels = expected.shape[1:] if channels_last else (*expected.shape[2:], expected.shape[1])
@@ -169,7 +169,7 @@ def _preparation_for(session: Session, inputs: Inputs) -> Preparation:
 
 
 def _image_input(session: Session) -> tuple[ModelInput, bool]:
-    """The model's one input, and whether its channels come last."""
+    """Return the model's one input, and whether its channels come last."""
     shape = session.inputs[0].shape if len(session.inputs) == 1 else None
     if (
         not shape

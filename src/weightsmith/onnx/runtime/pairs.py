@@ -21,7 +21,7 @@ _MOST_TOKENS = 64
 
 
 def with_decoder_ids(inputs: Inputs, chain: Chain) -> tuple[Inputs, list[str]]:
-    """A sample with no `decoder_input_ids` gets those that the model writes for it. Also returns notes."""
+    """Give samples with no `decoder_input_ids` those that the model writes, and return notes too."""
     samples = Samples(inputs, chain)
     batches = announced("Generating", samples.batches(), samples.count, lambda each: each.count)
     completed = (
@@ -32,7 +32,7 @@ def with_decoder_ids(inputs: Inputs, chain: Chain) -> tuple[Inputs, list[str]]:
 
 
 def for_decoder(inputs: Inputs, chain: Chain) -> Inputs:
-    """The decoder's own inputs, for samples that have `decoder_input_ids`."""
+    """Return the decoder's own inputs, for samples that have `decoder_input_ids`."""
     samples = Samples(inputs, chain)
     batches = announced("Encoding", samples.batches(), samples.count, lambda each: each.count)
     return _kept(inputs, (chain.for_decoder(batch.feeds) for batch in batches))
@@ -44,7 +44,7 @@ def _kept(inputs: Inputs, runs: Iterable[Feeds]) -> Inputs:
 
 
 def _written(chain: Chain, feeds: Feeds) -> Array:
-    """Greedily, until every row has ended."""
+    """Generate tokens greedily, until every row has ended."""
     assert chain.decoder.file
     setting = partial(generation_setting, chain.decoder.file)
     first, last = setting("decoder_start_token_id"), setting("eos_token_id")

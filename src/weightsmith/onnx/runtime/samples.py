@@ -31,7 +31,7 @@ class Batch:
     is_text: bool = False  # one window of it
 
     def trim(self, values: Any) -> Any:
-        """An output without the part that came from filling, where its first axis follows the samples."""
+        """Cut from an output the part that came from filling, where its first axis follows the samples."""
         if self.count == self.size or not getattr(values, "ndim", 0) or len(values) % self.size:
             return values
         return values[: len(values) // self.size * self.count]
@@ -59,7 +59,7 @@ class _File:
     stacked: dict[str, Tensor] = field(default_factory=dict)  # each sample is a whole input
 
     def samples(self) -> Iterator[list[Array]]:
-        """The arrays that make each sample what it is."""
+        """Yield the arrays that make each sample what it is."""
         tensors = [*(tensor for tensor, _ in self.batched.values()), *self.stacked.values()]
         for at in range(self.count):
             yield [_read(each, at, at + 1) for each in tensors] or [t.numpy() for t in self.settings.values()]
@@ -107,7 +107,7 @@ class Samples:
             )
 
     def batches(self, size: int = 1) -> Iterator[Batch]:
-        """Every sample once, `size` at a time unless a model fixes that. A batch never spans files."""
+        """Yield every sample once, `size` at a time unless a model fixes that. A batch never spans files."""
         for file in self._files:
             step = file.batch_size or size
             for start in range(0, file.count, step):
@@ -149,7 +149,7 @@ def _read(tensor: Tensor, start: int, stop: int) -> Array:
 
 
 def _fit(file: _Arrays, takers: Sequence[_Taker]) -> _File:
-    """A file that cannot be cut into samples may still be one run's inputs, just as the model takes them."""
+    # A file that cannot be cut into samples may still be one run's inputs, just as the model takes them.
     try:
         return _split(file, takers)
     except InputError:
@@ -210,7 +210,7 @@ def _split(file: _Arrays, takers: Sequence[_Taker]) -> _File:
 
 
 def _batch_axis(expected: ModelInput, inputs: Sequence[ModelInput]) -> int:
-    """The first, but for a state such as [layers, batch, width] beside inputs whose first axis is free."""
+    """Return 0, but for a state such as [layers, batch, width] beside inputs whose first axis is free."""
     shape = expected.shape or ()
     leading = {each.shape[0] for each in inputs if each.shape and isinstance(each.shape[0], str)}
     named = [axis for axis, length in enumerate(shape) if length in leading]
@@ -234,7 +234,7 @@ def _array_for(file: _Arrays, taker: _Taker, expected: ModelInput) -> Tensor:
 
 
 def _is_setting(tensor: Tensor, expected: ModelInput, inputs: Sequence[ModelInput]) -> bool:
-    """Whether this is a scalar, or a vector of a fixed length that is not the batch's, like a noise scale."""
+    """Say whether this is a scalar, or a vector such as noise scales whose length is not the batch's."""
     if tensor.ndim == 0:
         return expected.shape is None
     batch_axes = [each.shape[:1] for each in inputs if each.shape and len(each.shape) > 1]

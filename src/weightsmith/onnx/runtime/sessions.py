@@ -82,16 +82,16 @@ class Session:
         self.cache = Cache.of({i.name: i.shape for i in self.inputs if i.name in names}, whole.output_names)
 
     def starts_empty(self, given: Collection[str]) -> bool:
-        """Whether it is a decoder, and samples with the `given` arrays leave its cache to us."""
+        """Say whether it is a decoder, and samples with the `given` arrays leave its cache to us."""
         return self.cache is not None and not self.cache.is_in(given)
 
     def inputs_from(self, given: Collection[str]) -> list[ModelInput]:
-        """Those that samples with the `given` arrays must feed."""
+        """Return the inputs that samples with the `given` arrays must feed."""
         made = self.cache.first_inputs - set(given) if self.cache and self.starts_empty(given) else ()
         return [each for each in self.inputs if each.name not in made]
 
     def outputs_from(self, given: Collection[str]) -> list[str]:
-        """Those to judge on such samples."""
+        """Return the outputs to evaluate on such samples."""
         return [LOGITS] if self.starts_empty(given) else self.output_names
 
     def decoding(self, prompt: Feeds) -> Decoding:
@@ -100,7 +100,7 @@ class Session:
     def variant(
         self, graph: onnx.ModelProto, exposed: Iterable[str] = (), *, fused: bool = True
     ) -> "Session":
-        """A graph that we made from this one, in which the `exposed` values are outputs too."""
+        """Return a graph that we made from this one, in which the `exposed` values are outputs too."""
         with exposing(graph, exposed):
             return Session(
                 graph,
@@ -111,11 +111,11 @@ class Session:
             )
 
     def run(self, feeds: Mapping[str, Array], names: Sequence[str] = ()) -> dict[str, Any]:
-        """All the outputs by name, or just `names`. Each input is cast to the type that the model takes."""
+        """Return all the outputs by name, or just `names`. Each input is cast to the model's type."""
         return self._run(self._runtime, feeds, names)
 
     def timed(self, feeds: Mapping[str, Array]) -> tuple[dict[str, Any], float]:
-        """The outputs, and the seconds that the model takes as it is."""
+        """Return the outputs, and the seconds that the model takes as it is."""
         if not self._is_warm:  # the first run allocates
             self._run(self._stock, feeds)
         self._is_warm, start = True, time.perf_counter()
@@ -124,14 +124,14 @@ class Session:
         return outputs if self._stock is self._runtime else self.run(feeds), seconds
 
     def timed_by_token(self, feeds: Feeds) -> tuple[dict[str, Any], float]:
-        """As `timed`, for a decoder that starts empty. The seconds are those of one step."""
+        """Do as `timed` for a decoder that starts empty. The seconds are those of one step."""
         logits, seconds = Decoding(partial(self._run, self._stock), self._require_cache(), feeds).timed(
             feeds[IDS]
         )
         return {LOGITS: logits} if self._stock is self._runtime else self.run(feeds, [LOGITS]), seconds
 
     def element_types(self) -> dict[str, int]:
-        """Of the outputs that are tensors."""
+        """Return the element types of the outputs that are tensors."""
         return {each.name: kind for each in self._runtime.get_outputs() if (kind := _element_type(each))}
 
     def _run(self, runtime: Any, feeds: Mapping[str, Array], names: Sequence[str] = ()) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class Session:
             raise InputError(f"{self.label} does not load in onnxruntime: {cause_of(error)}") from None
 
     def _our_fault(self, verb: str, error: Exception) -> InputError:
-        """The runtime's message would name values that the user has never seen."""
+        # The runtime's message would name values that the user has never seen.
         operators = [
             word for word in re.findall(r"\b[A-Z]\w+(?= node|\))", str(error)) if onnx.defs.has(word)
         ]
@@ -176,7 +176,7 @@ class Session:
         )
 
     def _on_disk(self, model: Model | onnx.ModelProto) -> Path:
-        """The path of the model's graph: where it lies, or else a temporary copy."""
+        """Return the path of the model's graph: where it lies, or else a temporary copy."""
         if isinstance(model, Model) and (local := model.tree.local_path(model.path)):
             return local
         try:
@@ -206,6 +206,6 @@ class Session:
 
 
 def _element_type(argument: Any) -> int:
-    """Zero if it is no tensor."""
+    """Return the type's number, or zero if it is no tensor."""
     name = argument.type.removeprefix("tensor(").removesuffix(")").upper()
     return int(dict(onnx.TensorProto.DataType.items()).get(name, 0))

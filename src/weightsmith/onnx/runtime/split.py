@@ -24,7 +24,7 @@ class Split:
     A batch that repeats earlier samples is neither, so nothing that is held out has been calibrated on.
     """
 
-    def __init__(self, samples: Samples) -> None:
+    def __init__(self, samples: Samples, name: str = "the inputs") -> None:
         self._samples = samples
         counts = [batch.count for batch in samples.batches()]  # which finds a bad value before the long work
         samples.require_variety()
@@ -35,11 +35,12 @@ class Split:
             period = min(len(fresh), max(_HELD_OUT_ONE_IN, len(fresh) // _MOST_HELD_OUT))
             self._held_out = fresh[period - 1 :: period]
         self.holds_out = fresh != self._held_out
+        self.label = f"the held-out part of {name}" if self.holds_out else name
         self._calibration = sorted(set(fresh) - set(self._held_out)) or fresh
         self.calibration_samples = sum(counts[number] for number in self._calibration)
 
     def calibration(self, activity: str, most: int | None = None) -> Iterator[Batch]:
-        """The batches that choices may rest on, or `most` of them from all through."""
+        """Return the batches that choices may rest on, or `most` of them from all through."""
         count = min(len(self._calibration), most or len(self._calibration))
         return self._batches(activity, self._calibration[:: len(self._calibration) // count][:count])
 
@@ -52,7 +53,7 @@ class Split:
 
 
 def _fresh_batches(counts: Sequence[int], hashes: Sequence[int]) -> Iterator[int]:
-    """The numbers of the batches in which most samples come for the first time."""
+    """Yield the numbers of the batches in which most samples come for the first time."""
     seen: set[int] = set()
     for number, (count, stop) in enumerate(zip(counts, accumulate(counts), strict=True)):
         own = set(hashes[stop - count : stop])
@@ -62,7 +63,7 @@ def _fresh_batches(counts: Sequence[int], hashes: Sequence[int]) -> Iterator[int
 
 
 def shortened(batch: Batch, session: Session, length: int) -> Batch:
-    """A batch of token sequences cut to `length`, if the model takes that. Any other batch is unchanged."""
+    """Cut a batch of token sequences to `length`, if the model takes that. Leave any other as it is."""
     inputs = [each for each in session.inputs_from(batch.feeds) if each.name not in (STATES, STATES_MASK)]
     if not all(is_integer(each.dtype) and each.shape and len(each.shape) == 2 for each in inputs):
         return batch
@@ -71,7 +72,7 @@ def shortened(batch: Batch, session: Session, length: int) -> Batch:
 
 
 def made_up(session: Session, original: Session) -> list[Batch]:
-    """Inputs of ones, good only for timing. There are none if the original does not run on them."""
+    """Return inputs of ones, good only for timing, or none if the original does not run on them."""
     feeds = {each.name: np.ones(_some_shape(each), each.dtype) for each in session.inputs_from(())}
     batch = Batch(feeds, 1, 1)
     return [batch] * 5 if _runs(original, batch) else []

@@ -74,7 +74,7 @@ def histogram(title: str, values: Sequence[float], measure: Measure, noun: str =
 
 
 def side_by_side(title: str, values: Sequence[tuple[str, float]], measure: Measure) -> Plot | None:
-    """A bar for each of a few things, from zero, with its figure on it."""
+    """Return a bar for each of a few things, from zero, with its figure on it."""
     shown = [(name, value) for name, value in values if math.isfinite(value)][:_MOST_KINDS]
     if not shown:
         return None
@@ -87,7 +87,7 @@ def side_by_side(title: str, values: Sequence[tuple[str, float]], measure: Measu
 def by_layer(
     title: str, values: Sequence[tuple[str, float]], measure: Measure, is_in_order: bool = False
 ) -> Plot | None:
-    """A point for each name, in the order of the layers' numbers, coloured by its part in its layer."""
+    """Plot a point for each name, in the order of the layers' numbers, coloured by its part in its layer."""
     points = [point for point in values if math.isfinite(point[1])]
     if not is_in_order:
         points.sort(key=lambda point: _in_order(point[0]))
@@ -120,18 +120,18 @@ def by_layer(
 
 
 def _in_order(name: str) -> list[str]:
-    """So that layer 2 comes before layer 10."""
+    """Return a sort key by which layer 2 comes before layer 10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def _split(name: str) -> tuple[str, str]:
-    """`layers.3.experts.7.weight` is the `experts.*.weight` of `layers.3`."""
+    """Split a name such as `layers.3.experts.7.weight` into `layers.3` and `experts.*.weight`."""
     parts = re.fullmatch(r"(.*?\.\d+)[./](.+)", name)
     return (parts[1], re.sub(r"(?<=\.)\d+(?=[./])", "*", parts[2])) if parts else (name, "")
 
 
 def _ticks(names: list[str]) -> list[tuple[int, str]]:
-    """Where layers start, spaced so that their labels have room."""
+    """Return where layers start, spaced so that their labels have room."""
     ticks: list[tuple[int, str]] = []
     previous = None
     for index, name in enumerate(names):

@@ -9,20 +9,20 @@ from functools import singledispatch
 from weightsmith.batch.report import BatchReport
 from weightsmith.core.report import Report
 from weightsmith.core.units import format_bytes, format_share, some_of
+from weightsmith.evaluation.outputs import Run
 from weightsmith.jobs.compare import CompareReport
 from weightsmith.jobs.inspect import InspectReport
 from weightsmith.jobs.pack.report import PackReport
 from weightsmith.jobs.prune import PruneReport
-from weightsmith.jobs.quantize import PrecisionReport, QuantizeReport
-from weightsmith.jobs.quantize.gguf.report import GgufReport
+from weightsmith.jobs.quantize.fixed_point import QuantizeReport
+from weightsmith.jobs.quantize.onnx import PrecisionReport
+from weightsmith.jobs.quantize.target import LayersReport
 from weightsmith.jobs.survey import SurveyReport, SurveyRow
-from weightsmith.quant.allocate import LayerChoice
 from weightsmith.render.html.charts import Axis, Measure, Plot, Series, by_layer, histogram, side_by_side
 from weightsmith.render.html.treemap import Leaf, Treemap, treemap
 from weightsmith.render.view import Table
 from weightsmith.render.views.inspect import steering_rows
 from weightsmith.render.views.losses import format_relative
-from weightsmith.shrink.drift import OutputDrift
 
 _BYTES = Measure(Axis("size", "~s", "B", log=True), format_bytes)
 _VALUES = Measure(Axis("number of values", "~s", log=True), lambda count: f"{count:,.0f}")
@@ -51,7 +51,7 @@ class Figures:
 
 @singledispatch
 def figures_of(report: Report, tables: Sequence[Table]) -> Figures:
-    """`tables` are those of the report's view."""
+    """Return the charts and tables of a page, given the `tables` of the report's view."""
     return Figures([], tables)
 
 
@@ -83,16 +83,12 @@ def _inspect(report: InspectReport, tables: Sequence[Table]) -> Figures:
 def _compare(report: CompareReport, tables: Sequence[Table]) -> Figures:
     changed = [tensor for tensor in report.tensors if tensor.differing]
     leaves = [Leaf(t.name, t.values, t.relative_error) for t in report.tensors]
-    if run := report.run:
-        outcome = _outcome(
-            (report.a_bytes, report.b_bytes), (run.seconds_a, run.seconds_b), run.outputs, ("A", "B")
-        )
-        return Figures(
-            [*outcome, *_errors([(tensor.name, tensor.relative_error) for tensor in changed])], tables
-        )
+    errors = _errors([(tensor.name, tensor.relative_error) for tensor in changed])
+    if report.run:
+        return Figures([*_outcome((report.a_bytes, report.b_bytes), report.run, ("A", "B")), *errors], tables)
     charts = [
         treemap("Where they differ" if changed else "Tensors", leaves, _VALUES, _ERROR if changed else None),
-        *_errors([(tensor.name, tensor.relative_error) for tensor in changed]),
+        *errors,
         histogram("Max errors", [tensor.max_error for tensor in changed], _LARGEST),
     ]
     return Figures(charts, tables)
@@ -120,18 +116,19 @@ def _pack(report: PackReport, tables: Sequence[Table]) -> Figures:
 
 
 @figures_of.register
-def _precision(report: PrecisionReport, tables: Sequence[Table]) -> Figures:
-    seconds = report.source_run_seconds, report.output_run_seconds
-    outcome = _outcome((report.source_bytes, report.output_bytes), seconds, report.outputs)
-    return _forms(outcome, report.layers, tables)
-
-
-@figures_of.register
-def _gguf(report: GgufReport, tables: Sequence[Table]) -> Figures:
-    outcome = _outcome(
-        (report.source_bytes, report.output_bytes), (None, None), report.run.outputs if report.run else []
+def _layers(report: LayersReport, tables: Sequence[Table]) -> Figures:
+    weights: Counter[str] = Counter()
+    for layer in report.layers:
+        weights[layer.precision] += layer.weights
+    timed = isinstance(report, PrecisionReport)
+    charts = [
+        *_outcome((report.source_bytes, report.output_bytes), report.run, timed=timed),
+        side_by_side("Weights by precision", weights.most_common(), _VALUES),
+    ]
+    rows = [[layer.name, layer.precision, f"{layer.weights:,}"] for layer in report.layers]
+    return Figures(
+        charts, [*tables, Table(["layer", "precision", "weights"], rows, "Layers", text_columns=2)]
     )
-    return _forms(outcome, report.layers, tables)
 
 
 @figures_of.register
@@ -141,8 +138,7 @@ def _fixed_point(report: QuantizeReport, tables: Sequence[Table]) -> Figures:
 
 @figures_of.register
 def _prune(report: PruneReport, tables: Sequence[Table]) -> Figures:
-    sizes, run = (report.source_bytes, report.output_bytes), report.run
-    outcome = _outcome(sizes, (run.seconds_a, run.seconds_b), run.outputs) if run else []
+    outcome = _outcome((report.source_bytes, report.output_bytes), report.run) if report.run else []
     if report.method == "channels":
         removed = _share("share of channels removed")
         groups = [
@@ -221,29 +217,19 @@ def _batch(report: BatchReport, tables: Sequence[Table]) -> Figures:
 
 def _outcome(
     sizes: tuple[int, int],
-    seconds: tuple[float | None, float | None],
-    outputs: Sequence[OutputDrift],
+    run: Run | None,
     names: tuple[str, str] = ("original", "result"),
+    timed: bool = True,
 ) -> list[Plot | None]:
-    """Size, speed and drift, for a model and what was made of it."""
-    times = [(name, 1e3 * each) for name, each in zip(names, seconds, strict=True) if each]
+    """Chart the size, speed and output error of a model and of what was made of it."""
+    seconds, outputs = ((run.seconds_a, run.seconds_b), run.outputs) if run else ((0, 0), [])
+    times = [(name, 1e3 * each) for name, each in zip(names, seconds, strict=True) if each and timed]
     errors = [(each.name, each.relative_error) for each in outputs if each.relative_error is not None]
     return [
         side_by_side("Size", list(zip(names, sizes, strict=True)), _BYTES),
         side_by_side("Speed", times, Measure(Axis("time", ",~r", " ms"), "{:,.2f} ms".format)),
-        side_by_side("Drift", errors, _ERROR),
+        side_by_side("Output error", errors, _ERROR),
     ]
-
-
-def _forms(outcome: list[Plot | None], layers: Sequence[LayerChoice], tables: Sequence[Table]) -> Figures:
-    weights: Counter[str] = Counter()
-    for layer in layers:
-        weights[layer.precision] += layer.weights
-    rows = [[layer.name, layer.precision, f"{layer.weights:,}"] for layer in layers]
-    listing = Table(["layer", "form", "weights"], rows, "Layers", text_columns=2)
-    return Figures(
-        [*outcome, side_by_side("Weights by form", weights.most_common(), _VALUES)], [*tables, listing]
-    )
 
 
 def _errors(errors: Sequence[tuple[str, float]]) -> list[Plot | None]:

@@ -13,7 +13,7 @@ _UNTIL_OURS = """.register((loaders => {
 
 
 def plotly_script() -> str:
-    """Fit for a script element. A bundle that ends in some other way is left to load all of itself."""
+    """Return plotly for a script element. A bundle that ends in some other way loads all of itself."""
     from plotly.offline import get_plotlyjs
 
     script: str = get_plotlyjs().replace("</script", "<\\/script")

@@ -83,6 +83,6 @@ def _asset(name: str) -> str:
 
 
 def _permit(script: str) -> str:
-    """How a content security policy names a script. Browsers hash it with their own line ends."""
+    """Return how a content security policy names a script. Browsers hash it with their own line ends."""
     digest = sha256(script.replace("\r\n", "\n").encode()).digest()
     return f"'sha256-{b64encode(digest).decode()}'"

@@ -92,7 +92,7 @@ def _mean_shade(group: list[_Member]) -> float | None:
 
 
 def _shade_range(members: list[_Member]) -> tuple[float, float] | None:
-    """From zero, so that small differences look small, to the shade that 99% of the area stays under."""
+    """Span from zero, so that small differences look small, to the shade that 99% of the area is under."""
     leaves = sorted((leaf.shade, leaf.size) for _, leaf in members if math.isfinite(leaf.shade))
     if not leaves:
         return None
@@ -102,7 +102,7 @@ def _shade_range(members: list[_Member]) -> tuple[float, float] | None:
 
 
 def _shared_parts(group: list[_Member], start: int) -> int:
-    """Where the names first differ: a tile with one child is drawn as one tile."""
+    """Return where the names first differ: a tile with one child is drawn as one tile."""
     first = group[0].parts
     stop = start
     while stop < len(first) and all(parts[stop : stop + 1] == [first[stop]] for parts, _ in group):
@@ -111,7 +111,7 @@ def _shared_parts(group: list[_Member], start: int) -> int:
 
 
 def _children(group: list[_Member], position: int) -> list[list[_Member]]:
-    """By the part of the name at `position`, the largest first."""
+    """Group the leaves by the part of the name at `position`, the largest first."""
     children: defaultdict[tuple[str, ...], list[_Member]] = defaultdict(list)
     for member in group:
         children[tuple(member.parts[position : position + 1])].append(member)

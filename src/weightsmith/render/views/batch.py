@@ -1,6 +1,7 @@
 from weightsmith.batch.report import BatchItem, BatchReport
 from weightsmith.core.units import format_bytes, format_share, plural
 from weightsmith.render.view import Table, View, view_of
+from weightsmith.render.views.evaluation import NOT_MEASURED, OUTPUT_ERROR
 
 _MOST_OUTPUTS = 20
 _MOST_RESULTS = 1000  # where the results are all that the batch makes
@@ -87,11 +88,12 @@ def _losses(items: list[BatchItem]) -> list[list[str]]:
 
 
 def _losses_in(own: View) -> list[str]:
-    return [f"{label} {text}" for label, text in own.facts if label in ("error", "drift")]
+    losses = ((label, text) for label, text in own.facts if label in ("error", OUTPUT_ERROR))
+    return [f"{label} {text}" for label, text in losses if not text.startswith(NOT_MEASURED)]
 
 
 def _notes(items: list[BatchItem]) -> list[list[str]]:
-    """A note that many models share is given once."""
+    """List the notes, giving one that many models share once."""
     sources: dict[str, list[str]] = {}
     for item in items:
         for note in item.report.notes if item.report else ():

@@ -1,9 +1,9 @@
 from weightsmith.core.units import format_resize, format_share
+from weightsmith.evaluation.usability import unusable
 from weightsmith.jobs.compare import CompareReport, TensorDifference
 from weightsmith.render.view import Table, View
-from weightsmith.render.views.drift import outputs_table, run_facts
+from weightsmith.render.views.evaluation import evaluation_facts, outputs_table
 from weightsmith.render.views.losses import format_relative
-from weightsmith.steps.hurt import unusable
 
 _MOST_ROWS = 40
 
@@ -22,7 +22,7 @@ def view(report: CompareReport) -> View:
         ("A", report.a),
         ("B", report.b),
         *(
-            [("size", format_resize(report.a_bytes, report.b_bytes)), *run_facts(report.run)]
+            [("size", format_resize(report.a_bytes, report.b_bytes)), *evaluation_facts(report.run)]
             if report.run
             else []
         ),

@@ -41,7 +41,7 @@ def uncalibrated_table(reasons: Mapping[str, str]) -> Table:
 
 
 def _by_reason(reasons: Mapping[str, str], title: str) -> Table:
-    """From the tensors' names and reasons, a row for each reason."""
+    """Make a row for each reason, from the tensors' names and reasons."""
     names: defaultdict[str, list[str]] = defaultdict(list)
     for name, reason in reasons.items():
         names[reason].append(name)

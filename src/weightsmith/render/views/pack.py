@@ -1,7 +1,8 @@
 from weightsmith.core.units import format_bytes, format_resize, format_share, plural
+from weightsmith.formats.table import ONNX
 from weightsmith.jobs.pack.report import LossyPacking, PackReport
 from weightsmith.render.view import Table, View
-from weightsmith.render.views.drift import outputs_table
+from weightsmith.render.views.evaluation import by_comparing, evaluation_facts, outputs_table
 from weightsmith.render.views.losses import describe_loss, left_table, loss_table, uncalibrated_table
 
 
@@ -42,7 +43,12 @@ def view(report: PackReport) -> View:
                 ("moments", f"the second within {second}, and the first in steps of {first} of its root")
             )
         tables += [] if report.rounding else [left_table(state.left)]
-    if search := report.search:
+    search = report.search
+    if search or (report.rounding and report.rounding.tensors):
+        is_graph = any(file.format == ONNX.name for file in report.files)
+        advice = by_comparing(report.source, report.output, is_graph)
+        facts += evaluation_facts(search.run if search else None, advice, timed=False)
+    if search:
         verdict = f"{'met' if report.passed else 'NOT met'}, {search.spent:.3g} of it spent"
         facts.append(("budget", f"{report.budget} {verdict}, after {plural(len(search.tried), 'trial')}"))
         tables.insert(0, outputs_table(search.run.outputs))

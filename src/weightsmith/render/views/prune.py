@@ -1,9 +1,10 @@
 """What pruning did, and what it left."""
 
 from weightsmith.core.units import format_resize, format_share, plural, some_of
+from weightsmith.formats.table import ONNX
 from weightsmith.jobs.prune import PruneReport
 from weightsmith.render.view import Table, View
-from weightsmith.render.views.drift import drift_facts, speed_facts
+from weightsmith.render.views.evaluation import by_comparing, evaluation_facts
 from weightsmith.render.views.losses import format_relative, left_table, uncalibrated_table
 
 _MOST_ROWS = 10
@@ -83,19 +84,14 @@ def _channels(report: PruneReport) -> View:
 
 
 def _outcome(report: PruneReport) -> list[tuple[str, str]]:
-    size = "size", format_resize(report.source_bytes, report.output_bytes)
-    if not (run := report.run):
-        return [size]
-    return [
-        size,
-        *speed_facts(run.seconds_a, run.seconds_b, "a token" if run.per_token else "a run"),
-        *drift_facts(run.outputs, plural(run.samples, "sample")),
-        *(
-            [("budget", f"{report.budget}, met at a sparsity of {report.sparsity:g}")]
-            if report.budget
-            else []
-        ),
+    is_graph = report.method == "channels" or report.output.lower().endswith(ONNX.suffix)
+    facts = [
+        ("size", format_resize(report.source_bytes, report.output_bytes)),
+        *evaluation_facts(report.run, by_comparing(report.source, report.output, is_graph)),
     ]
+    if report.budget:
+        facts.append(("budget", f"{report.budget}, met at a sparsity of {report.sparsity:g}"))
+    return facts
 
 
 def _calibration(report: PruneReport) -> list[tuple[str, str]]:

@@ -1,27 +1,34 @@
 import re
 from collections import Counter, defaultdict
 
-from weightsmith.core.units import format_resize, format_share, plural
-from weightsmith.jobs.quantize import PrecisionReport, QuantizeReport
-from weightsmith.jobs.quantize.gguf.report import GgufReport
+from weightsmith.core.units import format_resize, plural
+from weightsmith.formats.table import ONNX
+from weightsmith.jobs.quantize.fixed_point import QuantizeReport
+from weightsmith.jobs.quantize.gguf import GgufReport
+from weightsmith.jobs.quantize.job import AnyReport
+from weightsmith.jobs.quantize.onnx import PrecisionReport
+from weightsmith.jobs.quantize.target import LayersReport
 from weightsmith.quant.allocate import LayerChoice
 from weightsmith.render.view import Table, View
-from weightsmith.render.views.drift import describe_data, drift_facts, speed_facts
+from weightsmith.render.views.evaluation import by_comparing, evaluation_facts
 from weightsmith.render.views.losses import describe_loss, left_table, loss_table, uncalibrated_table
 
 
-def view(report: QuantizeReport | PrecisionReport | GgufReport) -> View:
+def view(report: AnyReport) -> View:
     if isinstance(report, GgufReport):
         return _gguf_view(report)
     return _precision_view(report) if isinstance(report, PrecisionReport) else _scale_view(report)
 
 
 def _scale_view(report: QuantizeReport) -> View:
-    form = ", written as int32" if report.integers else ""
+    stored, advice = "", by_comparing(report.source, report.output, report.format == ONNX.name)
+    if report.integers:
+        stored, advice = ", written as int32", "Quantise without --integers, and `compare` that result."
     facts = [
-        ("scale", f"{report.scale:.10g}, so steps of {1 / report.scale:g}{form}"),
+        ("scale", f"{report.scale:.10g}, so steps of {1 / report.scale:g}{stored}"),
         ("rounded", f"{plural(report.error.values, 'value')} in {plural(len(report.tensors), 'tensor')}"),
         ("error", describe_loss(report.error)),
+        *evaluation_facts(None, advice),
         ("size", format_resize(report.source_bytes, report.output_bytes)),
         ("time", f"{report.seconds:.1f} s"),
     ]
@@ -30,24 +37,20 @@ def _scale_view(report: QuantizeReport) -> View:
 
 
 def _precision_view(report: PrecisionReport) -> View:
-    forms = Counter(layer.precision for layer in report.layers)
+    counts = Counter(layer.precision for layer in report.layers).most_common()
     facts = [
         ("size", format_resize(report.source_bytes, report.output_bytes)),
-        *speed_facts(
-            report.source_run_seconds, report.output_run_seconds, "a token" if report.per_token else "a run"
-        ),
-        *drift_facts(report.outputs, describe_data(report.held_out, report.held_out_tokens)),
-        ("layers", ", ".join(f"{count:,} in {form}" for form, count in forms.most_common()) or "none"),
+        *evaluation_facts(report.run, by_comparing(report.source, report.output, is_graph=True)),
+        ("layers", ", ".join(f"{count:,} in {precision}" for precision, count in counts) or "none"),
+        *([("calibrated", f"from {report.calibration}")] if report.calibration else []),
+        *_closing_facts(report),
     ]
-    if report.calibration:
-        facts.append(("calibrated", f"from {report.calibration}"))
-    if report.budget:
-        facts.append(("budget", f"{report.budget}, met"))
-    facts.append(("time", f"{report.seconds:.1f} s"))
-    wide = [
+    kept = [
         [each.name, each.precision, each.reason, f"{each.weights:,}"] for each in report.layers if each.reason
     ]
-    table = Table(["layer", "form", "reason", "weights"], wide, "Left wide", text_columns=3, most_rows=40)
+    table = Table(
+        ["layer", "precision", "reason", "weights"], kept, "Kept in higher precision", 3, most_rows=40
+    )
     alike = defaultdict(list)
     for node in report.float32_nodes:
         alike[node.operator, node.reason].append(node.name)
@@ -64,19 +67,13 @@ def _precision_view(report: PrecisionReport) -> View:
 def _gguf_view(report: GgufReport) -> View:
     size = format_resize(report.source_bytes, report.output_bytes)
     size += f", {report.bits_per_weight:.2f} bits a weight"
-    facts = [("size", size), ("calibrated", f"on {report.calibration}" if report.calibration else "no")]
-    facts[1:1] = [("adapter", f"{report.adapter}, merged")] if report.adapter else []
-    if (run := report.run) and run.tokens:
-        (logits,) = run.outputs
-        drift = (
-            logits.problem or f"KL {logits.kl:.3g}, same top 1 for {format_share(logits.top1_agreement or 0)}"
-        )
-        facts.append(
-            ("drift", f"{drift}, on {plural(run.tokens, 'held-out token')} of {report.evaluated_on}")
-        )
-    if report.budget:
-        facts.append(("budget", f"{report.budget}, met"))
-    facts.append(("time", f"{report.seconds:.1f} s"))
+    facts = [
+        ("size", size),
+        *([("adapter", f"{report.adapter}, merged")] if report.adapter else []),
+        ("calibrated", f"on {report.calibration}" if report.calibration else "no"),
+        *evaluation_facts(report.run, "Quantise with --text FILE, which needs torch.", timed=False),
+        *_closing_facts(report),
+    ]
     alike = defaultdict(list)
     for layer in report.layers:
         kind = re.sub(r"^blk\.\d+\.|\.weight$", "", layer.name)
@@ -96,6 +93,11 @@ def _gguf_view(report: GgufReport) -> View:
     )
 
 
+def _closing_facts(report: LayersReport) -> list[tuple[str, str]]:
+    budget = [("budget", f"{report.budget}, met")] if report.budget else []
+    return [*budget, ("time", f"{report.seconds:.1f} s")]
+
+
 def _describe_types(layers: list[LayerChoice]) -> str:
     counts = Counter(layer.precision for layer in layers).most_common()
-    return counts[0][0] if len(counts) == 1 else ", ".join(f"{count} {form}" for form, count in counts)
+    return counts[0][0] if len(counts) == 1 else ", ".join(f"{count} {type}" for type, count in counts)

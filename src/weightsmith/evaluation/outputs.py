@@ -1,4 +1,4 @@
-"""Drift: how far a changed model's outputs lie from the original's. Each runtime supplies pairs of arrays."""
+"""Output error: how far a changed model's outputs lie from the original's, from pairs of arrays."""
 
 import math
 import sys
@@ -19,7 +19,7 @@ NOT_FINITE = "one model gives NaN or infinity where the other does not"
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputDrift:
+class OutputDifference:
     """One output over all samples. If it cannot be compared, `problem` says why and it has no figures."""
 
     name: str
@@ -36,29 +36,30 @@ class OutputDrift:
 class Run:
     """The original, A, and another model, B, on the same data."""
 
+    data: str  # what they were really run on
     samples: int  # for text, its windows
     tokens: int | None = None
-    outputs: list[OutputDrift]
+    outputs: list[OutputDifference]  # none if the data was made up, and tells only the speed
     missing: list[str]  # outputs of A that pair with none of B
     perplexity_a: float | None = None
     perplexity_b: float | None = None
     seconds_a: float
     seconds_b: float
     per_token: bool = False  # the seconds are for one generated token
+    per_batch: bool = False  # or else the median for one batch, and not the total
     accepted: bool | None = None  # by the user's own function, if that is the budget
 
     def caveats(self) -> list[str]:
-        """A note for a report, if the figures rest on little or nothing."""
+        """Return a note for the report, if the figures rest on little or nothing."""
         notes = [
-            f"The drift of {output.name!r} is not known, as {output.problem}. Check the result in another "
-            "way."
+            f"The error of {output.name!r} is not known, as {output.problem}. Check it in another way."
             for output in self.outputs[:1]
             if output.problem not in (None, NOT_FINITE)
         ]
         if self.tokens is not None or self.samples >= _ENOUGH_SAMPLES or notes:
             return notes
         return [
-            f"Drift is measured on only {plural(self.samples, 'sample')}, and may be well off. Give more."
+            f"The output error is from only {plural(self.samples, 'sample')}, and may be well off. Give more."
         ]
 
     def is_within(self, atol: float) -> bool:
@@ -112,13 +113,13 @@ class Tally:
             if self._has_classes:
                 self._add_logits(first, second)
 
-    def result(self) -> OutputDrift:
+    def result(self) -> OutputDifference:
         if self._problem:
-            return OutputDrift(name=self.name, problem=self._problem)
+            return OutputDifference(name=self.name, problem=self._problem)
         count = self.distributions if self._has_classes else 0
         # Against an output that is all zeros, any difference is the whole of the other output.
         norm = self._error.reference_norm or self._error.norm or 1
-        return OutputDrift(
+        return OutputDifference(
             name=self.name,
             max_error=self._error.max_abs,
             relative_error=self._error.norm / norm,
@@ -129,7 +130,7 @@ class Tally:
         )
 
     def _centred_error(self) -> float | None:
-        """A large constant part, such as a bias, makes a model that ignores its input look close."""
+        # A large constant part, such as a bias, makes a model that ignores its input look close.
         if any(rows < _ENOUGH_ROWS for rows, _ in self._columns.values()):
             return None
         with np.errstate(all="ignore"):
@@ -157,7 +158,7 @@ class Perplexity:
     _predictions: int = 0
 
     def add(self, logits: Array, targets: Array) -> None:
-        """A row of logits for each target."""
+        """Add a row of logits for each target."""
         for row, target in zip(logits, targets, strict=True):
             with np.errstate(invalid="ignore"):
                 shifted = row.astype(np.float32, copy=False) - row.max()
@@ -175,7 +176,7 @@ def _are_probabilities(rows: Array) -> bool:
 
 
 def _obstacle(expected: Any, actual: Any) -> str | None:
-    """Why two outputs have no numeric difference, if they have none."""
+    """Say why two outputs have no numeric difference, if they have none."""
     if not (_is_real(expected) and _is_real(actual)):
         return "it is not an array of real numbers"
     if expected.shape != actual.shape:

@@ -1,4 +1,4 @@
-"""How far a language model's outputs on a text lie from those of a reference."""
+"""Evaluating a transformers model on text."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -12,45 +12,59 @@ from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
 from weightsmith.core.progress import progress
 from weightsmith.core.tensor import Tensor
+from weightsmith.evaluation.outputs import Perplexity, Run, Tally
 from weightsmith.formats.model import Model
-from weightsmith.shrink.drift import Perplexity, Run, Tally
 from weightsmith.sources.corpus import Corpus
+from weightsmith.sources.loaded import LoadedModel
+from weightsmith.sources.pretrained import Description
 from weightsmith.storage.spill import Spill
 from weightsmith.storage.workspace import temporary_workspace
 from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.language import LanguageModel, device_named
 from weightsmith.torch.live import using_threads
-from weightsmith.torch.pretrained import Blueprint
+from weightsmith.torch.pretrained import blueprint_of
 from weightsmith.torch.sampler import ModuleWriter
 from weightsmith.torch.text import evaluation_windows
 
 
-class Reference:
-    """A model's outputs on a text. They are kept on disk, and each model runs one block at a time."""
+class TextEvaluator:
+    """Keeps the original's outputs on a text on disk. Each model runs one block at a time."""
 
     def __init__(
-        self, blueprint: Blueprint, weights: Model, text: Corpus, device: str | None, threads: int | None
+        self,
+        weights: Model,
+        description: Description,
+        text: Corpus,
+        trust_remote_code: bool,
+        device: str | None,
+        threads: int | None,
     ) -> None:
+        self._description, self._trusts = description, trust_remote_code
         self._device, self._threads, spill = device_named(device), threads, Spill()
-        model = LanguageModel.of(blueprint, weights, self._device)
-        writer = ModuleWriter(model, blueprint.tokenizer())
-        with using_threads(threads):
-            self.corpus, self._windows = evaluation_windows(text, writer)
-        self._first = _Pass(model, self._windows, threads)
         self._outputs: list[Tensor] = []
-        for values in self._first:
-            if not np.isfinite(values).all():
-                raise InputError(f"{weights.label} gives NaN or infinity, so it cannot be the reference.")
-            self._outputs.append(spill.keep(values))
-        self.notes = writer.notes + self._first.notes
+        with blueprint_of(description, trust_remote_code) as blueprint:
+            model = LanguageModel.of(blueprint, weights, self._device)
+            writer = ModuleWriter(model, blueprint.tokenizer())
+            with using_threads(threads):
+                self._corpus, self._windows = evaluation_windows(text, writer)
+            self._first = _Pass(model, self._windows, threads)
+            for values in self._first:
+                if not np.isfinite(values).all():
+                    raise InputError(f"{weights.label} gives NaN or infinity, so it cannot be the reference.")
+                self._outputs.append(spill.keep(values))
+        self.notes = text.shortfall_notes(self._corpus) + writer.notes + self._first.notes
 
-    def compare(self, blueprint: Blueprint, weights: Model) -> Run:
+    def evaluate(self, other: LoadedModel) -> Run:
+        """Run the model by its own config, or by the original's if it has none."""
         first = self._first
-        second = _Pass(LanguageModel.of(blueprint, weights, self._device), self._windows, self._threads)
         tally = Tally(first.output, holds_logits=first.output == "logits")
-        for values, expected in zip(second, self._outputs, strict=True):
-            tally.add(expected.numpy(), values)
+        with blueprint_of(other.description or self._description, self._trusts) as blueprint:
+            model = LanguageModel.of(blueprint, other.model, self._device)
+            second = _Pass(model, self._windows, self._threads)
+            for values, expected in zip(second, self._outputs, strict=True):
+                tally.add(expected.numpy(), values)
         return Run(
+            data=str(self._corpus),
             samples=sum(map(len, self._windows)),
             tokens=sum(window.numel() for window in self._windows),
             outputs=[tally.result()],

@@ -6,8 +6,8 @@ import pytest
 
 import weightsmith as ws
 from tests.onnx.building import Builder
-from weightsmith.shrink.drift import NOT_FINITE, OutputDrift
-from weightsmith.steps.hurt import unusable
+from weightsmith.evaluation.outputs import NOT_FINITE, OutputDifference
+from weightsmith.evaluation.usability import unusable
 
 RANDOM = np.random.default_rng(0)
 SOUND = {f"{name}.weight": RANDOM.normal(size=(128, 128)).astype(np.float32) for name in "abc"}
@@ -76,7 +76,7 @@ def test_pruning_that_erases_every_tensor_alike_is_unusable(frail):
     ],
 )
 def test_the_limit_on_kl_falls_as_the_bits_rise(kl, bits, is_unusable):
-    output = OutputDrift(name="logits", relative_error=0.01, kl=kl, top1_agreement=0.9)
+    output = OutputDifference(name="logits", relative_error=0.01, kl=kl, top1_agreement=0.9)
     assert bool(unusable(outputs=[output], bits=bits)) == is_unusable
 
 
@@ -92,7 +92,7 @@ def test_the_limit_on_kl_falls_as_the_bits_rise(kl, bits, is_unusable):
     ],
 )
 def test_other_outputs_are_held_to_their_relative_error(figures, bits, is_unusable):
-    assert bool(unusable(outputs=[OutputDrift(name="y", **figures)], bits=bits)) == is_unusable
+    assert bool(unusable(outputs=[OutputDifference(name="y", **figures)], bits=bits)) == is_unusable
 
 
 @pytest.mark.parametrize(
@@ -139,6 +139,9 @@ def test_variances_that_became_zero_are_hurt_though_their_error_is_small(tmp_pat
 
 
 def test_a_faint_bias_and_a_few_dead_channels_raise_no_alarm(tmp_path):
-    faint = {"key.bias": np.full(64, -1e-4, np.float32), "bn.running_var": np.float32([1e-3] * 4 + [0.3] * 60)}
+    faint = {
+        "key.bias": np.full(64, -1e-4, np.float32),
+        "bn.running_var": np.float32([1e-3] * 4 + [0.3] * 60),
+    }
     ws.save(SOUND | faint, tmp_path / "m.safetensors")
     assert ws.quantize(tmp_path / "m.safetensors", scale=256).unusable == []

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from weightsmith.core.roles import is_bias, parts_of
 from weightsmith.core.units import format_share, plural, some_of
-from weightsmith.shrink.drift import NOT_FINITE, OutputDrift
+from weightsmith.evaluation.outputs import NOT_FINITE, OutputDifference
 from weightsmith.shrink.error import Error
 
 # Relative errors. Rounding normal weights to 2 bits gives about 0.3, and erasing them gives 1.
@@ -21,7 +21,7 @@ _MOST_NAMED = 3
 
 def unusable(
     hurt: Mapping[str, str] | None = None,
-    outputs: Sequence[OutputDrift] = (),
+    outputs: Sequence[OutputDifference] = (),
     bits: float | None = None,
     remedy: str = "",
 ) -> list[str]:
@@ -45,7 +45,7 @@ def unusable(
     return reasons
 
 
-def _flaw(output: OutputDrift, bits: float) -> str | None:
+def _flaw(output: OutputDifference, bits: float) -> str | None:
     if output.problem == NOT_FINITE:
         return NOT_FINITE
     most_kl = min(1, max(_LOWEST_LIMIT, 2 ** (4.5 - bits)))
@@ -63,7 +63,7 @@ def _flaw(output: OutputDrift, bits: float) -> str | None:
 
 
 def hurt_by_rounding(errors: Mapping[str, Error]) -> dict[str, str]:
-    """What happened to each, worst first. Not for error feedback, which makes large errors on purpose."""
+    """Say what happened to each, worst first. Not for error feedback, which makes large errors on purpose."""
     overall = sum(errors.values(), Error()).relative_error
     limit = _GRAVE if overall >= _GRAVE else min(_ERASED, max(_GRAVE, _OUTSTANDING * overall))
     hurt = {}

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from weightsmith.core.errors import UsageError
-from weightsmith.shrink.budget import Budget
+from weightsmith.evaluation.budget import Budget
 
 
 def run(*outputs):

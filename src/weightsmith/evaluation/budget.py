@@ -1,4 +1,4 @@
-"""`--budget`: how far a model's outputs may drift from the original's."""
+"""`--budget`: how far a model's outputs may lie from the original's."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from weightsmith.core.errors import UsageError
-from weightsmith.shrink.drift import OutputDrift, Run
+from weightsmith.evaluation.outputs import OutputDifference, Run
 
 # Given the original's outputs and the result's, each by name, it says whether the result is good enough.
 Rule: TypeAlias = Callable[[dict[str, Any], dict[str, Any]], bool]
 
-_FORMS = "Give kl=0.02 for logits or probabilities, error=0.01 for other outputs, or both with a comma."
+_USAGE = "Give kl=0.02 for logits or probabilities, error=0.01 for other outputs, or both with a comma."
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class Budget:
 
     @staticmethod
     def of(given: str | Rule | None) -> "Budget | None":
-        """For a job that runs ONNX models, and so can ask a rule."""
+        """Return the budget of a job that runs ONNX models, which may be a function."""
         return None if given is None else Budget(rule=given) if callable(given) else Budget.parse(given)
 
     @staticmethod
     def parse(text: str | Rule) -> "Budget":
         if callable(text):
             raise UsageError(
-                f"Only prune, quantize and compare take a function as the budget, for ONNX. {_FORMS}"
+                f"Only prune, quantize and compare take a function as the budget, for ONNX. {_USAGE}"
             )
         limits: dict[str, float] = {}
         for part in str(text).split(","):
@@ -47,17 +47,19 @@ class Budget:
             except ValueError:
                 limit = math.nan
             if measure not in ("kl", "error") or measure in limits or math.isnan(limit):
-                raise UsageError(f"--budget {text!r} is not a budget. {_FORMS}")
+                raise UsageError(f"--budget {text!r} is not a budget. {_USAGE}")
             if not 0 < limit < math.inf:
                 raise UsageError(f"--budget {measure} must be finite and above zero, not {number}.")
             limits[measure] = limit
         return Budget(limits.get("kl"), limits.get("error"))
 
     def spent(self, run: Run) -> float:
-        """The share of the budget that the worst output uses: 1 or less meets it.
+        """Return the share of the budget that the worst output uses: 1 or less meets it.
 
         Relative error counts squared, so that the share follows the power of the noise for both measures.
         """
+        if self.rule:
+            return 0 if run.accepted else math.inf
         if run.missing:
             return math.inf
         shares = [share for output in run.outputs if (share := self._share(output)) is not None]
@@ -69,13 +71,13 @@ class Budget:
         return max(math.inf if math.isnan(share) else share for share in shares)
 
     def halved(self) -> "Budget":
-        """For one of two sources of noise. A rule cannot be shared out."""
+        """Return the budget for one of two sources of noise. A rule cannot be shared out."""
         return replace(self, kl=self.kl and self.kl / 2, error=self.error and self.error / math.sqrt(2))
 
     def is_met(self, run: Run) -> bool:
-        return bool(run.accepted) if self.rule else self.spent(run) <= 1
+        return self.spent(run) <= 1
 
-    def unbounded(self, run: Run) -> list[OutputDrift]:
+    def unbounded(self, run: Run) -> list[OutputDifference]:
         """Return the outputs that the budget says nothing of, such as boxes under a limit on KL alone."""
         return [] if self.rule else [output for output in run.outputs if self._share(output) is None]
 
@@ -84,7 +86,7 @@ class Budget:
             return getattr(self.rule, "__name__", "a function")
         return ",".join(f"{measure}={limit:g}" for measure, limit in vars(self).items() if limit is not None)
 
-    def _share(self, output: OutputDrift) -> float | None:
+    def _share(self, output: OutputDifference) -> float | None:
         if self.kl is not None and output.kl is not None:
             return output.kl / self.kl
         if output.relative_error is None:
@@ -96,7 +98,7 @@ class Budget:
 
 
 def is_accepted(rule: Rule, first: Mapping[str, list[Any]], second: Mapping[str, list[Any]]) -> bool:
-    """Each output's batches are joined along their first axis, or stay a list if their shapes forbid that."""
+    """Ask the rule about each output's batches, joined along their first axis if their shapes allow."""
 
     def joined(batches: list[Any]) -> Any:
         shapes = {each.shape[1:] if getattr(each, "ndim", 0) else None for each in batches}

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from statistics import median
 from typing import Any
@@ -13,11 +13,11 @@ import numpy as np
 from weightsmith.core.dtypes import is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.progress import announced
+from weightsmith.evaluation.budget import Rule, is_accepted
+from weightsmith.evaluation.outputs import Perplexity, Run, Tally
 from weightsmith.onnx.runtime.cache import is_cache
 from weightsmith.onnx.runtime.chains import Runnable
 from weightsmith.onnx.runtime.samples import Batch, Samples
-from weightsmith.shrink.budget import Rule, is_accepted
-from weightsmith.shrink.drift import Perplexity, Run, Tally
 from weightsmith.sources.generators import DECODER_IDS, IDS, LOGITS
 from weightsmith.sources.inputs import Inputs
 
@@ -31,17 +31,18 @@ _NAMED_AS_LOGITS = re.compile("logit", re.I)
 _NAMED_AS_FEATURES = re.compile("embed|hidden|pool|feat|box|state|latent|audio|wav", re.I)
 
 
-def measure_drift(
+def compare_outputs(
     first: Runnable, second: Runnable, inputs: Inputs, rule: Rule | None = None
 ) -> tuple[Run, list[str]]:
-    """Run both models on the samples at `inputs`. Returns the figures, and notes for a report."""
+    """Run both models on all the samples, and return the figures and notes for a report."""
     samples = Samples(inputs, first, second)
     batch = next(samples.batches())
     notes = _pair_outputs(first, second, batch.feeds)[1] + samples.notes
     arrays = [*batch.feeds.values(), *first.run(batch.feeds).values(), *second.run(batch.feeds).values()]
     sample_bytes = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray)) // batch.size
     batches = samples.batches(max(1, min(_MOST_IN_BATCH, _BATCH_BYTES // max(1, sample_bytes))))
-    run = run_both(first, second, announced("Running", batches, samples.count, lambda each: each.count), rule)
+    batches = announced("Running", batches, samples.count, lambda each: each.count)
+    run = run_both(first, second, batches, str(inputs), rule, per_batch=False)
     return run, notes + run.caveats()
 
 
@@ -49,21 +50,22 @@ def run_both(
     first: Runnable,
     second: Runnable,
     batches: Iterable[Batch],
+    data: str,
     rule: Rule | None = None,
-    timing: Callable[[list[float]], float] = sum,
+    per_batch: bool = True,
 ) -> Run:
-    """Outputs pair by name, or failing that by position. `timing` makes one figure of the batches' times.
+    """Run both models on the batches, which `data` names. Outputs pair by name, or else by position.
 
-    Two decoders that start empty are timed by the token instead.
+    The times are the median `per_batch`, or else the total. Decoders that start empty are timed by the token.
     """
-    head, batches = _peek(batches)
+    head = next(rest := iter(batches))
     pairs = _pair_outputs(first, second, head.feeds)[0]
     per_token = first.starts_empty(head.feeds) and second.starts_empty(head.feeds)
     tallies: dict[str, Tally] = {}
     seconds: tuple[list[float], list[float]] = [], []
     kept: tuple[defaultdict[str, list[Any]], ...] = defaultdict(list), defaultdict(list)  # for the rule
     perplexities, samples, tokens = (Perplexity(), Perplexity()), 0, 0
-    for batch in batches:
+    for batch in chain([head], rest):
         (a, seconds_a), (b, seconds_b) = (
             each.timed_by_token(batch.feeds) if per_token else each.timed(batch.feeds)
             for each in (first, second)
@@ -81,29 +83,27 @@ def run_both(
             for perplexity, results in zip(perplexities if per_token else (), (a, b), strict=False):
                 perplexity.add(results[LOGITS][0, :-1], ids[1:])
         samples += batch.count
+    timing = median if per_token or per_batch else sum
     return Run(
+        data=data,
         samples=samples,
         tokens=tokens or None,
         outputs=[tally.result() for tally in tallies.values()],
         missing=[name for name in first.outputs_from(head.feeds) if name not in pairs],
         perplexity_a=perplexities[0].result(),
         perplexity_b=perplexities[1].result(),
-        seconds_a=(median if per_token else timing)(seconds[0]),
-        seconds_b=(median if per_token else timing)(seconds[1]),
+        seconds_a=timing(seconds[0]),
+        seconds_b=timing(seconds[1]),
         per_token=per_token,
+        per_batch=per_batch and not per_token,
         accepted=is_accepted(rule, *kept) if rule else None,
     )
-
-
-def _peek(batches: Iterable[Batch]) -> tuple[Batch, Iterable[Batch]]:
-    rest = iter(batches)
-    return (head := next(rest)), chain([head], rest)
 
 
 def loss_of(
     expected: Mapping[str, Any], actual: Mapping[str, Any], *, by_kl: bool = True, if_reshaped: float = 1.0
 ) -> float:
-    """The drift of one run's float outputs, as one number that follows the power of the noise.
+    """Return the error of one run's float outputs, as one number that follows the power of the noise.
 
     That is the KL of a sequence of logits, and the squared relative error of anything else. An output may
     change its shape, as when a detector finds another number of boxes.
@@ -114,13 +114,13 @@ def loss_of(
             continue
         tally = Tally(name, by_kl and values.ndim == 3 and _looks_like_logits(name, values))
         tally.add(values, actual[name])
-        drift = tally.result()
-        if drift.relative_error is None:
+        error = tally.result()
+        if error.relative_error is None:
             total += math.inf if values.shape == actual[name].shape else if_reshaped
-        elif tally.holds_logits and drift.kl is not None and tally.distributions >= _ENOUGH_DISTRIBUTIONS:
-            total += drift.kl
+        elif tally.holds_logits and error.kl is not None and tally.distributions >= _ENOUGH_DISTRIBUTIONS:
+            total += error.kl
         else:
-            total += drift.relative_error * drift.relative_error
+            total += error.relative_error * error.relative_error
     return total
 
 
@@ -143,6 +143,6 @@ def _pair_outputs(
 
 
 def _looks_like_logits(name: str, values: Any) -> bool:
-    """Values cannot tell logits from embeddings, so go by the name, and then by being one row a sample."""
+    # Values cannot tell logits from embeddings, so go by the name, and then by being one row a sample.
     is_row = isinstance(values, np.ndarray) and values.ndim == 2
     return bool(_NAMED_AS_LOGITS.search(name)) or (is_row and not _NAMED_AS_FEATURES.search(name))

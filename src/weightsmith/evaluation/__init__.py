@@ -1,0 +1,1 @@
+"""Measuring a changed model by its outputs, and finding the smallest one that keeps to a budget."""

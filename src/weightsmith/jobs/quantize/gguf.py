@@ -1,0 +1,227 @@
+"""The GGUF target: calibrate a transformers model, choose types, round, evaluate and write."""
+
+import math
+import time
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from weightsmith.core.checkpoint import Checkpoint
+from weightsmith.core.errors import CheckError, UsageError
+from weightsmith.core.extras import has_extra, require_extra
+from weightsmith.core.parallel import thread_count
+from weightsmith.core.progress import announced
+from weightsmith.core.tensor import ArrayTensor
+from weightsmith.evaluation.budget import Budget
+from weightsmith.evaluation.outputs import Run
+from weightsmith.evaluation.search import by_secant, search_budget
+from weightsmith.evaluation.usability import hurt_by_rounding, unusable
+from weightsmith.formats.table import GGUF
+from weightsmith.jobs.quantize.target import LayersReport, Options, Target
+from weightsmith.quant.allocate import LayerChoice
+from weightsmith.quant.model import QuantizedModel
+from weightsmith.quant.quantizer import Quantizer
+from weightsmith.shrink.error import tensor_error
+from weightsmith.sources.derived import true_model
+from weightsmith.sources.loaded import LoadedModel
+from weightsmith.sources.source import open_source
+from weightsmith.steps.calibration import CalibrationSource
+from weightsmith.steps.evaluate import EvaluationData, Runner, evaluator_for
+from weightsmith.steps.held_out import require_held_out
+from weightsmith.steps.names import beside, mirrored
+from weightsmith.steps.results import output_for, write_result
+from weightsmith.steps.selection.select import REBUILD, select_tensors
+from weightsmith.storage.locations import label_of
+
+if TYPE_CHECKING:
+    from weightsmith.formats.gguf.conversion import Conversion
+
+_DEFAULT_PRECISION = "Q4_K_M"
+_FIRST_BITS = 5.0
+_REMEDY = "Use more bits, or leave fragile tensors in floats with --exclude."
+_WITHOUT_TORCH = (
+    "Without it, give --calibration from a machine that has it, or --no-calibration to round by the weights "
+    "alone, and neither --text nor --budget."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufReport(LayersReport):
+    """Its layers are the matrices, by llama.cpp's names and with GGUF's types."""
+
+    adapter: str | None  # that was merged into it
+    bits_per_weight: float  # all the tensors' bytes, over all the weights
+    hurt: dict[str, str]  # without a run, what happened to each tensor that was badly hurt
+
+
+def _write(options: Options, tag: str) -> GgufReport:
+    from weightsmith.formats.gguf.choices import TypeChoices
+    from weightsmith.formats.gguf.writer import write_gguf
+    from weightsmith.steps.gguf import conversion_of
+
+    started, precision = time.perf_counter(), _precision(options)
+    budget = None if options.budget is None else Budget.parse(options.budget)
+    data = CalibrationSource(options.text, options.blend, options.calibration, options.no_calibration)
+    runner = Runner(options.trust_remote_code, options.device, threads := thread_count(options.threads))
+    source = open_source(options.src, adapter=options.adapter)
+    original = LoadedModel(source, model := true_model(source, options.member))
+    dst = beside(source, tag, GGUF.suffix) if options.dst is None else options.dst
+    output = output_for(source, dst, options.force, [data.text, data.calibration])
+    if output.path.suffix.lower() != GGUF.suffix:
+        raise UsageError(f"This writes a GGUF file, so {output.location} must end in .gguf.")
+    is_evaluated = _is_evaluated(options, data)
+
+    conversion = conversion_of(source, model)
+    other_names = {name: each.sources for name, each in conversion.tensors.items()}
+    left = select_tensors(model, options.names, REBUILD, other_names=other_names).left
+    left |= {alias: left[first] for alias, first in model.checkpoint.aliases.items() if first in left}
+    choices = TypeChoices.of(conversion, precision, left)
+    bits, notes = choices.bits_for(precision, options.bits), model.notes + conversion.notes
+    if budget:
+        require_held_out(data.held_out, data.calibration, model, threads)
+    evaluator = evaluator_for(original, EvaluationData(data.held_out, runner)) if is_evaluated else None
+
+    with data.statistics(original, output, runner, notes) as (statistics, calibration):
+        quantizer = Quantizer(choices.sets, statistics, threads)
+        candidates = quantizer.candidates()
+
+        def attempt(bits: float) -> tuple[QuantizedModel, Run]:
+            assert evaluator
+            quantized = quantizer.quantize(choices.choose(candidates, bits))
+            rounded = replace(model, checkpoint=quantized.dequantized(model.checkpoint))
+            return quantized, evaluator.evaluate(LoadedModel(source, rounded))
+
+        if budget:
+            best, run = _smallest_within(budget, attempt, *choices.extent())
+        elif evaluator:
+            best, run = attempt(bits)
+        else:
+            best, run = quantizer.quantize(choices.choose(candidates, bits)), None
+        hurt = {} if run else _hurt(model.checkpoint, conversion, best, statistics)
+        stored = choices.stored(best)
+        size = sum(each.nbytes for each in stored.values())
+        chunks = write_gguf(conversion, stored, choices.file_type(precision, best))
+        output_bytes = write_result(output, {output.path.name: chunks}, size=size, as_folder=False)
+
+    matrices = {name: each for name, each in conversion.tensors.items() if each.is_matrix}
+    lacking = [
+        name for name in choices.sets if not all(each in statistics for each in matrices[name].sources)
+    ]
+    return GgufReport(
+        source=source.label,
+        adapter=source.adapter.label if source.adapter else None,
+        output=output.location,
+        precision=precision,
+        budget=str(budget) if budget else None,
+        calibration=calibration,
+        uncalibrated=dict.fromkeys(lacking if calibration else (), "no statistics"),
+        source_bytes=model.file_bytes,
+        output_bytes=output_bytes,
+        bits_per_weight=8 * size / choices.weights,
+        layers=[
+            LayerChoice(
+                name=name,
+                weights=each.tensor.size,
+                precision=stored[name].type.name,
+                reason=choices.reasons.get(name),
+            )
+            for name, each in matrices.items()
+        ],
+        run=run,
+        hurt=hurt,
+        # The bits are those of the rounded tensors, since floats beside them make the loss no smaller.
+        unusable=[] if budget else unusable(hurt, run.outputs if run else [], best.bits, _REMEDY),
+        passed=True if budget else None,
+        seconds=time.perf_counter() - started,
+        notes=list(dict.fromkeys(notes + (evaluator.notes if evaluator else []))),
+    )
+
+
+def _precision(options: Options) -> str | None:
+    """Return the name of the type or the preset, unless --bits or --budget sets the size."""
+    from weightsmith.formats.gguf.presets import PRESETS
+    from weightsmith.formats.gguf.types import TYPES
+
+    precision, bits = options.precision, options.bits
+    if sum(each is not None for each in (precision, bits, options.budget)) > 1:
+        raise UsageError("Give one of --precision, --bits and --budget: each sets the size.")
+    if bits is not None and not 0 < bits < math.inf:
+        raise UsageError(f"--bits must be a positive number such as 4.5, not {bits}.")
+    if bits is not None or options.budget is not None:
+        return None
+    if (name := _DEFAULT_PRECISION if precision is None else precision.upper()) not in (*TYPES, *PRESETS):
+        raise UsageError(
+            "--precision is float16, int8 or int4 for ONNX, and for GGUF a type "
+            f"({', '.join(TYPES).lower()}) or a size ({', '.join(PRESETS).lower()}), not {precision!r}."
+        )
+    return name
+
+
+def _is_evaluated(options: Options, data: CalibrationSource) -> bool:
+    """Say whether the result is to be run. Raises if torch is needed and missing."""
+    if options.budget or data.text is not None:
+        require_extra("torch", "Running the model on --text or for --budget", otherwise=_WITHOUT_TORCH)
+    elif data.no_calibration:
+        if options.device:
+            raise UsageError("With --no-calibration the model is not run, so --device has no use. Drop it.")
+        return False
+    elif data.calibrates or options.device:
+        require_extra("torch", "Calibrating", otherwise=_WITHOUT_TORCH)
+    return has_extra("torch")  # with a statistics file, the run is only a check and changes no byte
+
+
+def _smallest_within(
+    budget: Budget, attempt: Callable[[float], tuple[QuantizedModel, Run]], fewest: float, most: float
+) -> tuple[QuantizedModel, Run | None]:
+    # A log step more is a bit fewer for each weight, as it is in an archive.
+    explore = partial(by_secant, -_FIRST_BITS, -most, -fewest)
+    search = search_budget(budget, explore, lambda log_step: attempt(-log_step))
+    if not search.is_met:
+        raise CheckError(
+            f"No quantised file meets {budget}: the nearest spends {search.best.spent:.3g} times that. "
+            "Nothing was written. Allow more, or write floats with `convert`."
+        )
+    return search.best.result, search.best.run
+
+
+def _hurt(
+    original: Checkpoint, conversion: "Conversion", model: QuantizedModel, calibrated: Container[str]
+) -> dict[str, str]:
+    """Say what the weights alone show to be wrong, such as values too small for a float16 scale."""
+    tensors, rounded, errors = conversion.tensors, model.dequantized(original), {}
+    sources = list(dict.fromkeys(matrix.source for matrix in model.codes))
+    for name in announced("Checking", sources, len(sources)):
+        values = rounded[name].numpy()
+        if name not in calibrated or not values.any():  # error feedback makes large errors on purpose
+            errors[name] = tensor_error(original[name], ArrayTensor(values), quick=True)
+    return hurt_by_rounding(errors) | {
+        name: "NaN or infinity, as in the source"
+        for name, each in tensors.items()
+        if not each.is_matrix and not np.isfinite(each.tensor.numpy()).all()
+    }
+
+
+def _claims(options: Options) -> bool:
+    is_named = options.dst is not None and label_of(options.dst).lower().endswith(GGUF.suffix)
+    return is_named or options.bits is not None or (options.precision or "").lower().startswith(("q", "iq"))
+
+
+def _tag(options: Options) -> str:
+    """Name the size as it was asked for, such as Q4_K_M, 4.5bit or kl0.02."""
+    if options.budget is not None:
+        return str(Budget.parse(options.budget)).replace("=", "")
+    return f"{options.bits:g}bit" if options.bits else (options.precision or _DEFAULT_PRECISION).upper()
+
+
+TARGET = Target(
+    name="GGUF",
+    hint="-o model.gguf is for llama.cpp",
+    options=("precision", "bits", "budget", "text", "blend", "calibration", "no_calibration", "device"),
+    claims=_claims,
+    tag=_tag,
+    mirrored=lambda name, options: mirrored(name, GGUF.suffix),
+    write=_write,
+)

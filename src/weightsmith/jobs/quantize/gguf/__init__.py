@@ -1,1 +1,0 @@
-"""The quantize job, for a GGUF file that llama.cpp runs."""

@@ -1,0 +1,77 @@
+"""The block of a report that says how far a result's outputs lie from the original's."""
+
+import math
+import shlex
+from collections.abc import Sequence
+
+from weightsmith.core.units import format_share, plural
+from weightsmith.evaluation.outputs import OutputDifference, Run
+from weightsmith.render.view import Table
+
+OUTPUT_ERROR, NOT_MEASURED = "output error", "not measured"
+_MOST_COUNTED = 1000  # a share of fewer looks surer than it is
+_MOST_OUTPUTS = 4
+
+
+def evaluation_facts(run: Run | None, to_measure: str = "", *, timed: bool = True) -> list[tuple[str, str]]:
+    """Return the speed if it is `timed` in its own runtime, and the output error or how `to_measure` it."""
+    facts = [("speed", _describe_speed(run))] if run and timed and run.seconds_a and run.seconds_b else []
+    if not (run and run.outputs):
+        return [*facts, (OUTPUT_ERROR, f"{NOT_MEASURED}. {to_measure}")]
+    outputs = run.outputs
+    if len(outputs) > _MOST_OUTPUTS:  # as with a cache
+        worst = max(outputs[1:], key=lambda each: math.inf if each.problem else each.relative_error or 0)
+        outputs = [outputs[0], worst]
+    facts += [(OUTPUT_ERROR, f"{each.name}: {_describe_error(each)}") for each in outputs]
+    if others := len(run.outputs) - len(outputs):
+        facts.append(("", f"and {others:,} more outputs, no further off"))
+    if run.perplexity_a and run.perplexity_b:
+        facts.append(("perplexity", f"{run.perplexity_b:,.3f}, from {run.perplexity_a:,.3f}"))
+    return [*facts, ("measured on", f"{_amount(run)} of {run.data}")]
+
+
+def by_comparing(source: str, output: str, is_graph: bool) -> str:
+    """Return the advice for a result that `compare` can run."""
+    command = f"weightsmith compare {shlex.join([source, output])}"
+    return (
+        f"Run: {command} --inputs X.npz"
+        if is_graph
+        else f"For a transformers model, run: {command} --text FILE"
+    )
+
+
+def _describe_speed(run: Run) -> str:
+    before, after = 1e3 * run.seconds_a, 1e3 * run.seconds_b
+    unit = "a token" if run.per_token else "a run" if run.per_batch else f"for {_amount(run)}"
+    return f"{after:,.2f} ms {unit}, from {before:,.2f} ms ({before / after:.2f} times the speed)"
+
+
+def _amount(run: Run) -> str:
+    return plural(run.samples, "sample") if run.tokens is None else plural(run.tokens, "token")
+
+
+def _describe_error(output: OutputDifference) -> str:
+    if output.relative_error is None:
+        return f"cannot be compared, as {output.problem}"
+    figures = [] if output.kl is None else [f"KL {output.kl:.3g}", f"same top 1 for {_agreement(output)}"]
+    return ", ".join([f"relative error {output.relative_error:.3g}", *figures])
+
+
+def _agreement(output: OutputDifference) -> str:
+    share, count = output.top1_agreement, output.distributions
+    if share is None:
+        return "-"
+    return f"{round(share * count)} of {count}" if count and count < _MOST_COUNTED else format_share(share)
+
+
+def outputs_table(outputs: Sequence[OutputDifference]) -> Table:
+    return Table(["output", "max error", "relative", "KL", "same top 1"], [_row(each) for each in outputs])
+
+
+def _row(output: OutputDifference) -> list[str]:
+    figures = ("-" if x is None else f"{x:.3g}" for x in (output.max_error, output.relative_error, output.kl))
+    return [
+        f"{output.name}: {output.problem}" if output.problem else output.name,
+        *figures,
+        _agreement(output),
+    ]
