@@ -12,11 +12,11 @@ from weightsmith.formats.model import FlatModel, Model
 from weightsmith.formats.pytorch.arrays import NUMPY_TYPES
 from weightsmith.formats.pytorch.builders import Rebuilder
 from weightsmith.formats.pytorch.contents import describe
-from weightsmith.formats.pytorch.names import LONE_NAME, Named, name_tensors
+from weightsmith.formats.pytorch.names import LONE_NAME, NamedTensor, name_tensors
 from weightsmith.formats.pytorch.nodes import Object, damaged, shape_of
 from weightsmith.formats.pytorch.structure import Mark
 from weightsmith.formats.pytorch.unpickler import Unpickler
-from weightsmith.formats.pytorch.views import Buffer, Found, View
+from weightsmith.formats.pytorch.views import Buffer, BufferView, Rebuilt
 from weightsmith.formats.table import NPY
 from weightsmith.storage.tree import Tree
 
@@ -46,8 +46,10 @@ def read(tree: Tree, path: str) -> Model:
     return FlatModel(format=NPY, tree=tree, path=path, **describe(file, path, named, rebuilder))
 
 
-def read_array(blob: Blob, file_offset: int | None, name: str | None, rebuilder: Rebuilder) -> list[Named]:
-    """The array in an npy blob, which lies at `file_offset` in its file unless it is compressed.
+def read_array(
+    blob: Blob, file_offset: int | None, name: str | None, rebuilder: Rebuilder
+) -> list[NamedTensor]:
+    """Return the array in an npy blob, which lies at `file_offset` in its file unless compressed.
 
     An array of objects is a pickle, and gives the arrays inside it. One of text or records gives a note.
     """
@@ -67,12 +69,13 @@ def read_array(blob: Blob, file_offset: int | None, name: str | None, rebuilder:
     shape = shape_of([int(size) for size in re.findall(rb"\d+", sizes[1])], blob.label)
     strides = contiguous_strides(shape[::-1])[::-1] if order[1] == b"True" else contiguous_strides(shape)
     in_file = None if file_offset is None else file_offset + start
-    view = View(Buffer(blob, start, blob.size - start, in_file, kind[1] == b">"), dtype, 0, shape, strides)
-    return [Named(name, Found(view.tensor(), (view,)), Mark.NONE)]
+    buffer = Buffer(blob, start, blob.size - start, in_file, kind[1] == b">")
+    view = BufferView(buffer, dtype, 0, shape, strides)
+    return [NamedTensor(name, Rebuilt(view.tensor(), (view,)), Mark.NONE)]
 
 
 def header_of(tensor: Tensor) -> bytes:
-    """What goes before the elements of a tensor whose dtype is NumPy's own."""
+    """Return what goes before the elements of a tensor whose dtype is NumPy's own."""
     fields = {"descr": tensor.dtype.newbyteorder("<").str, "fortran_order": False, "shape": tensor.shape}
     text = repr(fields).encode()
     text += b" " * (-(len(MAGIC) + 4 + len(text) + 1) % _ALIGNMENT) + b"\n"
@@ -80,7 +83,7 @@ def header_of(tensor: Tensor) -> bytes:
 
 
 def _read_header(blob: Blob) -> tuple[int, bytes]:
-    """Where the elements start, and the header's text."""
+    """Return where the elements start, and the header's text."""
     head = blob.read(0, len(MAGIC) + 6)
     version = head[len(MAGIC)]
     if not head.startswith(MAGIC) or version not in (1, 2, 3):

@@ -13,7 +13,7 @@ from weightsmith.formats.pytorch import zipped
 from weightsmith.formats.pytorch.arrays import NUMPY_TYPES
 from weightsmith.formats.pytorch.builders import Rebuilder
 from weightsmith.formats.pytorch.contents import describe
-from weightsmith.formats.pytorch.names import Named
+from weightsmith.formats.pytorch.names import NamedTensor
 from weightsmith.formats.table import NPZ
 from weightsmith.formats.zip.directory import member_names, read_directory
 from weightsmith.formats.zip.members import MemberBlob
@@ -28,7 +28,7 @@ _WRITABLE = frozenset(NUMPY_TYPES.values())
 
 
 def recognises(head: bytes, blob: Blob) -> bool:
-    """A zip file with no members is what `numpy.savez` makes of no arrays."""
+    """Return whether it is a zip file of arrays, or an empty one, as `numpy.savez` makes of no arrays."""
     names = member_names(head, blob)
     return head.startswith(END_MAGIC) or (any(map(_is_array, names)) and zipped.root_of(names) is None)
 
@@ -40,7 +40,7 @@ def read(tree: Tree, path: str) -> Model:
     # Of members with one name, NumPy reads the last. So that one comes first, and keeps the name.
     latest = {member.name: member for member in directory.members}
     replaced = [member for member in directory.members if latest[member.name] is not member]
-    named: list[Named] = []
+    named: list[NamedTensor] = []
     for member in (*latest.values(), *replaced):
         if _is_array(member.name):
             blob = MemberBlob(directory, member)
@@ -56,7 +56,7 @@ def read(tree: Tree, path: str) -> Model:
 
 
 def write(checkpoint: Checkpoint) -> Iterator[Piece]:
-    """The format has no ties, so each name gets its own copy, and no place for metadata."""
+    """Return the file. Each name of a tie gets its own copy, and metadata has no place."""
     for name, tensor in checkpoint.items():
         if tensor.dtype not in _WRITABLE:
             raise InputError(
@@ -70,5 +70,5 @@ def write(checkpoint: Checkpoint) -> Iterator[Piece]:
 
 
 def _is_array(name: str) -> bool:
-    """macOS's archiver adds a file of attributes for each member, under the same suffix."""
+    """Return whether a member is an array, and not a file of attributes that macOS's archiver added."""
     return name.endswith(_SUFFIX) and not name.startswith("__MACOSX/")

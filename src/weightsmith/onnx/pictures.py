@@ -23,7 +23,7 @@ UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
 def read_image(file: Any) -> Image.Image:
-    """The picture in a file or a stream, as a viewer shows it, in 8-bit RGB. Raises one of `UNREADABLE`."""
+    """Read a file or a stream as a viewer shows it, in 8-bit RGB. Raises one of `UNREADABLE`."""
     with Image.open(file) as stored:
         picture = ImageOps.exif_transpose(stored)
         if picture.mode.startswith("I;16"):  # which `convert` would clip

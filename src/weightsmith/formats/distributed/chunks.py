@@ -13,7 +13,7 @@ from weightsmith.formats.model import UnreadableTensor
 def joined(
     label: str, name: str, dtype: DType, shape: tuple[int, ...], chunks: Sequence[Chunk], flaws: list[str]
 ) -> Tensor:
-    """Of chunks with one box, which are replicas, the first serves. If they do not fit, `flaws` says so."""
+    """Join chunks into one tensor, taking the first of any replicas. If they do not fit, add to `flaws`."""
     distinct = {(chunk.offsets, chunk.tensor.shape): chunk for chunk in reversed(chunks) if chunk.tensor.size}
     try:
         if any(chunk.tensor.dtype != dtype for chunk in distinct.values()):
@@ -27,5 +27,5 @@ def joined(
 
 
 def share_of(change: Tensor, chunk: Chunk) -> Tensor:
-    """The new values of a chunk."""
+    """Return the part of a changed tensor that belongs in a chunk."""
     return change if chunk.tensor.shape == change.shape else Window(change, chunk.offsets, chunk.tensor.shape)

@@ -15,8 +15,8 @@ from weightsmith.core.limits import check_expansion
 from weightsmith.core.tensor import Tensor
 from weightsmith.core.units import plural, some_of
 from weightsmith.formats.distributed.chunks import joined, share_of
-from weightsmith.formats.distributed.metadata import MODULE, Entry, Record, read_metadata
-from weightsmith.formats.distributed.records import ZSTD, Inflater, RecordTensor
+from weightsmith.formats.distributed.metadata import MODULE, ChunkRecord, TensorMetadata, read_metadata
+from weightsmith.formats.distributed.records import ZSTD, ChunkTensor, Inflater
 from weightsmith.formats.model import Files, Model, Storage
 from weightsmith.formats.pieces import Piece, Span
 from weightsmith.formats.pytorch.nodes import damaged
@@ -29,9 +29,9 @@ _OF_ONE_RANK = re.compile(r"__\d+\.metadata")  # as ranks write it when they do 
 
 
 class _Storages(Mapping[str, Sequence[Storage]]):
-    """Only packing needs them, and it takes opening every record."""
+    """Each file's storages, found on demand, as that opens every record and only packing needs them."""
 
-    def __init__(self, records: Mapping[str, list[RecordTensor]]) -> None:
+    def __init__(self, records: Mapping[str, list[ChunkTensor]]) -> None:
         self._records = records
 
     def __getitem__(self, path: str) -> list[Storage]:
@@ -50,8 +50,8 @@ class _Storages(Mapping[str, Sequence[Storage]]):
 
 @dataclass(kw_only=True)
 class DcpModel(Model):
-    records: Mapping[str, list[RecordTensor]]  # for each file, in its order
-    offsets: Mapping[RecordTensor, tuple[int, ...]]
+    records: Mapping[str, list[ChunkTensor]]  # for each file, in its order
+    offsets: Mapping[ChunkTensor, tuple[int, ...]]
     keeps_names: bool = True
 
     def rewrite(self, changes: Mapping[str, Tensor], name: str, *, exposed: bool = False) -> Files:
@@ -69,17 +69,17 @@ class DcpModel(Model):
 
 
 def recognises(head: bytes, blob: Blob) -> bool:
-    """A .distcp file with one record would pass for a whole file of torch's, so its name decides."""
+    """Recognise a .distcp file by its name, as one with a single record would pass for a torch.save."""
     return blob.label.endswith(DISTRIBUTED.suffix) or (head.startswith(b"\x80") and MODULE in head[:64])
 
 
 def read(tree: Tree, path: str) -> Model:
-    """Any of the folder's files stands for them all."""
+    """Read the whole checkpoint, given any of its files."""
     folder, label = posixpath.dirname(path), tree.blob(path).label
     beside = [each for each in tree.paths() if posixpath.dirname(each) == folder]
     descriptions = _descriptions(beside, path, label)
-    records: dict[str, list[RecordTensor]] = {each: [] for each in descriptions}
-    entries: dict[str, Entry] = {}
+    records: dict[str, list[ChunkTensor]] = {each: [] for each in descriptions}
+    entries: dict[str, TensorMetadata] = {}
     chunks: defaultdict[str, list[Chunk]] = defaultdict(list)
     others: dict[str, None] = {}
     offsets, inflater = {}, Inflater()
@@ -93,7 +93,7 @@ def read(tree: Tree, path: str) -> Model:
             entries.setdefault(name, entry)
             for at, shape, record in entry.chunks:
                 file = paths[record.file]
-                tensor = RecordTensor(name, entry.dtype, shape, record, tree.blob(file), inflater)
+                tensor = ChunkTensor(name, entry.dtype, shape, record, tree.blob(file), inflater)
                 records[file].append(tensor)
                 chunks[name].append(Chunk(at, tensor))
                 offsets[tensor] = at
@@ -142,7 +142,7 @@ def _descriptions(beside: list[str], path: str, label: str) -> list[str]:
     return sorted(found, key=lambda each: (len(each), each))
 
 
-def _check(record: Record, file: Blob) -> None:
+def _check(record: ChunkRecord, file: Blob) -> None:
     file.require(record.offset, record.size)
     if record.transforms not in ((), ZSTD):
         raise UnfamiliarError(
@@ -151,8 +151,8 @@ def _check(record: Record, file: Blob) -> None:
         )
 
 
-def _check_records(tensors: list[RecordTensor], file: Blob) -> None:
-    """Those of one file, in its order."""
+def _check_records(tensors: list[ChunkTensor], file: Blob) -> None:
+    """Raise if one file's records, given in order, overlap, expand too far or are no torch.save."""
     records = [each.record for each in tensors]
     check_expansion(sum(each.nbytes for each in tensors), file.size, "size when expanded", file.label)
     if records and not records[0].transforms and file.read(records[0].offset, 4) != LOCAL_MAGIC:

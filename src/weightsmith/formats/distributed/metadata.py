@@ -23,7 +23,7 @@ MODULE = b"torch.distributed.checkpoint.metadata"
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class ChunkRecord:
     """A range of a file that holds one torch.save, perhaps compressed."""
 
     file: str
@@ -33,17 +33,17 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorMetadata:
     dtype: DType
     shape: tuple[int, ...]
-    chunks: list[tuple[tuple[int, ...], tuple[int, ...], Record]]  # the offsets and shape of each
+    chunks: list[tuple[tuple[int, ...], tuple[int, ...], ChunkRecord]]  # the offsets and shape of each
 
 
 @dataclass(frozen=True)
 class Metadata:
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorMetadata]
     others: list[str]  # the names of what is no tensor, such as a learning rate
-    records: list[Record]  # of both
+    records: list[ChunkRecord]  # of both
 
 
 def read_metadata(blob: Blob) -> Metadata:
@@ -64,20 +64,22 @@ def read_metadata(blob: Blob) -> Metadata:
                 boxes = [_box(chunk, label) for chunk in chunks]
                 # One with no record leaves a gap, which is reported with the others.
                 found = [(at, shape, records[key, at]) for at, shape in boxes if (key, at) in records]
-                metadata.tensors[name] = Entry(_dtype(properties, label), shape_of(size, label), found)
+                metadata.tensors[name] = TensorMetadata(
+                    _dtype(properties, label), shape_of(size, label), found
+                )
             case _:
                 raise damaged(label, f"the description of {name!r} is malformed")
     return metadata
 
 
-def _record(index: Node, info: Node, label: str) -> tuple[tuple[str, tuple[int, ...] | None], Record]:
+def _record(index: Node, info: Node, label: str) -> tuple[tuple[str, tuple[int, ...] | None], ChunkRecord]:
     index, info = fields_of(index), fields_of(info)
     transforms = info.get("transform_descriptors") or ()
     match index, info, transforms:
         case {"fqn": str(name)}, {"relative_path": str(file), "offset": offset, "length": size}, [*names] if (
             is_count(offset) and is_count(size) and all(isinstance(each, str) for each in names)
         ):
-            return (name, counts_of(index.get("offset"))), Record(file, offset, size, tuple(names))
+            return (name, counts_of(index.get("offset"))), ChunkRecord(file, offset, size, tuple(names))
     raise damaged(label, "the place of a chunk is malformed")
 
 

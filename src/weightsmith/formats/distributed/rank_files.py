@@ -18,7 +18,7 @@ from weightsmith.formats.model import Files, Model, Slice
 from weightsmith.formats.pytorch.dtensors import LOCAL, SPEC
 
 _MOST_RANKS = 1 << 16  # each is looked for
-_GLIMPSE = 4096  # values
+_SAMPLE = 4096  # values
 
 
 @dataclass(kw_only=True)
@@ -39,13 +39,13 @@ class RanksModel(Model):
 
 
 def join_ranks(model: Model) -> Model:
-    """The whole model that this file is part of. If no other rank's file is there, it may stay a part."""
+    """Return the whole model that this file is part of. With no other rank's file, it may stay a part."""
     own = _own_slice(model)
     if any(each.offsets is None for each in model.slices.values()):
         return model
     ranks = {own.rank: model}
     missing: list[str] = []
-    if path_of := _namer(model.path, own.rank):
+    if path_of := _path_pattern(model.path, own.rank):
         for rank in range(_MOST_RANKS):
             if rank in ranks:
                 continue
@@ -69,12 +69,12 @@ def join_ranks(model: Model) -> Model:
 
 
 def _own_slice(model: Model) -> Slice:
-    """That on the largest mesh."""
+    """Return the model's slice on the largest mesh."""
     return max(model.slices.values(), key=lambda each: each.ranks)
 
 
-def _namer(path: str, rank: int) -> Callable[[int], str] | None:
-    """Gives each rank's path, if this file's name has its own rank in it."""
+def _path_pattern(path: str, rank: int) -> Callable[[int], str] | None:
+    """Return a function from a rank to its path, or None if this file's name lacks its own rank."""
     folder, name = posixpath.split(path)
     found = [each for each in re.finditer(r"(?i)(rank[_-]?)?(\d{1,9})", name) if int(each[2]) == rank]
     if not found:
@@ -87,7 +87,7 @@ def _namer(path: str, rank: int) -> Callable[[int], str] | None:
 
 
 def _chunks_of(rank: Model) -> dict[str, tuple[str, Chunk]]:
-    """For each tensor of a rank's file, the name of the whole, and its place there."""
+    """Return for each tensor of a rank's file the name of the whole tensor, and its chunk of that."""
     found = {}
     for name, tensor in rank.checkpoint.items():
         if name in rank.slices:
@@ -149,14 +149,14 @@ def _joined(opened: Model, ranks: list[Model]) -> RanksModel:
 
 
 def _differ(chunks: list[Chunk]) -> bool:
-    """At a glimpse, as the running statistics of a batch norm do."""
+    """Return whether a sample of their values differs, as a batch norm's running statistics do by rank."""
     first, *others = (chunk.tensor for chunk in chunks)
 
-    def glimpse(tensor: Tensor) -> Array:
-        """From the middle, since a table may start with a row of zeros for padding."""
-        start = max(0, (tensor.size - _GLIMPSE) // 2)
-        return as_bytes(tensor.read(start, min(tensor.size, start + _GLIMPSE)))
+    def sample(tensor: Tensor) -> Array:
+        """Read from the middle, since a table may start with a row of zeros for padding."""
+        start = max(0, (tensor.size - _SAMPLE) // 2)
+        return as_bytes(tensor.read(start, min(tensor.size, start + _SAMPLE)))
 
     return any(
-        each.shape != first.shape or not np.array_equal(glimpse(each), glimpse(first)) for each in others
+        each.shape != first.shape or not np.array_equal(sample(each), sample(first)) for each in others
     )

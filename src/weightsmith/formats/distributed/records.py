@@ -12,7 +12,7 @@ from weightsmith.core.blob import CHUNK_BYTES, Blob, RangeBlob
 from weightsmith.core.dtypes import Array, DType
 from weightsmith.core.errors import InputError
 from weightsmith.core.tensor import Tensor
-from weightsmith.formats.distributed.metadata import Record
+from weightsmith.formats.distributed.metadata import ChunkRecord
 from weightsmith.formats.model import Model, Storage
 from weightsmith.formats.pieces import Piece, Span
 from weightsmith.formats.pytorch import zipped
@@ -26,7 +26,7 @@ _MOST_OVERHEAD = 1 << 20  # bytes, of a torch.save besides its values
 
 
 class Inflater:
-    """A zip file is read from its end, so compressed records are decompressed into one temporary file."""
+    """Decompresses records into one temporary file, since a zip file must be read from its end."""
 
     def __init__(self) -> None:
         self._spill, self._lock = Spill(), threading.Lock()
@@ -44,9 +44,15 @@ class Inflater:
         return whole
 
 
-class RecordTensor(Tensor):
+class ChunkTensor(Tensor):
     def __init__(
-        self, name: str, dtype: DType, shape: tuple[int, ...], record: Record, file: Blob, inflater: Inflater
+        self,
+        name: str,
+        dtype: DType,
+        shape: tuple[int, ...],
+        record: ChunkRecord,
+        file: Blob,
+        inflater: Inflater,
     ) -> None:
         super().__init__(dtype, shape)
         self.name, self.record, self._file, self._inflater = name, record, file, inflater
@@ -71,12 +77,12 @@ class RecordTensor(Tensor):
         )
 
     def storages(self) -> list[Storage]:
-        """By their offsets in the whole file."""
+        """Return the chunk's storages, with their offsets in the whole file."""
         found = () if self.record.transforms or not self.size else self._model.storages[""]
         return [replace(each, name=self.name, offset=each.offset + self.record.offset) for each in found]
 
     def rewritten(self, values: Tensor) -> Iterable[Piece]:
-        """The record with other values. It keeps its size, since torch.save compresses nothing."""
+        """Yield the record with other values. It keeps its size, since torch.save compresses nothing."""
         model = self._model
         if why := model.fixed.get(LONE_NAME) or (not self.storages() and "compressed"):
             raise InputError(f"A chunk of {self.name!r} in {model.label} is {why}, and cannot be replaced.")

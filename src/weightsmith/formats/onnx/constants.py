@@ -1,6 +1,7 @@
 """The constant tensors of a model: their values, and the fields or data files that hold them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -31,7 +32,7 @@ class External:
 
 @dataclass(eq=False)
 class Constant:
-    """`tensor` is None if the type is not numeric. `path` is the file in which it lies plain, if any."""
+    """A stored tensor. `tensor` is None unless it is numeric, and `path` is the file of its raw bytes."""
 
     name: str
     tensor: Tensor | None
@@ -100,7 +101,7 @@ class ConstantReader:
         return Constant(name, tensor, fixed="stored sparse")
 
     def literal(self, items: list[Field]) -> Constant:
-        """The number or the list of numbers that a Constant node has in place of a tensor."""
+        """Read the number or the list of numbers that a Constant node has in place of a tensor."""
         span, number = self._joined(items), items[0].number
         values = span.blob.array(span.offset, span.size)
         is_scalar = number in (AttributeField.FLOAT, AttributeField.INT)
@@ -138,7 +139,7 @@ class ConstantReader:
         if dtype is None:
             return Constant(name, None)
         offset, length = map(int, numbers)
-        span = Span(self._tree.blob(external.path), offset, length or _bytes_for(dtype, shape))
+        span = Span(self._tree.blob(external.path), offset, length or bytes_for(dtype, shape))
         return Constant(name, self._plain(span, name, dtype, shape), external.path, data, external)
 
     def _data_file(self, location: str) -> str:
@@ -149,12 +150,12 @@ class ConstantReader:
         return self._data_files[location]
 
     def _plain(self, span: Span, name: str, dtype: DType, shape: tuple[int, ...]) -> StoredTensor:
-        if span.size != _bytes_for(dtype, shape):
+        if span.size != bytes_for(dtype, shape):
             raise self._wire.damaged(f"the shape of {name!r} does not fit its {span.size:,} bytes")
         return StoredTensor(span.blob, span.offset, dtype, shape)
 
     def _joined(self, items: list[Field]) -> Span:
-        """A repeated field's values as if packed. Writers pack them, but protobuf allows any split."""
+        """Return a repeated field's values as if packed. Writers pack them, but protobuf allows any split."""
         if len(items) == 1:
             return Span(self._wire.blob, items[0].start, items[0].size)
         data = b"".join(map(self._wire.payload, items))
@@ -174,7 +175,7 @@ class ConstantReader:
         return f"{self._label}: tensor {name!r}"
 
 
-def _bytes_for(dtype: DType, shape: tuple[int, ...]) -> int:
+def bytes_for(dtype: DType, shape: Iterable[int]) -> int:
     return -(-math.prod(shape) * bits_of(dtype) // 8)
 
 

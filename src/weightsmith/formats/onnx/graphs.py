@@ -53,7 +53,7 @@ class Graph:
 
 
 class Outline:
-    """`constants` has each constant with its graph, in file order. `graphs` starts with the main one."""
+    """A model's graphs, the main one first, and its constants in file order, each with its graph."""
 
     def __init__(self, wire: Wire, reader: ConstantReader) -> None:
         self.graphs: list[Graph] = []
@@ -77,7 +77,7 @@ class Outline:
         self.metadata.update(map(wire.pair, found[ModelField.METADATA]))
 
     def _check_whole(self, found: dict[int, list[Field]]) -> None:
-        """A protobuf that is cut between two fields still parses, but lacks what writers put last."""
+        """Raise if the file was cut between two fields, where it still parses but lacks the last ones."""
         needs_opsets = any(item.value >= _FIRST_IR_WITH_OPSETS for item in found[ModelField.IR_VERSION])
         if not found[ModelField.GRAPH] or (needs_opsets and not found[ModelField.OPSET_IMPORT]):
             missing = "operator sets" if found[ModelField.GRAPH] else "graph"
@@ -96,9 +96,8 @@ class Outline:
                 case GraphField.NODE:
                     graph.nodes.append(self._node(item, graph, depth))
                 case GraphField.INITIALIZER | GraphField.SPARSE_INITIALIZER:
-                    read = (
-                        self._reader.dense if item.number == GraphField.INITIALIZER else self._reader.sparse
-                    )
+                    is_dense = item.number == GraphField.INITIALIZER
+                    read = self._reader.dense if is_dense else self._reader.sparse
                     graph.initializers.append(constant := read(item))
                     self.constants[constant] = graph
                 case GraphField.INPUT:
@@ -143,13 +142,8 @@ class Outline:
                 case NodeField.DOMAIN | NodeField.OP_TYPE | NodeField.OVERLOAD | NodeField.NAME:
                     texts[item.number] = self._wire.text(item)
         parts = NodeField.DOMAIN, NodeField.OP_TYPE, NodeField.OVERLOAD
-        node = Node(
-            _signature(*(texts.get(part, "") for part in parts)),
-            inputs,
-            outputs,
-            {},
-            texts.get(NodeField.NAME, ""),
-        )
+        signature = _signature(*(texts.get(part, "") for part in parts))
+        node = Node(signature, inputs, outputs, {}, texts.get(NodeField.NAME, ""))
         is_constant = node.signature[:2] == ("", "Constant")
         output = outputs[0] if outputs else ""
         for item in attributes:
@@ -160,7 +154,7 @@ class Outline:
         return node
 
     def _attribute(self, message: Field, graph: Graph, depth: int, *, is_value: bool) -> Attribute:
-        """With `is_value`, plain numbers count as a constant."""
+        """Read an attribute. With `is_value`, plain numbers count as a constant."""
         attribute = Attribute()
         literals = []
         for item in self._wire.fields(message):
@@ -193,7 +187,7 @@ class Outline:
             self.constants[constant] = graph
 
     def _name_in(self, message: Field) -> str:
-        """The name of an attribute or of a value's description, which both have as field 1."""
+        """Return the name of an attribute or of a value's description, which both have as field 1."""
         return next((self._wire.text(item) for item in self._wire.fields(message) if item.number == 1), "")
 
 

@@ -34,7 +34,7 @@ class OnnxModel(Model):
         return {node: {names[each] for each in read if each in names} for node, read in readers}
 
     def rewrite(self, changes: Mapping[str, Tensor], name: str, *, exposed: bool = False) -> Files:
-        """Data files keep their layout. A checksum is dropped if the file that it covers has changed."""
+        """Patch the graph and its data files, which keep their layout. A changed file loses its checksum."""
         edits: list[Edit] = []
         replaced: dict[str, list[tuple[int, int, Piece]]] = defaultdict(list)
         for key, tensor in changes.items():
@@ -57,7 +57,7 @@ class OnnxModel(Model):
         return files | {name: patch(self.tree.blob(self.path), edits)}
 
     def _locations(self, name: str, is_renamed: bool) -> dict[str, str]:
-        """Where each data file goes, from the graph's folder."""
+        """Return the new path of each data file, from the graph's folder."""
         paths = [path for path in self.storages if path != self.path]
         if not is_renamed:
             folder = posixpath.join(posixpath.dirname(self.path), "")
@@ -90,7 +90,7 @@ def read(tree: Tree, path: str) -> Model:
         checkpoint=Checkpoint(tensors, outline.metadata, aliases),
         storages=storages,
         fixed=fixed | dict.fromkeys(overlapping, "overlaps another tensor"),
-        notes=_passed_over([name for name in constants if name not in tensors]),
+        notes=_note_unread([name for name in constants if name not in tensors]),
         flaw=next(_failed_checksums(wire, tree, reader.externals), None),
         constants=constants,
         externals=reader.externals,
@@ -99,7 +99,7 @@ def read(tree: Tree, path: str) -> Model:
 
 
 def _failed_checksums(wire: Wire, tree: Tree, externals: Sequence[External]) -> Iterator[str]:
-    """ONNX defines a checksum as the SHA-1 of the whole data file. Few writers give one."""
+    """Yield a message for each data file whose SHA-1 is not the recorded one. Few writers record any."""
     recorded = {(each.path, wire.pair(each.checksum)[1].lower()) for each in externals if each.checksum}
     for path, checksum in sorted(pair for pair in recorded if pair[1]):
         blob, digest = tree.blob(path), hashlib.sha1(usedforsecurity=False)
@@ -113,7 +113,7 @@ def _failed_checksums(wire: Wire, tree: Tree, externals: Sequence[External]) -> 
 
 
 def _named(outline: Outline) -> dict[str, Constant]:
-    """The constants in file order. Where graphs reuse a name, the main graph keeps it and others get `#2`."""
+    """Name the constants in file order. The main graph keeps a reused name, and the others get `#2`."""
     reserved = {constant.name for constant in outline.constants}
     counts: Counter[str] = Counter()
     names = {}
@@ -130,7 +130,7 @@ def _named(outline: Outline) -> dict[str, Constant]:
 def _lay_out(
     constants: Mapping[str, Constant], files: Mapping[str, None]
 ) -> tuple[dict[str, list[Storage]], dict[str, str], set[str]]:
-    """Each file's storages, the ties, and the tensors that share bytes in any other way."""
+    """Return each file's storages, the ties, and the tensors that share bytes in any other way."""
     places = [
         (constant.path, name, constant.tensor)
         for name, constant in constants.items()
@@ -155,7 +155,7 @@ def _lay_out(
     return storages, aliases, overlapping
 
 
-def _passed_over(names: list[str]) -> list[str]:
+def _note_unread(names: list[str]) -> list[str]:
     if not names:
         return []
     return [
@@ -164,7 +164,7 @@ def _passed_over(names: list[str]) -> list[str]:
 
 
 def _replace_values(constant: Constant, tensor: Tensor, exposed: bool) -> Iterator[Edit]:
-    """The new values go where the old ones were, and any other field that held values is removed."""
+    """Yield the edits that put new values in the old ones' field, and remove any other field of values."""
     if not tensor.size:
         return
     *others, field = constant.data

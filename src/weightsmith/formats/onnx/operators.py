@@ -10,7 +10,7 @@ from weightsmith.formats.onnx.graphs import Node
 
 @dataclass(frozen=True, slots=True)
 class Use:
-    """`axis` is the one that `operator` sums over, if that is known. It may count from the end."""
+    """An operator's use of an input. `axis` is the one summed over, if known, and may count from the end."""
 
     role: Role
     operator: str | None = None
@@ -39,7 +39,7 @@ _INPUTS: dict[str, dict[int, Use]] = {
 
 
 def uses_of(node: Node) -> Iterator[tuple[int, Use]]:
-    """The positions of the inputs that the node gives a meaning to. The node may lack some of them."""
+    """Yield each input position that the operator gives a role, with its use. The node may lack some."""
     domain, operator, _ = node.signature
     if domain not in _DOMAINS:
         return

@@ -15,7 +15,7 @@ _MOST_FIELDS = 64
 
 
 def recognises(head: bytes, blob: Blob) -> bool:
-    """Whether the file's fields are a model's, up to an IR version and a graph or to where it is cut off."""
+    """Return whether the fields are a model's, up to an IR version and a graph or to the file's end."""
     wire = Wire(blob)
     seen: set[int] = set()
     position = 0

@@ -24,7 +24,7 @@ _PRECEDENCE = (Role.QUANTIZED, Role.WEIGHT, Role.EMBEDDING, Role.NORMALIZATION, 
 
 
 def find_uses(outline: Outline) -> dict[Constant, set[Use]]:
-    """How each constant is used, directly or through nodes, subgraphs and calls that only hand it on."""
+    """Return each constant's uses, directly or through nodes, subgraphs and calls that only hand it on."""
     flow = _Flow(outline)
     found: dict[_Value, set[Use]] = defaultdict(set)
     pending = flow.uses
@@ -38,7 +38,7 @@ def find_uses(outline: Outline) -> dict[Constant, set[Use]]:
 
 
 def find_readers(outline: Outline) -> dict[str, set[Constant]]:
-    """By the name that reports give a node, the constants that it reads, directly or handed on."""
+    """Return the constants that each node reads, directly or handed on, by the node's name in reports."""
     flow = _Flow(outline)
     found: dict[str, set[Constant]] = defaultdict(set)
     for graph in outline.graphs:
@@ -48,14 +48,13 @@ def find_readers(outline: Outline) -> dict[str, set[Constant]]:
                 if (value := pending.pop()) not in seen:
                     seen.add(value)
                     pending += (origin for origin, _ in flow.origins.get(value, ()))
-            found[node.name or next(iter(node.outputs), "")] |= {
-                each for each in seen if isinstance(each, Constant)
-            }
+            name = node.name or next(iter(node.outputs), "")
+            found[name] |= {each for each in seen if isinstance(each, Constant)}
     return found
 
 
 def usage_of(name: str, tensor: Tensor, uses: Iterable[Use]) -> Usage:
-    """One verdict from all of a tensor's uses. If they sum over different axes, it has no input axis."""
+    """Combine a tensor's uses into one usage. If they sum over different axes, it has no input axis."""
     uses = [use for use in uses if _fits(use, name, tensor)]
     role = min((use.role for use in uses), key=_PRECEDENCE.index, default=Role.CONSTANT)
     if role not in (Role.WEIGHT, Role.EMBEDDING):
@@ -149,6 +148,5 @@ def _before_transpose(permutation: Attribute | None, axis: int) -> int | None:
     if permutation is None:
         return -1 - axis  # the default reverses the axes
     order = permutation.integers
-    return (
-        order[axis] if sorted(order) == list(range(len(order))) and -len(order) <= axis < len(order) else None
-    )
+    is_valid = sorted(order) == list(range(len(order))) and -len(order) <= axis < len(order)
+    return order[axis] if is_valid else None

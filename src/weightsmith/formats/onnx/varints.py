@@ -16,7 +16,7 @@ _SHIFTS = 7 * np.arange(MAX_VARINT_BYTES, dtype=np.uint64)
 
 
 class VarintTensor(Tensor):
-    """Varints differ in length, so the first read indexes them by page. `label` names it in messages."""
+    """A tensor of varints. They differ in length, so the first read indexes them by page."""
 
     chunk_bytes = 1 << 19  # decoding takes tens of bytes for each value
 
@@ -63,7 +63,7 @@ class VarintTensor(Tensor):
 
 
 def encode(tensor: Tensor) -> Iterator[bytes]:
-    """The payload of the packed field that holds the tensor's values, in runs of bounded size."""
+    """Yield the payload of the packed field that holds the tensor's values, in runs of bounded size."""
     step = 1 << 16
     for chunk in tensor.chunks(multiple_of=8):
         if _elements_per_varint(tensor.dtype) > 1:
@@ -82,7 +82,7 @@ def _elements_per_varint(dtype: DType) -> int:
 
 
 def _decode(data: Array) -> Array:
-    """Whole varints as uint64."""
+    """Decode whole varints to uint64."""
     starts = np.flatnonzero(np.concatenate(([True], data[:-1] < 0x80)))
     places = np.arange(data.size) - np.repeat(starts, np.diff(starts, append=data.size))
     numbers: Array = np.bitwise_or.reduceat((data & 0x7F).astype(np.uint64) << _SHIFTS[places], starts)

@@ -40,7 +40,7 @@ class Wire:
         self._window_start = 0
 
     def fields(self, message: Field | None) -> Iterator[Field]:
-        """The fields in the payload of `message`, or with None, in the whole file."""
+        """Yield the fields in the payload of `message`, or with None, in the whole file."""
         if message is not None and message.kind != DELIMITED:
             raise self.damaged(f"the field at byte {message.head:,} is not a message")
         position, stop = (0, self.blob.size) if message is None else (message.start, message.stop)
@@ -54,7 +54,7 @@ class Wire:
             position = field.stop
 
     def field_at(self, head: int, parent: Field | None = None) -> Field:
-        """The field whose tag is at `head`. Its payload may run past the end of the file."""
+        """Read the field whose tag is at `head`. Its payload may run past the end of the file."""
         tag, start = self._varint(head)
         number, kind, value = tag >> 3, tag & 7, 0
         if number <= 0 or kind not in (VARINT, DELIMITED, FIXED32, FIXED64):
@@ -79,14 +79,14 @@ class Wire:
         return self.payload(field).decode(errors="backslashreplace")
 
     def integers(self, field: Field) -> Iterator[int]:
-        """The values in one field of a repeated integer, packed or not."""
+        """Yield the values in one field of a repeated integer, packed or not."""
         position = field.start
         while position < field.stop:
             value, position = self._varint(position)
             yield value
 
     def pair(self, entry: Field) -> tuple[str, str]:
-        """The key and value of an entry in a map of strings."""
+        """Return the key and value of an entry in a map of strings."""
         found = {field.number: self.text(field) for field in self.fields(entry)}
         return found.get(1, ""), found.get(2, "")
 
@@ -94,7 +94,7 @@ class Wire:
         return InputError(f"{self.blob.label} is a damaged ONNX file: {cause}. Copy or download it again.")
 
     def _varint(self, position: int) -> tuple[int, int]:
-        """The value at `position`, and the position after it."""
+        """Return the value at `position`, and the position after it."""
         at = position - self._window_start
         if not 0 <= at <= len(self._window) - MAX_VARINT_BYTES:
             self._window = self.blob.read(position, max(1, min(_WINDOW_BYTES, self.blob.size - position)))
@@ -128,7 +128,7 @@ def varint(value: int) -> bytes:
 
 
 def prefix(number: int, size: int) -> bytes:
-    """The tag and length that go before a payload of `size` bytes."""
+    """Return the tag and length that go before a payload of `size` bytes."""
     return varint(number << 3 | DELIMITED) + varint(size)
 
 
@@ -137,7 +137,7 @@ def delimited(number: int, payload: bytes) -> bytes:
 
 
 def patch(blob: Blob, edits: Sequence[Edit]) -> Iterator[Piece]:
-    """The file with the edits made, and the lengths of the messages round them renewed."""
+    """Yield the file with the edits made, and the lengths of the enclosing messages updated."""
     cuts: list[tuple[int, int, Iterable[Piece]]] = [(e.field.head, e.field.stop, e.pieces) for e in edits]
     growth: Counter[Field | None] = Counter()
     enclosing: set[Field] = set()

@@ -24,7 +24,7 @@ def is_array(node: Object) -> bool:
 
 
 def parts_of_masked(node: Object) -> tuple[Object, Object] | None:
-    """A masked array as two plain ones: its data and its mask."""
+    """Return a masked array as two plain ones: its data and its mask."""
     match node.callee, node.state:
         case Global(module, "_mareconstruct"), (version, sizes, kind, fortran, data, mask, _):
             plain, flags = Global(module, "_reconstruct"), Object(args=("b1",), state=(3, "|"))
@@ -37,7 +37,7 @@ def parts_of_masked(node: Object) -> tuple[Object, Object] | None:
 
 
 def objects_in(node: Object) -> Node:
-    """What an array of Python objects holds: a list, or its one object if it has no axes. Else None."""
+    """Return an object array's list, or its one object if it has no axes, or None for any other array."""
     match node.state:
         case (_, (), _, _, [only]) if isinstance(node.state[-1], list):
             return only
@@ -47,7 +47,7 @@ def objects_in(node: Object) -> Node:
 
 
 def array_tensor(node: Object, label: str) -> Tensor | None:
-    """The tensor that an array is, or None if its elements are not numbers."""
+    """Return a pickled array as a tensor, or None if its elements are not numbers."""
     match node.args, node.state:
         case (data, kind, sizes, "K", order), None:
             # The shape is given as stored, and `order` takes it back to the array's.
@@ -71,7 +71,7 @@ def array_tensor(node: Object, label: str) -> Tensor | None:
 
 
 def scalar_value(node: Node, label: str) -> object:
-    """The number that a NumPy scalar is, else None."""
+    """Return the value of a NumPy scalar, or None for any other node."""
     match node:
         case Object(callee=Global(_, "scalar"), args=(kind, data)) if element := _element_type(kind):
             blob, offset, _ = _bytes_of(data, label)
@@ -85,7 +85,7 @@ def _stored_order(shape: tuple[int, ...], fortran: bool) -> tuple[tuple[int, ...
 
 
 def _element_type(node: Node) -> tuple[DType, bool] | None:
-    """The dtype, and whether it is big-endian."""
+    """Return the dtype, and whether it is big-endian."""
     match node:
         case Object(args=(str(code), *_), state=(_, str(order), *_)) if code in NUMPY_TYPES:
             return NUMPY_TYPES[code], order == ">"
@@ -95,7 +95,7 @@ def _element_type(node: Node) -> tuple[DType, bool] | None:
 
 
 def _bytes_of(node: Node, label: str) -> tuple[Blob, int, int]:
-    """A blob, an offset and a size. Protocols before 3 have no bytes, and spell them as Latin-1 text."""
+    """Return the data's blob, offset and size. Protocols before 3 spell bytes as Latin-1 text."""
     try:
         match node:
             case Payload(blob, offset, size):

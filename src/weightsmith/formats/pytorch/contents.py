@@ -10,20 +10,20 @@ from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES
 from weightsmith.core.limits import check_expansion
 from weightsmith.core.tensor import Role, StoredTensor, Tensor
-from weightsmith.core.units import plural
+from weightsmith.core.units import plural, some_of
 from weightsmith.formats.model import Encoding, Slice, Storage
 from weightsmith.formats.pytorch.builders import Rebuilder
-from weightsmith.formats.pytorch.names import Named
+from weightsmith.formats.pytorch.names import NamedTensor
 from weightsmith.formats.pytorch.structure import Mark
-from weightsmith.formats.pytorch.views import Buffer, Found, View
+from weightsmith.formats.pytorch.views import Buffer, BufferView, Rebuilt
 from weightsmith.formats.zip.members import MemberBlob
 
 # Tensors that leave more of their buffer than this are packed with the rest of it, which is likely data too.
 _LEAST_COVERED = 0.9
 
 
-class Contents(TypedDict):
-    """Fields of a model in one file."""
+class ModelFields(TypedDict):
+    """The arguments of `Model` that describe one file's tensors."""
 
     checkpoint: Checkpoint
     storages: dict[str, list[Storage]]
@@ -37,13 +37,13 @@ class Contents(TypedDict):
     slices: dict[str, Slice]
 
 
-def describe(file: Blob, path: str, named: Sequence[Named], rebuilder: Rebuilder) -> Contents:
+def describe(file: Blob, path: str, named: Sequence[NamedTensor], rebuilder: Rebuilder) -> ModelFields:
     notes = list(rebuilder.notes)
     listed = unique(_listed(named, notes), notes)
     claimed = sum(entry.found.tensor.nbytes for entry in listed if not entry.found.is_meta)
     check_expansion(claimed, file.size, "size when expanded", file.label)
 
-    owners: defaultdict[Buffer, dict[View, str]] = defaultdict(dict)
+    owners: defaultdict[Buffer, dict[BufferView, str]] = defaultdict(dict)
     for name, found, _ in (*listed, *named):
         for view in found.views:
             if 0 not in view.shape:
@@ -58,7 +58,7 @@ def describe(file: Blob, path: str, named: Sequence[Named], rebuilder: Rebuilder
         storage for buffer, views in owners.items() for storage in _storages(buffer, views, overlapping)
     ]
 
-    contents = Contents(
+    contents = ModelFields(
         checkpoint=_checkpoint(listed),
         storages={path: sorted(storages, key=lambda storage: storage.offset)},
         places={},
@@ -75,12 +75,12 @@ def describe(file: Blob, path: str, named: Sequence[Named], rebuilder: Rebuilder
     return contents
 
 
-def unique(named: Sequence[Named], notes: list[str]) -> list[Named]:
-    """Where two tensors would have one name, the later gets `#2`, `#3` and so on after it."""
+def unique(named: Sequence[NamedTensor], notes: list[str]) -> list[NamedTensor]:
+    """Make the names unique: of two tensors with one name, the later gets `#2`, `#3` and so on."""
     taken = {entry.name for entry in named}
     if len(taken) == len(named):
         return list(named)
-    kept: dict[tuple[str, Hashable], Named] = {}
+    kept: dict[tuple[str, Hashable], NamedTensor] = {}
     numbers: dict[str, int] = {}
     for entry in named:
         name, key = entry.name, (entry.name, entry.found.identity)
@@ -93,7 +93,7 @@ def unique(named: Sequence[Named], notes: list[str]) -> list[Named]:
         numbers.setdefault(entry.name, 1)
         kept[key] = entry._replace(name=name)
     if renamed := [entry.name for entry in kept.values() if entry.name not in taken]:
-        notes.append(f"Names that collide were numbered: {_some(renamed)}.")
+        notes.append(f"Names that collide were numbered: {some_of(renamed, 3)}.")
     return list(kept.values())
 
 
@@ -107,8 +107,8 @@ def _meta_flaw(file: Blob, names: list[str]) -> str | None:
     )
 
 
-def _listed(named: Sequence[Named], notes: list[str]) -> Sequence[Named]:
-    """Without the names that a `state_dict` would not have, where that loses nothing or a note says so."""
+def _listed(named: Sequence[NamedTensor], notes: list[str]) -> Sequence[NamedTensor]:
+    """Drop the names that a `state_dict` would not have, with a note if that leaves a tensor out."""
     aside = Mark.INCIDENTAL | Mark.TRANSIENT
     if not any(entry.mark and entry.mark & aside for entry in named):
         return named
@@ -122,12 +122,12 @@ def _listed(named: Sequence[Named], notes: list[str]) -> Sequence[Named]:
     if omitted := [entry.name for entry in named if entry.found.identity not in known]:
         notes.append(
             f"{plural(len(omitted), 'tensor')} that a module keeps outside its state_dict "
-            f"{'is' if len(omitted) == 1 else 'are'} not listed: {_some(omitted)}."
+            f"{'is' if len(omitted) == 1 else 'are'} not listed: {some_of(omitted, 3)}."
         )
     return listed
 
 
-def _checkpoint(listed: Sequence[Named]) -> Checkpoint:
+def _checkpoint(listed: Sequence[NamedTensor]) -> Checkpoint:
     # A tensor that the model names too is the model's.
     weights = {found.identity for _, found, mark in listed if not (mark and mark & Mark.OPTIMIZER)}
     first_names: dict[Hashable, str] = {}
@@ -144,7 +144,7 @@ def _checkpoint(listed: Sequence[Named]) -> Checkpoint:
     return Checkpoint(tensors, aliases=aliases)
 
 
-def _place(contents: Contents, name: str, found: Found, shared: set[View]) -> None:
+def _place(contents: ModelFields, name: str, found: Rebuilt, shared: set[BufferView]) -> None:
     """Record where the tensor can be replaced, or why it cannot."""
     if found.fixed:
         contents["fixed"][name] = found.fixed
@@ -161,8 +161,8 @@ def _place(contents: Contents, name: str, found: Found, shared: set[View]) -> No
             contents["stored_axes"][name] = axes
 
 
-def _overlapping(views: dict[View, str]) -> Iterator[View]:
-    """The views of one buffer whose ranges meet another's."""
+def _overlapping(views: dict[BufferView, str]) -> Iterator[BufferView]:
+    """Yield the views of one buffer whose ranges meet another's."""
     if len(views) > 1:
         furthest, *others = sorted(views, key=lambda view: view.start)
         for view in others:
@@ -172,8 +172,8 @@ def _overlapping(views: dict[View, str]) -> Iterator[View]:
                 furthest = view
 
 
-def _storages(buffer: Buffer, views: dict[View, str], overlapping: set[View]) -> list[Storage]:
-    """One for each tensor if they tile the buffer, else one for all of it."""
+def _storages(buffer: Buffer, views: dict[BufferView, str], overlapping: set[BufferView]) -> list[Storage]:
+    """Return a storage for each tensor if they tile the buffer, or else one for all of it."""
     if buffer.file_offset is None:
         return []
     dense = {
@@ -190,7 +190,3 @@ def _storages(buffer: Buffer, views: dict[View, str], overlapping: set[View]) ->
     view, name = next(iter(views.items()))
     dtype = DTYPES["uint8"] if buffer.big_endian else view.dtype
     return [Storage(name, buffer.file_offset, dtype, (buffer.size // dtype.itemsize,))]
-
-
-def _some(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

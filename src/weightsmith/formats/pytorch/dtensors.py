@@ -21,7 +21,7 @@ Counts = tuple[int, ...]
 
 
 def slice_of(node: Node) -> tuple[Node, Slice] | None:
-    """If the node is a DTensor, the node of its local tensor, and its place."""
+    """Return the node of a DTensor's local tensor and its place in the whole, or None for other nodes."""
     match node:
         case Object(args=(_, Global(_, "DTensor"), (_, _, sizes, *_), state)):
             fields, shape = fields_of(state), counts_of(sizes)
@@ -41,26 +41,24 @@ def slice_of(node: Node) -> tuple[Node, Slice] | None:
 
 
 def _mesh_shape(mesh: dict[str, Node]) -> Counts | None:
-    """Before torch 2.10 a mesh was a tensor of ranks. It then got a layout, whose form has changed since."""
+    """Return the shape of a mesh, which was a tensor of ranks before torch 2.10, and is now a layout."""
     layout = fields_of(mesh.get("_layout"))
     if not layout:
         return dense_shape(mesh.get("mesh"))
     axes = layout.get("axes")
-    lengths = (
-        [fields_of(axis).get("shape") for axis in axes] if isinstance(axes, tuple) else layout.get("shape")
-    )
-    parts = (
-        [counts_of(each) or counts_of([each]) for each in lengths]
-        if isinstance(lengths, list | tuple)
-        else []
-    )
+    lengths = layout.get("shape")
+    if isinstance(axes, tuple):
+        lengths = [fields_of(axis).get("shape") for axis in axes]
+    if not isinstance(lengths, list | tuple):
+        return ()
+    parts = [counts_of(each) or counts_of([each]) for each in lengths]
     return None if None in parts else tuple(math.prod(each or ()) for each in parts)
 
 
 def _box(
     shape: Counts, spec: dict[str, Node], lengths: Counts, place: Counts
 ) -> tuple[Counts, Counts] | None:
-    """The offsets and sizes. Each of the mesh's axes in turn cuts what is left, as `torch.chunk` does."""
+    """Return the local offsets and sizes. Each mesh axis in turn cuts what is left, as `torch.chunk` does."""
     placements = spec.get("placements")
     if not isinstance(placements, tuple | list) or len(placements) != len(lengths):
         return None
@@ -76,7 +74,7 @@ def _box(
 
 
 def _cuts(placements: Sequence[Node], lengths: Counts, ndim: int) -> list[tuple[int, int]] | None:
-    """Each axis of the mesh that cuts, with the tensor's axis, in the order in which they do."""
+    """Return each mesh axis that shards, with the tensor's axis, in the order in which they apply."""
     plain: list[tuple[int, int]] = []
     strided: list[tuple[int, int]] = []
     for mesh_axis, placement in reversed(list(enumerate(placements))):
@@ -96,13 +94,12 @@ def _cuts(placements: Sequence[Node], lengths: Counts, ndim: int) -> list[tuple[
 
 
 def _has_usual_order(entries: Node, cuts: list[tuple[int, int]]) -> bool:
-    """A newer spec may name the order in which the mesh's axes cut each of the tensor's."""
+    """Return whether the `shard_order` of a newer spec, if there is one, agrees with `cuts`."""
     for entry in entries if isinstance(entries, tuple) else ():
         match entry:
-            case Object(args=(int(axis), order)) if counts_of(order) == tuple(
-                m for m, a in cuts if a == axis
-            ):
-                pass
+            case Object(args=(int(axis), order)):
+                if counts_of(order) != tuple(m for m, a in cuts if a == axis):
+                    return False
             case _:
                 return False
     return True

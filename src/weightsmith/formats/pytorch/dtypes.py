@@ -47,7 +47,7 @@ _ELEMENTS = {**{dtype.name: dtype for dtype in TYPED_STORAGES.values()}, **UNTYP
 
 
 def storage_dtype(kind: str, label: str) -> DType:
-    """What the storage class `kind` counts."""
+    """Return the dtype in whose elements the storage class `kind` counts."""
     return _known(_STORAGES, kind, label)
 
 

@@ -19,7 +19,7 @@ _COUNT_BYTES = 8
 
 
 def recognises(head: bytes) -> bool:
-    """The first pickle is a number: in decimal before protocol 2, and in a frame from protocol 4 on."""
+    """Look for the magic number, which is decimal before protocol 2, and in a frame from protocol 4 on."""
     binary = head.startswith(b"\x80") and _MAGIC.to_bytes(10, "little") in head[:32]
     return binary or head.startswith(b"L%d" % _MAGIC)
 
@@ -45,21 +45,14 @@ def read(tree: Tree, path: str) -> Model:
 
 
 def storage_id(identifier: Node, label: str) -> Node:
-    """The node for a persistent id. The zip layout has these ids too, without their sixth field."""
+    """Return the node for a persistent id. The zip layout has these ids too, without their sixth field."""
     match identifier:
-        case ("storage", Global(_, kind), str(key), _, _, (_, offset, count)) if is_count(offset):
-            if is_count(count):
-                return StorageId(key, kind, count, offset)
-        case ("storage", Global(_, kind), str(key), _, count) | (
-            "storage",
-            Global(_, kind),
-            str(key),
-            _,
-            count,
-            None,
-        ):
-            if is_count(count):
-                return StorageId(key, kind, count)
+        case ("storage", Global(_, kind), str(key), _, count, *view):
+            match view:
+                case [] | [None] if is_count(count):
+                    return StorageId(key, kind, count)
+                case [(_, offset, count)] if is_count(offset) and is_count(count):
+                    return StorageId(key, kind, count, offset)
         case ("storage", *_):
             pass
         case ("module", kind, *_):  # a class, with its source code
@@ -70,7 +63,7 @@ def storage_id(identifier: Node, label: str) -> Node:
 
 
 def next_buffer(file: Blob, stream: BinaryIO, kind: str) -> Buffer:
-    """The storage at the stream's position, after a count of its elements. The stream moves past it."""
+    """Return the storage at the stream's position, after its count of elements, and seek past it."""
     offset = stream.tell() + _COUNT_BYTES
     size = int.from_bytes(stream.read(_COUNT_BYTES), "little") * storage_dtype(kind, file.label).itemsize
     file.require(offset, size)

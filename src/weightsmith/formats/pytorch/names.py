@@ -9,7 +9,7 @@ from weightsmith.formats.pytorch.builders import Rebuilder
 from weightsmith.formats.pytorch.nodes import Node, Object, StorageId
 from weightsmith.formats.pytorch.ranks import sliced_state
 from weightsmith.formats.pytorch.structure import Mark, children
-from weightsmith.formats.pytorch.views import Found
+from weightsmith.formats.pytorch.views import Rebuilt
 
 # The name of a tensor that is all there is in its file.
 LONE_NAME = "tensor"
@@ -20,18 +20,18 @@ _VISIT_ALLOWANCE = 100_000
 _CONTAINERS = (Object, list, tuple, StorageId)
 
 
-class Named(NamedTuple):
+class NamedTensor(NamedTuple):
     name: str
-    found: Found
+    found: Rebuilt
     mark: Mark
 
 
 @dataclass(slots=True)
-class _Branch:
+class _Subtree:
     """A node with only the children that lead to tensors. Its totals count each path through shared nodes."""
 
-    found: Found | None = None
-    children: list[tuple[str | None, "_Branch", Mark]] = field(default_factory=list)
+    found: Rebuilt | None = None
+    children: list[tuple[str | None, "_Subtree", Mark]] = field(default_factory=list)
     names: int = 0
     characters: int = 0
     height: int = 0
@@ -39,12 +39,12 @@ class _Branch:
 
 def name_tensors(
     root: Node, instructions: int, rebuilder: Rebuilder, prefix: str | None = None
-) -> list[Named]:
-    """Each tensor under each of its paths, in the pickle's order. Names can still collide."""
+) -> list[NamedTensor]:
+    """Return each tensor under each of its paths, in the pickle's order. Names can still collide."""
     rebuilder.part = rebuilder.part or sliced_state(root)
     search = _Search(rebuilder, _VISIT_ALLOWANCE + _VISITS_PER_INSTRUCTION * instructions)
-    trunk = search.branch(root) if isinstance(root, _CONTAINERS) else None
-    return list(_flatten(trunk, prefix)) if trunk else []
+    top = search.subtree(root) if isinstance(root, _CONTAINERS) else None
+    return list(_flatten(top, prefix)) if top else []
 
 
 class _Search:
@@ -56,48 +56,49 @@ class _Search:
         self._most_visits = most_visits
         self._visits = 0
         self._depth = 1
-        self._seen: dict[int, tuple[Node, _Branch | None]] = {}  # holds the node, to keep its id in use
+        self._seen: dict[int, tuple[Node, _Subtree | None]] = {}  # holds the node, to keep its id in use
 
-    def branch(self, node: Node) -> _Branch | None:
+    def subtree(self, node: Node) -> _Subtree | None:
         if id(node) not in self._seen:
             self._seen[id(node)] = (node, None)  # a cycle that comes back here finds nothing
-            self._seen[id(node)] = (node, self._leaf(node) or self._fork(node))
+            self._seen[id(node)] = (node, self._leaf(node) or self._inner(node))
         return self._seen[id(node)][1]
 
-    def _leaf(self, node: Node) -> _Branch | None:
+    def _leaf(self, node: Node) -> _Subtree | None:
         found = self._rebuilder.rebuild(node) if isinstance(node, Object | StorageId) else None
-        return _Branch(found, names=1) if found else None
+        return _Subtree(found, names=1) if found else None
 
-    def _fork(self, node: Node) -> _Branch | None:
+    def _inner(self, node: Node) -> _Subtree | None:
         check_limit(self._depth, MAX_NESTING, "nesting depth", self._label)
-        fork = _Branch()
+        inner = _Subtree()
         for key, child, mark in children(node, self._label):
             self._visits += 1
             if not isinstance(child, _CONTAINERS):
                 continue
             self._depth += 1
-            if branch := self.branch(child):
-                fork.children.append((key, branch, mark))
-                fork.names += branch.names
-                fork.characters += branch.characters + branch.names * len(key or "")
-                fork.height = max(fork.height, branch.height + 1)
-                check_limit(fork.characters, MAX_HEADER_BYTES, "total length of names", self._label)
+            if subtree := self.subtree(child):
+                inner.children.append((key, subtree, mark))
+                inner.names += subtree.names
+                inner.characters += subtree.characters + subtree.names * len(key or "")
+                inner.height = max(inner.height, subtree.height + 1)
+                check_limit(inner.characters, MAX_HEADER_BYTES, "total length of names", self._label)
             self._depth -= 1
         check_limit(self._visits, self._most_visits, "number of references to shared objects", self._label)
-        if not fork.children:
+        if not inner.children:
             return None
-        check_limit(fork.names, MAX_TENSORS, "tensor count", self._label)
-        check_limit(fork.height, MAX_NESTING, "nesting depth", self._label)
-        return fork
+        check_limit(inner.names, MAX_TENSORS, "tensor count", self._label)
+        check_limit(inner.height, MAX_NESTING, "nesting depth", self._label)
+        return inner
 
 
-def _flatten(trunk: _Branch, prefix: str | None) -> Iterator[Named]:
-    pending = [(prefix, trunk, Mark.NONE)]
+def _flatten(top: _Subtree, prefix: str | None) -> Iterator[NamedTensor]:
+    pending = [(prefix, top, Mark.NONE)]
     while pending:
-        name, branch, mark = pending.pop()
-        if branch.found:
+        name, subtree, mark = pending.pop()
+        if subtree.found:
             # A pickle's strings can hold lone surrogates, which no file or terminal takes.
-            yield Named((name or LONE_NAME).encode(errors="backslashreplace").decode(), branch.found, mark)
-        for key, child, own in reversed(branch.children):
+            printable = (name or LONE_NAME).encode(errors="backslashreplace").decode()
+            yield NamedTensor(printable, subtree.found, mark)
+        for key, child, own in reversed(subtree.children):
             path = name if key is None else key if name is None else f"{name}.{key}"
             pending.append((path, child, mark | own if own else mark))

@@ -4,6 +4,7 @@ A node is None, a number, a string, bytes, a list, a tuple, or one of the classe
 and can form cycles, so they are never hashed, compared or printed.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -63,7 +64,7 @@ def is_count(node: Node) -> bool:
 
 
 def counts_of(node: Node) -> tuple[int, ...] | None:
-    """The numbers in a node that is a list of strides or the like, else None."""
+    """Return the numbers in a node that is a list of strides or the like, else None."""
     match node:
         case Object(callee=Global("torch", "Size"), args=(sizes,)):
             node = sizes
@@ -74,10 +75,7 @@ def counts_of(node: Node) -> tuple[int, ...] | None:
 
 def shape_of(node: Node, label: str) -> tuple[int, ...]:
     shape = counts_of(node)
-    values = 1
-    for size in shape or ():
-        values *= size or 1
-    if shape is None or values > _MOST_VALUES:
+    if shape is None or math.prod(size or 1 for size in shape) > _MOST_VALUES:
         raise damaged(
             label, f"a shape is malformed, or past the limit of {MAX_DIMENSIONS} dimensions or 2^56 values"
         )
@@ -89,7 +87,7 @@ def pairs_of(node: Object | None) -> list[tuple[Node, Node]]:
 
 
 def fields_of(node: Node) -> dict[str, Node]:
-    """The entries of a dict, or the attributes of an object, which may come as a dict and its slots."""
+    """Return a dict's entries, or an object's attributes, which may come as a dict and its slots."""
     if isinstance(node, Object) and not node.entries:
         node = node.state
     tables = [each for each in (node[:2] if isinstance(node, tuple) else [node]) if isinstance(each, Object)]
@@ -97,7 +95,7 @@ def fields_of(node: Node) -> dict[str, Node]:
 
 
 def dense_shape(node: Node) -> tuple[int, ...] | None:
-    """That of a node that is a plain tensor or parameter."""
+    """Return the shape of a node that is a plain tensor or parameter, or else None."""
     match node:
         case Object(callee=Global(_, "_rebuild_parameter"), args=(data, *_)):
             node = data

@@ -38,7 +38,7 @@ def _read_per_channel(
 
 
 def _dequantized(codes: Tensor, read: "partial[Array]") -> Tensor:
-    """`read` is no closure, so that the tensor can be pickled."""
+    """Return the float32 tensor that `read` computes. It is a partial, so that the tensor can be pickled."""
     tensor = ComputedTensor(DTYPES["float32"], codes.shape, read)
     tensor.usage = Usage(role=Role.QUANTIZED)
     tensor.chunk_bytes = _CHUNK_BYTES

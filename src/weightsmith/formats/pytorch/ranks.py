@@ -11,7 +11,7 @@ _MERGE = "For the whole model, merge the files of all ranks with the tools of th
 
 
 def sliced_tensor(node: Node) -> str | None:
-    """If the node is a distributed tensor."""
+    """Return the text for a node that is a DTensor or a ShardedTensor, or else None."""
     match node:
         case Object(args=(_, Global(_, "DTensor"), *_)):
             return f"holds one rank's slices of DTensors, not the whole tensors. {_GATHER}"
@@ -21,7 +21,7 @@ def sliced_tensor(node: Node) -> str | None:
 
 
 def sliced_state(root: Node) -> str | None:
-    """If the pickle is a trainer's record of a model that it had divided among ranks."""
+    """Return the text for one rank's checkpoint from DeepSpeed or Megatron, or else None."""
     fields = fields_of(root)
     if "ds_version" in fields or "param_shapes" in fields:
         if "partition_count" in fields_of(fields.get("optimizer_state_dict")):

@@ -38,7 +38,7 @@ class _SparseTensor(Tensor):
 
 
 def densify(layout: str, parts: list[Tensor], shape: tuple[int, ...], label: str) -> Tensor:
-    """The tensor that `parts`, its indices and then its values, describe in a layout such as "csr"."""
+    """Return the tensor that `parts`, its indices and then its values, describe in a layout like "csr"."""
     *indices, values = parts
     if all(index.dtype.kind == "i" for index in indices):
         if layout == "coo" and len(indices) == 1:
@@ -72,7 +72,7 @@ def _coordinates(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Arr
 def _compressed(
     pointers: Tensor, others: Tensor, values: Tensor, shape: tuple[int, ...], by_row: bool, blocked: bool
 ) -> Array:
-    """Any axes of `pointers` but its last are batches. Axes of `shape` after the matrix are dense."""
+    """Return each value's flat position. Leading axes of `pointers` are batches, and trailing ones dense."""
     *batch, count = others.shape
     rows, columns, *dense = shape[len(batch) :]
     block = values.shape[len(batch) + 1 :][:2] if blocked else ()
@@ -97,7 +97,7 @@ def _compressed(
 
 
 def _spread(cells: Array, dense: tuple[int, ...]) -> Array:
-    """The positions of the values in cells of the shape `dense`."""
+    """Return the positions of the values in cells of the shape `dense`."""
     size = math.prod(dense)
     positions: Array = cells.reshape(-1, 1) * size + np.arange(size)
     return positions

@@ -1,4 +1,4 @@
-"""What lies directly inside a node, and under which keys."""
+"""The children of a pickle's nodes, and the keys by which they are named."""
 
 import enum
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from weightsmith.formats.pytorch.nodes import Global, Node, Object, pairs_of
 
 
 class Mark(enum.IntFlag):
-    """What holds for a child and all below it."""
+    """Flags that hold for a child and all below it."""
 
     NONE = 0
     OPTIMIZER = enum.auto()
@@ -49,7 +49,7 @@ _LONGEST_TUPLE_KEY = 16
 
 
 def children(node: Object | list[Node] | tuple[Node, ...], label: str) -> Iterator[Child]:
-    """Every node that `node` holds, tensor or not."""
+    """Yield every node that `node` holds, tensor or not."""
     if not isinstance(node, Object):
         return _numbered(node)
     if masked := arrays.parts_of_masked(node):
@@ -112,7 +112,7 @@ def _attribute_children(kind: Node, attributes: Pairs, label: str) -> Iterator[C
 
 
 def _module_children(fields: dict[str, Node], label: str) -> Iterator[Child]:
-    """As `state_dict` names and orders them, and then the module's other attributes."""
+    """Yield a module's children as `state_dict` names and orders them, and then its other attributes."""
     match fields.get("_non_persistent_buffers_set"):
         case list(names) | Object(args=(list(names),)):
             transient = {name for name in names if isinstance(name, str)}
@@ -139,13 +139,12 @@ def _keyed(pairs: Pairs, label: str) -> Iterator[Child]:
         if text is None:
             text = str(position)
             yield Child(f"{text}.key", key, Mark.INCIDENTAL)
-        yield Child(
-            text, value, Mark.OPTIMIZER if text in optimizer or text in _OPTIMIZER_KEYS else Mark.NONE
-        )
+        is_optimizer = text in optimizer or text in _OPTIMIZER_KEYS
+        yield Child(text, value, Mark.OPTIMIZER if is_optimizer else Mark.NONE)
 
 
 def _key_text(key: Node, label: str, nested: bool = False) -> str | None:
-    """How a key reads in a name. None for one that is an object, such as a tensor."""
+    """Return a key as it reads in a name, or None for an object such as a tensor."""
     match key:
         case str() | float() | None:
             return str(key)
@@ -176,7 +175,7 @@ def _is_tensor(node: Node) -> bool:
 
 
 def _is_variable(kind: Node) -> bool:
-    """Before torch 0.4, these classes wrapped a tensor."""
+    """Return whether it is one of the classes that wrapped a tensor before torch 0.4."""
     return kind in (Global("torch.nn.parameter", "Parameter"), Global("torch.autograd.variable", "Variable"))
 
 

@@ -37,7 +37,7 @@ def read(tree: Tree, path: str) -> Model:
     nodes: dict[str, Node] = {}
 
     def resolve(identifier: Node) -> Node:
-        """An id is a key of `nodes`, or a class with its source code."""
+        """Resolve a persistent id, which is a key of `nodes`, or a class with its source code."""
         return identifier[0] if isinstance(identifier, tuple) else nodes[_key(identifier)]
 
     storages, tensors, pickle = (Unpickler(file, resolve, offsets[table]) for table in _TABLES)
@@ -52,7 +52,7 @@ def read(tree: Tree, path: str) -> Model:
 
 
 def member_offsets(file: Blob) -> dict[str, int]:
-    """Where the first few members' data start. `tarfile.open` would refuse one that is cut short."""
+    """Return where the first few members' data start. `tarfile.open` would refuse a truncated file."""
     offsets = {}
     offset = 0
     for _ in range(_MOST_HEADERS):
@@ -82,7 +82,7 @@ def _read_storages(file: Blob, table: Unpickler, nodes: dict[str, Node]) -> dict
 
 
 def _read_tensors(table: Unpickler, nodes: dict[str, Node]) -> None:
-    """Each is given as the call that later versions pickle."""
+    """Add each tensor to `nodes`, as the call that later versions of torch pickle."""
     for _ in range(table.load()):
         key, storage, _kind = table.load()
         (axes,) = struct.unpack("<I4x", table.stream.read(8))

@@ -38,7 +38,7 @@ class Unpickler:
         self._actions = self._constants() | self._containers() | self._objects() | self._bookkeeping()
 
     def load(self) -> Node:
-        """The next pickle."""
+        """Read the next pickle."""
         read, actions = self.stream.read, self._actions
         try:
             for count in range(self.instructions + 1, MAX_INSTRUCTIONS + 1):
@@ -218,5 +218,5 @@ def _text(data: bytes) -> str:
 
 
 def _old_text(data: bytes) -> str:
-    """Python 2 had one type for names and for bytes. This keeps both."""
+    """Decode a string of Python 2, which may be a name or raw bytes, so that neither is lost."""
     return data.decode("utf-8", "surrogateescape")

@@ -22,7 +22,7 @@ class Buffer:
     big_endian: bool = False
 
 
-class View(NamedTuple):
+class BufferView(NamedTuple):
     """Elements of a buffer, from its byte `start`. Strides count elements. Equal views are tied."""
 
     buffer: Buffer
@@ -36,7 +36,7 @@ class View(NamedTuple):
         return self.start + extent(self.shape, self.strides) * self.dtype.itemsize
 
     def stored_axes(self) -> tuple[int, ...] | None:
-        """The order of axes in which the elements follow one another. None if they skip or repeat."""
+        """Return the order of axes in which the elements are contiguous, or None if they skip or repeat."""
         axes = tuple(range(len(self.shape)))
         if is_contiguous(self.shape, self.strides):
             return axes
@@ -45,7 +45,7 @@ class View(NamedTuple):
         return axes if dense else None
 
     def run(self, shape: tuple[int, ...]) -> StoredTensor:
-        """The elements from the view's first on, as they lie."""
+        """Return the buffer's elements from the view's first on, in their stored order."""
         buffer = self.buffer
         big_endian = buffer.big_endian and self.dtype.itemsize > 1
         return StoredTensor(buffer.blob, buffer.offset + self.start, self.dtype, shape, big_endian=big_endian)
@@ -57,11 +57,11 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Found:
+class Rebuilt:
     """A tensor in a pickle, and the views that it is made of. Unless it is `fixed`, it is its one view."""
 
     tensor: Tensor
-    views: tuple[View, ...] = ()
+    views: tuple[BufferView, ...] = ()
     fixed: str | None = None
     encoding: Encoding | None = None
     slice: Slice | None = None
@@ -72,5 +72,5 @@ class Found:
 
     @property
     def identity(self) -> Hashable:
-        """What tied tensors have in common."""
+        """A key that tied tensors share."""
         return self if self.fixed else self.views[0]

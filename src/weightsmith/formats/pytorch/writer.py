@@ -17,7 +17,7 @@ _WRITABLE = frozenset((*_STORAGE_CLASSES, *UNTYPED.values()))
 
 
 def write(checkpoint: Checkpoint) -> Iterator[Piece]:
-    """Tied names share a storage. The format has no place for metadata."""
+    """Yield the file's pieces. Tied names share a storage, and the format has no place for metadata."""
     for name, tensor in checkpoint.items():
         if tensor.dtype not in _WRITABLE:
             raise InputError(

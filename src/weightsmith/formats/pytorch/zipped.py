@@ -9,12 +9,12 @@ from weightsmith.formats.model import Model
 from weightsmith.formats.pytorch.builders import Rebuilder
 from weightsmith.formats.pytorch.contents import describe
 from weightsmith.formats.pytorch.legacy import storage_id
-from weightsmith.formats.pytorch.names import Named, name_tensors
+from weightsmith.formats.pytorch.names import NamedTensor, name_tensors
 from weightsmith.formats.pytorch.nodes import Object, damaged
 from weightsmith.formats.pytorch.unpickler import Unpickler
 from weightsmith.formats.pytorch.views import Buffer
 from weightsmith.formats.table import PYTORCH
-from weightsmith.formats.zip.directory import Directory, Member, member_names, read_directory
+from weightsmith.formats.zip.directory import Directory, ZipMember, member_names, read_directory
 from weightsmith.formats.zip.members import MemberBlob
 from weightsmith.formats.zip.rewriter import ZipModel
 from weightsmith.storage.tree import Tree
@@ -27,7 +27,7 @@ def recognises(head: bytes, blob: Blob) -> bool:
 
 
 def root_of(names: Iterable[str]) -> str | None:
-    """The folder of the checkpoint among a zip file's members, with its slash, if there is one."""
+    """Return the folder of the checkpoint among a zip file's members, with its slash, if there is one."""
     paths = (name.replace("\\", "/") for name in names if name.endswith(_PICKLE))
     roots = (path.removesuffix(_PICKLE) for path in paths if posixpath.basename(path) == _PICKLE)
     return min(roots, key=len, default=None)
@@ -51,9 +51,9 @@ def read(tree: Tree, path: str) -> Model:
 
 
 def _read_pickle(
-    directory: Directory, members: dict[str, Member], stem: str
-) -> tuple[list[Named], Rebuilder]:
-    """The tensors in `stem`.pkl, whose storages are in the folder `stem`, and what made them."""
+    directory: Directory, members: dict[str, ZipMember], stem: str
+) -> tuple[list[NamedTensor], Rebuilder]:
+    """Return the tensors in `stem`.pkl, whose storages are in the folder `stem`, and their rebuilder."""
     file = directory.blob
     big_endian = _is_big_endian(directory, members)
 
@@ -76,7 +76,7 @@ def _read_pickle(
     return name_tensors(root, unpickler.instructions, rebuilder, prefix), rebuilder
 
 
-def _is_big_endian(directory: Directory, members: dict[str, Member]) -> bool:
+def _is_big_endian(directory: Directory, members: dict[str, ZipMember]) -> bool:
     if "byteorder" not in members:
         return False
     blob = MemberBlob(directory, members["byteorder"])

@@ -7,23 +7,23 @@ from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError, UnfamiliarError
 from weightsmith.core.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_expansion, check_limit
 from weightsmith.formats.zip import records
-from weightsmith.formats.zip.records import CENTRAL, END, END64, LOCAL, LOCATOR, OVERFLOW, Central, Entry
+from weightsmith.formats.zip.records import CENTRAL, END, END64, LOCAL, LOCATOR, OVERFLOW, Central, ZipEntry
 
 _LONGEST_COMMENT = 0xFFFF
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Member:
+class ZipMember:
     name: str
-    entry: Entry
+    entry: ZipEntry
     record: bytes  # the entry as the file has it
 
 
 @dataclass(frozen=True)
 class Directory:
     blob: Blob
-    members: list[Member]  # in the directory's order
-    ranges: dict[Member, tuple[int, int]]  # in the file's order, from each header to the next
+    members: list[ZipMember]  # in the directory's order
+    ranges: dict[ZipMember, tuple[int, int]]  # in the file's order, from each header to the next
     start: int
     stop: int
     comment: bytes
@@ -34,7 +34,7 @@ def damaged(blob: Blob, cause: str) -> InputError:
 
 
 def member_names(head: bytes, blob: Blob) -> list[str]:
-    """What a file holds, if it is a zip file. Of one that is cut short, only the first name is known."""
+    """Return the members' names: none if it is no zip file, and only the first if it is truncated."""
     if not head.startswith(records.LOCAL_MAGIC) or len(head) < LOCAL.size:
         return []
     try:
@@ -48,7 +48,7 @@ def read_directory(blob: Blob) -> Directory:
     start, size, comment = _read_end(blob)
     check_limit(size, MAX_HEADER_BYTES, "zip directory's size", blob.label)
     data = blob.read(start, size)
-    members: list[Member] = []
+    members: list[ZipMember] = []
     position = 0
     while position < size:
         members.append(_read_member(blob, data, position))
@@ -66,7 +66,7 @@ def read_directory(blob: Blob) -> Directory:
 
 
 def _read_end(blob: Blob) -> tuple[int, int, bytes]:
-    """The directory's offset and size, and the file's comment."""
+    """Return the directory's offset and size, and the file's comment."""
     tail_size = min(blob.size, LOCATOR.size + END.size + _LONGEST_COMMENT)
     tail = blob.read(blob.size - tail_size, tail_size)
     at = tail.rfind(records.END_MAGIC, 0, max(0, tail_size - END.size + len(records.END_MAGIC)))
@@ -90,7 +90,7 @@ def _read_end(blob: Blob) -> tuple[int, int, bytes]:
     return start, size, tail[at + END.size : at + END.size + comment_size]
 
 
-def _read_member(blob: Blob, data: bytes, position: int) -> Member:
+def _read_member(blob: Blob, data: bytes, position: int) -> ZipMember:
     name_at = position + CENTRAL.size
     if name_at > len(data) or not data.startswith(records.CENTRAL_MAGIC, position):
         raise damaged(blob, "its directory is malformed")
@@ -102,11 +102,13 @@ def _read_member(blob: Blob, data: bytes, position: int) -> Member:
         raise damaged(blob, "its directory is malformed")
     name, extra = data[name_at:extra_at], data[extra_at:comment_at]
     if OVERFLOW in (central.size, central.packed_size, central.offset):
-        central = _widen(central, extra)
-    return Member(_decode(name), Entry(central, name, extra, data[comment_at:stop]), data[position:stop])
+        central = _with_zip64(central, extra)
+    return ZipMember(
+        _decode(name), ZipEntry(central, name, extra, data[comment_at:stop]), data[position:stop]
+    )
 
 
-def _widen(central: Central, extra: bytes) -> Central:
+def _with_zip64(central: Central, extra: bytes) -> Central:
     field = dict(records.extra_fields(extra)).get(records.ZIP64_FIELD, b"")
     wide = (int.from_bytes(field[at : at + 8], "little") for at in range(0, len(field), 8))
     size, packed_size, offset = (
@@ -117,7 +119,7 @@ def _widen(central: Central, extra: bytes) -> Central:
 
 
 def _decode(name: bytes) -> str:
-    """Many writers use UTF-8 without setting the flag for it."""
+    """Decode a name as UTF-8 if it can be, since many writers use that without setting its flag."""
     try:
         return name.decode()
     except UnicodeDecodeError:

@@ -17,7 +17,7 @@ _BLOCK_BYTES = 1 << 20
 _FEED_BYTES = 32 << 10  # a saved decompressor keeps what it has not used of this
 
 
-class _Recent(Generic[T]):
+class _RecentCache(Generic[T]):
     """The last few values that were stored."""
 
     def __init__(self, capacity: int) -> None:
@@ -38,12 +38,12 @@ class _Recent(Generic[T]):
 
 
 # Shared by all streams, so that memory grows neither with members nor with files: about 30 MB at most.
-_blocks = _Recent[bytes](12)
-_bookmarks = _Recent[tuple[int, Any]](256)  # the file offset and the decompressor where a block starts
+_blocks = _RecentCache[bytes](12)
+_seek_points = _RecentCache[tuple[int, Any]](256)  # the file offset and the decompressor where a block starts
 
 
 class InflatedBlob(Blob):
-    """Inflates block by block from the nearest bookmark, so that reading roughly in order is linear."""
+    """Inflates block by block from the nearest seek point, so that reading roughly in order is linear."""
 
     def __init__(self, file: Blob, name: str, offset: int, packed_size: int, size: int) -> None:
         super().__init__(file.label, size)
@@ -73,18 +73,18 @@ class InflatedBlob(Blob):
             remaining = self.size - index * _BLOCK_BYTES
             block, position = self._inflate(inflater, position, min(_BLOCK_BYTES, remaining))
             if remaining > _BLOCK_BYTES:
-                _bookmarks.put((self._key, index + 1), (position, inflater.copy()))
+                _seek_points.put((self._key, index + 1), (position, inflater.copy()))
         _blocks.put((self._key, wanted), block)
         return block
 
     def _resume(self, wanted: int) -> tuple[int, int, Any]:
         for index in range(wanted, 0, -1):
-            if bookmark := _bookmarks.get((self._key, index)):
-                return index, bookmark[0], bookmark[1].copy()
+            if point := _seek_points.get((self._key, index)):
+                return index, point[0], point[1].copy()
         return 0, self._start, zlib_ng.decompressobj(RAW_DEFLATE)
 
     def _inflate(self, inflater: Any, position: int, size: int) -> tuple[bytes, int]:
-        """The next `size` bytes, and the file offset after them."""
+        """Return the next `size` bytes, and the file offset after them."""
         parts = []
         ahead = memoryview(b"")
         while size:

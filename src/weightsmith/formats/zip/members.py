@@ -8,15 +8,15 @@ from weightsmith.core.blob import CHUNK_BYTES, Blob
 from weightsmith.core.errors import InputError, UnfamiliarError
 from weightsmith.formats.zip import records
 from weightsmith.formats.zip.checksum import Checksum
-from weightsmith.formats.zip.directory import Directory, Member, damaged
+from weightsmith.formats.zip.directory import Directory, ZipMember, damaged
 from weightsmith.formats.zip.inflater import InflatedBlob
 from weightsmith.formats.zip.records import DEFLATED, LOCAL, STORED
 
 
 class MemberBlob(Blob):
-    """Its CRC is checked by the read that completes it, and by every read after that."""
+    """A member's content. The read that completes it checks its CRC, as does every read after that."""
 
-    def __init__(self, directory: Directory, member: Member) -> None:
+    def __init__(self, directory: Directory, member: ZipMember) -> None:
         file, central = directory.blob, member.entry.central
         super().__init__(file.label, central.size)
         if central.flags & records.ENCRYPTED or central.method not in (STORED, DEFLATED):
@@ -41,7 +41,7 @@ class MemberBlob(Blob):
         self._gaps: deque[tuple[int, int]] = deque()
 
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Only these starts and stops are sure to be read. The first read takes in the rest, for the CRC."""
+        """Declare the only ranges that are sure to be read. The first read takes in the rest, for the CRC."""
         done = 0
         for start, stop in [*sorted(ranges), (self.size, self.size)] if self._checksum else ():
             if start > done:
@@ -73,6 +73,6 @@ class MemberBlob(Blob):
             )
 
     def verify(self) -> None:
-        """Read it all, for the sake of the check."""
+        """Read the whole member, so that its CRC is checked."""
         for _ in self.chunks():
             pass

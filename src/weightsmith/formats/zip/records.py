@@ -56,7 +56,7 @@ class Central(NamedTuple):
     offset: int = 0
 
 
-class Entry(NamedTuple):
+class ZipEntry(NamedTuple):
     """All that the central directory says of a member. Sizes and offset are the real ones, however large."""
 
     central: Central
@@ -66,7 +66,7 @@ class Entry(NamedTuple):
 
 
 def extra_fields(extra: bytes) -> Iterator[tuple[int, bytes]]:
-    """The kind and content of each extra field."""
+    """Yield the kind and content of each extra field."""
     position = 0
     while position + FIELD.size <= len(extra):
         kind, size = FIELD.unpack_from(extra, position)

@@ -1,4 +1,4 @@
-"""A zip file again, with ranges of some members replaced."""
+"""Rewriting a zip file with ranges of some members replaced."""
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -10,9 +10,9 @@ from weightsmith.core.tensor import StoredTensor, Tensor, map_values
 from weightsmith.formats.model import Files, Model
 from weightsmith.formats.pieces import Piece, Span, chunks_of, splice
 from weightsmith.formats.zip import records
-from weightsmith.formats.zip.directory import Directory, Member
+from weightsmith.formats.zip.directory import Directory, ZipMember
 from weightsmith.formats.zip.members import MemberBlob
-from weightsmith.formats.zip.records import Entry
+from weightsmith.formats.zip.records import ZipEntry
 from weightsmith.formats.zip.writer import central_record, directory_and_end, write_member
 
 
@@ -35,10 +35,10 @@ class ZipModel(Model):
 
 
 def _rewritten(
-    directory: Directory, contents: Mapping[Member, tuple[MemberBlob, Sequence[Piece]]], exposed: bool
+    directory: Directory, contents: Mapping[ZipMember, tuple[MemberBlob, Sequence[Piece]]], exposed: bool
 ) -> Iterator[Piece]:
     file = directory.blob
-    entries: dict[Member, Entry] = {}
+    entries: dict[ZipMember, ZipEntry] = {}
     done = 0  # in the old file
     shift = 0  # from offsets in the old file to those in the new
     for member, (start, stop) in directory.ranges.items():
@@ -67,14 +67,14 @@ def _rewritten(
 
 
 def _patched(blob: MemberBlob, pieces: Sequence[Piece], stop: int) -> Generator[Piece, None, int]:
-    """A stored member, from its header to `stop`, with new content of the same size. Returns its CRC."""
+    """Yield a stored member, from its header to `stop`, with new content of the same size. Return its CRC."""
     file, central = blob.file, blob.member.entry.central
     end = blob.start + blob.size
     crc = central.crc and _crc(pieces)  # one that was not computed stays so
     old, new = central.crc.to_bytes(4, "little"), crc.to_bytes(4, "little")
 
     def renew(data: bytes, at: int) -> bytes:
-        """Writers put the CRC before the content, after it, or both."""
+        """Replace the old CRC if it is `at` that offset: writers put it before or after, or both."""
         return data[:at] + new + data[at + 4 :] if data.startswith(old, at) else data
 
     yield renew(file.read(central.offset, blob.start - central.offset), records.LOCAL_CRC_OFFSET)
@@ -86,8 +86,8 @@ def _patched(blob: MemberBlob, pieces: Sequence[Piece], stop: int) -> Generator[
     return crc
 
 
-def _renewed(member: Member, entry: Entry) -> bytes:
-    """The member's central record, byte for byte where nothing but its CRC has changed."""
+def _renewed(member: ZipMember, entry: ZipEntry) -> bytes:
+    """Return the member's central record, byte for byte where nothing but its CRC has changed."""
     if entry.central._replace(crc=member.entry.central.crc) != member.entry.central:
         return central_record(entry)
     at = records.CENTRAL_CRC_OFFSET
@@ -95,7 +95,7 @@ def _renewed(member: Member, entry: Entry) -> bytes:
 
 
 def _crc(pieces: Iterable[Piece]) -> int:
-    """A pass of its own, because a change must be handed on as the object that it is."""
+    """Return the pieces' CRC. It takes its own pass, since changed tensors must be handed on unread."""
     crc = 0
     for chunk in chunks_of(pieces):
         crc = zlib_ng.crc32(chunk if isinstance(chunk, bytes) else chunk.data, crc)

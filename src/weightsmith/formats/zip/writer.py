@@ -8,7 +8,7 @@ from zlib_ng import zlib_ng
 from weightsmith.formats.pieces import Piece, chunks_of, size_of
 from weightsmith.formats.zip import records
 from weightsmith.formats.zip.inflater import RAW_DEFLATE
-from weightsmith.formats.zip.records import CENTRAL, END, END64, LOCAL, LOCATOR, OVERFLOW, Central, Entry
+from weightsmith.formats.zip.records import CENTRAL, END, END64, LOCAL, LOCATOR, OVERFLOW, Central, ZipEntry
 
 # Values from here on need zip64.
 _ZIP64_FROM = OVERFLOW
@@ -18,31 +18,31 @@ _PADDING_FIELD = int.from_bytes(b"FB", "little")
 
 
 def write_zip(members: Iterable[tuple[str, Sequence[Piece]]]) -> Iterator[Piece]:
-    """A zip file of stored members, each a name and its content, which is read once."""
+    """Yield a zip file of stored members, each a name and its content, which is read once."""
     directory = []
     offset = 0
     for name, pieces in members:
-        entry = Entry(Central(size=sum(map(size_of, pieces)), offset=offset), name.encode())
+        entry = ZipEntry(Central(size=sum(map(size_of, pieces)), offset=offset), name.encode())
         entry, offset = yield from write_member(entry, pieces)
         directory.append(central_record(entry))
     yield from directory_and_end(directory, offset)
 
 
 def write_member(
-    entry: Entry, pieces: Iterable[Piece], crc: int | None = None
-) -> Generator[Piece, None, tuple[Entry, int]]:
-    """A member by the entry's method, at its offset. Returns the finished entry and the offset after it.
+    entry: ZipEntry, pieces: Iterable[Piece], crc: int | None = None
+) -> Generator[Piece, None, tuple[ZipEntry, int]]:
+    """Yield a member by the entry's method, at its offset. Return the finished entry and the next offset.
 
     Given the `crc`, a stored member's pieces are handed on unread.
     """
     central = entry.central
     # Deflate can add a little, and the header must choose before that is known.
-    wide = central.size + central.size // 4 >= _ZIP64_FROM
+    zip64 = central.size + central.size // 4 >= _ZIP64_FROM
     central = central._replace(
         flags=central.flags & records.UTF8_NAME | records.HAS_DESCRIPTOR,
-        needs=records.ZIP64_VERSION if wide else Central().needs,
+        needs=records.ZIP64_VERSION if zip64 else Central().needs,
     )
-    header = _local_header(central, entry.name, wide)
+    header = _local_header(central, entry.name, zip64)
     yield header
     if crc is None:
         crc, packed_size = yield from _content(pieces, central.method)
@@ -50,24 +50,24 @@ def write_member(
         packed_size = central.size
         yield from pieces
     descriptor = struct.pack(
-        "<4sI2Q" if wide else "<4s3I", records.DESCRIPTOR_MAGIC, crc, packed_size, central.size
+        "<4sI2Q" if zip64 else "<4s3I", records.DESCRIPTOR_MAGIC, crc, packed_size, central.size
     )
     yield descriptor
     finished = entry._replace(central=central._replace(crc=crc, packed_size=packed_size))
     return finished, central.offset + len(header) + packed_size + len(descriptor)
 
 
-def central_record(entry: Entry) -> bytes:
+def central_record(entry: ZipEntry) -> bytes:
     central = entry.central
     values = (central.size, central.packed_size, central.offset)
-    wide = [value for value in values if value >= _ZIP64_FROM]
+    large = [value for value in values if value >= _ZIP64_FROM]
     fields = [field for field in records.extra_fields(entry.extra) if field[0] != records.ZIP64_FIELD]
-    if wide:
-        fields.insert(0, (records.ZIP64_FIELD, struct.pack(f"<{len(wide)}Q", *wide)))
+    if large:
+        fields.insert(0, (records.ZIP64_FIELD, struct.pack(f"<{len(large)}Q", *large)))
     extra = b"".join(records.extra_field(*field) for field in fields)
-    size, packed_size, offset = map(_narrow, values)
+    size, packed_size, offset = map(_as_32_bits, values)
     central = central._replace(
-        needs=max(central.needs, records.ZIP64_VERSION if wide else 0),
+        needs=max(central.needs, records.ZIP64_VERSION if large else 0),
         size=size,
         packed_size=packed_size,
         offset=offset,
@@ -79,7 +79,7 @@ def central_record(entry: Entry) -> bytes:
 
 
 def directory_and_end(directory: Sequence[bytes], offset: int, comment: bytes = b"") -> Iterator[bytes]:
-    """The central records, which start at `offset`, and the end records."""
+    """Yield the central records, which start at `offset`, and the end records."""
     count, size = len(directory), sum(map(len, directory))
     yield b"".join(directory)
     if count >= 0xFFFF or offset + size >= _ZIP64_FROM:
@@ -88,27 +88,25 @@ def directory_and_end(directory: Sequence[bytes], offset: int, comment: bytes = 
         yield END64.pack(records.END64_MAGIC, rest, version, version, 0, 0, count, count, size, offset)
         yield LOCATOR.pack(records.LOCATOR_MAGIC, 0, offset + size, 1)
     count = min(count, 0xFFFF)
-    yield (
-        END.pack(records.END_MAGIC, 0, 0, count, count, _narrow(size), _narrow(offset), len(comment))
-        + comment
-    )
+    size, offset = _as_32_bits(size), _as_32_bits(offset)
+    yield END.pack(records.END_MAGIC, 0, 0, count, count, size, offset, len(comment)) + comment
 
 
-def _narrow(value: int) -> int:
+def _as_32_bits(value: int) -> int:
     return value if value < _ZIP64_FROM else OVERFLOW
 
 
-def _local_header(central: Central, name: bytes, wide: bool) -> bytes:
-    extra = records.extra_field(records.ZIP64_FIELD, bytes(16)) if wide else b""
+def _local_header(central: Central, name: bytes, zip64: bool) -> bytes:
+    extra = records.extra_field(records.ZIP64_FIELD, bytes(16)) if zip64 else b""
     used = central.offset + LOCAL.size + len(name) + len(extra) + records.FIELD.size
     extra += records.extra_field(_PADDING_FIELD, bytes(-used % _ALIGNMENT))
-    size = OVERFLOW if wide else 0
+    size = OVERFLOW if zip64 else 0
     fields = (central.needs, central.flags, central.method, central.time, central.date, 0, size, size)
     return LOCAL.pack(records.LOCAL_MAGIC, *fields, len(name), len(extra)) + name + extra
 
 
 def _content(pieces: Iterable[Piece], method: int) -> Generator[bytes, None, tuple[int, int]]:
-    """The bytes as the file holds them. Returns their CRC and their size there."""
+    """Yield the content, deflated if the method says so. Return its CRC and its size in the file."""
     deflater = zlib_ng.compressobj(wbits=RAW_DEFLATE) if method == records.DEFLATED else None
     crc = packed_size = 0
     for chunk in map(bytes, chunks_of(pieces)):

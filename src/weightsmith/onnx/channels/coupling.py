@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from weightsmith.core.dtypes import Array
-from weightsmith.onnx.channels.facts import Facts
+from weightsmith.onnx.channels.static import StaticInfo
 from weightsmith.onnx.graph.nodes import attribute, input_at
 
 
@@ -28,7 +28,7 @@ class Channels:
     rank: int
 
 
-class Part(enum.Enum):
+class AxisUse(enum.Enum):
     """What an axis of a constant does with the channels along it."""
 
     MAKES = enum.auto()  # a layer's filters
@@ -46,11 +46,11 @@ class Cut:
     source: str  # the constant's own name, behind any Identity nodes
     axis: int
     ids: Array
-    part: Part
+    use: AxisUse
 
     @property
     def is_weight(self) -> bool:
-        return self.part in (Part.MAKES, Part.READS)
+        return self.use in (AxisUse.MAKES, AxisUse.READS)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ Outputs: TypeAlias = list[Channels]  # what a node's outputs carry, in order
 
 @dataclass
 class Coupling:
-    facts: Facts
+    static: StaticInfo
     size: int = 0  # ids run from zero to this
     channels: dict[str, Channels] = field(default_factory=dict)  # by value
     lengths: dict[str, list[Length]] = field(default_factory=dict)  # by value, for those that are shapes
@@ -93,7 +93,7 @@ class Coupling:
         return ids
 
     def fixed_ids(self, name: str, width: int) -> Array:
-        """Ids for an axis of a value that carries none there."""
+        """Return pinned ids for an axis of a value that carries none there."""
         ids = self.new_ids(width)
         self.pin(ids, f"it is coupled to {name!r}, whose width is fixed")
         return ids
@@ -106,27 +106,27 @@ class Coupling:
     def pin(self, ids: Array, reason: str) -> None:
         self.pins.append((ids, reason))
 
-    def cut(self, node: onnx.NodeProto, position: int, axis: int, ids: Array, part: Part) -> None:
+    def cut(self, node: onnx.NodeProto, position: int, axis: int, ids: Array, use: AxisUse) -> None:
         name = input_at(node, position)
-        stored = self.facts.stored(name)
-        shape = tuple(stored.dims) if stored else getattr(self.facts.constant(name), "shape", None)
+        stored = self.static.stored(name)
+        shape = tuple(stored.dims) if stored else getattr(self.static.constant(name), "shape", None)
         if shape is None:
             raise NotFollowedError(f"takes {name!r}, which is computed or quantised")
         if shape[axis : axis + 1] != (len(ids),):
             raise NotFollowedError(f"takes {name!r}, which does not match its channels")
-        self.cuts.append(Cut(node, position, self.facts.origin(name), axis, ids, part))
+        self.cuts.append(Cut(node, position, self.static.origin(name), axis, ids, use))
 
     def first_input(self, node: onnx.NodeProto) -> Channels:
-        """The channels of a node that follows only those of its first input."""
+        """Return the channels of the node's first input. Raise if it has none, or another input has any."""
         if node.input[0] not in self.channels or any(name in self.channels for name in node.input[1:]):
             raise NotFollowedError("takes channels as a parameter")
         return self.channels[node.input[0]]
 
     def parameter(self, node: onnx.NodeProto, name: str, position: int) -> list[int] | None:
-        """Integers that are an attribute in old opsets and an input in new ones. None if not given."""
+        """Return the integers that are an attribute in old opsets and an input in new ones, if given."""
         if not (source := input_at(node, position)):
             found: list[int] | None = attribute(node, name)
             return found
-        if (value := self.facts.value(source)) is None:
+        if (value := self.static.value(source)) is None:
             raise NotFollowedError(f"computes its {name} while it runs")
         return [int(each) for each in value.reshape(-1)]

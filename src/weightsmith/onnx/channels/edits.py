@@ -1,10 +1,9 @@
 """Editing a graph so that it has only the channels that stay."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, MutableSequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -12,10 +11,9 @@ from onnx import helper, numpy_helper
 
 from weightsmith.core.dtypes import Array
 from weightsmith.onnx.channels.coupling import Coupling
-from weightsmith.onnx.channels.facts import Facts
+from weightsmith.onnx.channels.static import StaticInfo
 from weightsmith.onnx.graph.index import GraphIndex
-
-T = TypeVar("T")
+from weightsmith.onnx.graph.nodes import remove_where
 
 
 @dataclass
@@ -43,7 +41,7 @@ class _Edit:
 
 def cut_channels(model: onnx.ModelProto, coupling: Coupling, kept: Array) -> None:
     """Remove the ids that `kept` is false for, in place. `coupling` no longer describes the model then."""
-    facts, graph = coupling.facts, model.graph
+    static, graph = coupling.static, model.graph
     edits: dict[tuple[str, int], _Edit] = {}
 
     def edit(node: onnx.NodeProto, position: int) -> _Edit:
@@ -61,12 +59,12 @@ def cut_channels(model: onnx.ModelProto, coupling: Coupling, kept: Array) -> Non
             edit(literal.node, literal.place).entries[literal.index] = width
 
     inputs = [each.node.input[each.position] for each in edits.values()]
-    edited = _edit_constants(model, facts, edits.values())
+    edited = _edit_constants(model, static, edits.values())
     narrowed = {name for name, channels in coupling.channels.items() if not kept[channels.ids].all()}
     gone = _drop_unread(graph, inputs)
     # A recorded shape that is out of date makes onnxruntime refuse the model.
     stale = narrowed | edited | gone
-    _remove(graph.value_info, lambda each: each.name in stale or facts.origin(each.name) in edited)
+    remove_where(graph.value_info, lambda each: each.name in stale or static.origin(each.name) in edited)
 
 
 def _set_attribute(node: onnx.NodeProto, name: str, index: int, value: int) -> None:
@@ -77,39 +75,39 @@ def _set_attribute(node: onnx.NodeProto, name: str, index: int, value: int) -> N
         attribute.i = value
 
 
-def _edit_constants(model: onnx.ModelProto, facts: Facts, edits: Iterable[_Edit]) -> set[str]:
+def _edit_constants(model: onnx.ModelProto, static: StaticInfo, edits: Iterable[_Edit]) -> set[str]:
     """Change each constant where it lies if all its readers agree, and else give them copies.
 
     Returns the names of those that were changed where they lie.
     """
     variants: defaultdict[str, dict[object, list[_Edit]]] = defaultdict(dict)
     for edit in edits:
-        variants[facts.origin(edit.node.input[edit.position])].setdefault(edit.key, []).append(edit)
-    taken = facts.names()
+        variants[static.origin(edit.node.input[edit.position])].setdefault(edit.key, []).append(edit)
+    taken = static.names()
     in_place = set()
     # Copies first: one may be a reshaped view of a tensor that is about to change.
     for name, by_key in variants.items():
         for alike in by_key.values():
-            if name in facts.tensors and len(alike) == facts.uses(name):
+            if name in static.tensors and len(alike) == static.uses(name):
                 in_place.add(name)
                 continue
             copy = next(each for number in count(1) if (each := f"{name}_{number}") not in taken)
             taken.add(copy)
-            _add_initializer(model, _edited_tensor(facts, name, alike[0], copy))
+            _add_initializer(model, _edited_tensor(static, name, alike[0], copy))
             for edit in alike:
                 edit.node.input[edit.position] = copy
     declared = {each.name: each for each in model.graph.input}
     for name in in_place:
         [[edit, *_]] = variants[name].values()
-        tensor = facts.tensors[name]
-        tensor.CopyFrom(_edited_tensor(facts, name, edit, tensor.name))
+        tensor = static.tensors[name]
+        tensor.CopyFrom(_edited_tensor(static, name, edit, tensor.name))
         if name in declared:
             declared[name].type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
     return in_place
 
 
-def _edited_tensor(facts: Facts, name: str, edit: _Edit, new_name: str) -> onnx.TensorProto:
-    values = facts.constant(name)
+def _edited_tensor(static: StaticInfo, name: str, edit: _Edit, new_name: str) -> onnx.TensorProto:
+    values = static.constant(name)
     assert values is not None  # nothing else is ever given a cut or a literal
     return numpy_helper.from_array(edit.applied_to(values), new_name)
 
@@ -136,13 +134,7 @@ def _drop_unread(graph: onnx.GraphProto, names: list[str]) -> set[str]:
             pending += node.input
         elif name in index.tensors:
             gone.add(name)
-    _remove(graph.node, lambda node: not gone.isdisjoint(node.output))
-    _remove(graph.initializer, lambda each: each.name in gone)
-    _remove(graph.input, lambda each: each.name in gone)
+    remove_where(graph.node, lambda node: not gone.isdisjoint(node.output))
+    remove_where(graph.initializer, lambda each: each.name in gone)
+    remove_where(graph.input, lambda each: each.name in gone)
     return gone
-
-
-def _remove(items: MutableSequence[T], is_unwanted: Callable[[T], bool]) -> None:
-    for index in reversed(range(len(items))):
-        if is_unwanted(items[index]):
-            del items[index]

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from weightsmith.core.dtypes import Array
-from weightsmith.onnx.channels.coupling import Coupling, Cut, Part
+from weightsmith.onnx.channels.coupling import AxisUse, Coupling, Cut
 
 
 @dataclass(frozen=True)
 class Group:
-    """`pools` holds the group's units, parted so that those in a pool lie in the same layers.
+    """Coupled layers, whose units are parted into `pools`: those in one pool lie in the same layers.
 
     Narrowing each pool alike narrows each layer alike, as when two layers are joined and added to a third.
     """
@@ -32,7 +32,7 @@ class Grouping:
     unit_of: Array  # by id
 
     def choose(self, scores: Array, share: float) -> Array:
-        """For each id, whether it stays, given a score for each unit."""
+        """Return whether each id stays, given a score for each unit."""
         stays = np.ones(len(self.unit_of), bool)
         for pool in (pool for group in self.groups if not group.reason for pool in group.pools):
             best_first = pool[np.argsort(-scores[pool], kind="stable")]
@@ -65,13 +65,13 @@ def find_groups(coupling: Coupling) -> Grouping:
     groups = [
         Group([np.array(pool) for pool in pools[group].values()], its_cuts, reasons.get(group))
         for group, its_cuts in cuts.items()
-        if any(cut.part is Part.MAKES for cut in its_cuts)
+        if any(cut.use is AxisUse.MAKES for cut in its_cuts)
     ]
     return Grouping(groups, unit_of)
 
 
 def fast_width(width: int, share: float) -> int:
-    """What is left of `width` when about `share` goes, at a multiple that runs fast, and never nothing.
+    """Return the width left when about `share` goes, as a multiple that runs fast, and never zero.
 
     onnxruntime convolves in blocks of 16 channels with AVX-512 and of 8 with AVX2. A narrow layer cannot come
     near the share in such steps, so it takes smaller ones.
@@ -89,7 +89,7 @@ def fast_width(width: int, share: float) -> int:
 
 
 def _components(size: int, links: Iterable[tuple[Array, Array]]) -> Array:
-    """For each id, the smallest that is linked to it, by union-find."""
+    """Return for each id the smallest that is linked to it, by union-find."""
     parents = list(range(size))
 
     def root(item: int) -> int:

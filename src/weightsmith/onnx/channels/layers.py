@@ -6,12 +6,12 @@ import numpy as np
 from onnx import NodeProto
 
 from weightsmith.core.dtypes import Array
-from weightsmith.onnx.channels.coupling import Channels, Coupling, Literal, NotFollowedError, Outputs, Part
+from weightsmith.onnx.channels.coupling import AxisUse, Channels, Coupling, Literal, NotFollowedError, Outputs
 from weightsmith.onnx.graph.nodes import attribute, input_at
 
 
 def convolution(coupling: Coupling, node: NodeProto) -> Outputs:
-    """Conv's weight is [out, in / groups, ...], and ConvTranspose's is [in, out / groups, ...]."""
+    """Follow Conv, whose weight is [out, in / groups, ...], or ConvTranspose: [in, out / groups, ...]."""
     shape = _weight_shape(coupling, node)
     groups = attribute(node, "group", 1)
     if len(shape) < 3 or groups < 1 or shape[0] % groups:
@@ -22,22 +22,22 @@ def convolution(coupling: Coupling, node: NodeProto) -> Outputs:
 
     if groups > 1 and reads == 1:  # depthwise: a channel takes its filters with it
         outputs = np.repeat(inputs, makes)
-        coupling.cut(node, 1, 0, inputs if transposed else outputs, Part.MAKES)
+        coupling.cut(node, 1, 0, inputs if transposed else outputs, AxisUse.MAKES)
         coupling.counts.append((Literal(node, "group", 0), inputs))
     else:
         # The groups must stay equally wide, so each loses the same places.
         if groups > 1:
             coupling.tie(inputs, np.tile(inputs[:reads], groups))
         outputs = np.tile(coupling.new_ids(makes), groups)
-        coupling.cut(node, 1, int(not transposed), inputs if transposed else inputs[:reads], Part.READS)
-        coupling.cut(node, 1, int(transposed), outputs[:makes] if transposed else outputs, Part.MAKES)
+        coupling.cut(node, 1, int(not transposed), inputs if transposed else inputs[:reads], AxisUse.READS)
+        coupling.cut(node, 1, int(transposed), outputs[:makes] if transposed else outputs, AxisUse.MAKES)
     if input_at(node, 2):
-        coupling.cut(node, 2, 0, outputs, Part.FOLLOWS)
+        coupling.cut(node, 2, 0, outputs, AxisUse.FOLLOWS)
     return [Channels(outputs, 1, len(shape))]
 
 
 def matrix_product(coupling: Coupling, node: NodeProto) -> Outputs:
-    """Gemm, or MatMul with a matrix on the right."""
+    """Follow Gemm, or MatMul with a matrix on the right."""
     shape = _weight_shape(coupling, node)
     rank = 2 if node.op_type == "Gemm" else _rank(coupling, node.input[0])
     if len(shape) != 2 or not rank:
@@ -45,19 +45,19 @@ def matrix_product(coupling: Coupling, node: NodeProto) -> Outputs:
     reading = attribute(node, "transB", 0)
     inputs = _read_ids(coupling, node, 0 if attribute(node, "transA") else rank - 1, shape[reading])
     outputs = Channels(coupling.new_ids(shape[1 - reading]), rank - 1, rank)
-    coupling.cut(node, 1, reading, inputs, Part.READS)
-    coupling.cut(node, 1, 1 - reading, outputs.ids, Part.MAKES)
+    coupling.cut(node, 1, reading, inputs, AxisUse.READS)
+    coupling.cut(node, 1, 1 - reading, outputs.ids, AxisUse.MAKES)
     if input_at(node, 2):
         _broadcast(coupling, node, 2, outputs)
     return [outputs]
 
 
 def normalisation(coupling: Coupling, node: NodeProto) -> Outputs:
-    """BatchNormalization and InstanceNormalization, which treat each channel alone."""
+    """Follow BatchNormalization or InstanceNormalization, which treat each channel alone."""
     outputs = pooling(coupling, node)
     for position in range(1, len(node.input)):
-        part = Part.SCALES if position == 1 else Part.FOLLOWS
-        coupling.cut(node, position, 0, coupling.first_input(node).ids, part)
+        use = AxisUse.SCALES if position == 1 else AxisUse.FOLLOWS
+        coupling.cut(node, position, 0, coupling.first_input(node).ids, use)
     return outputs
 
 
@@ -69,12 +69,12 @@ def pooling(coupling: Coupling, node: NodeProto) -> Outputs:
 
 
 def activation(coupling: Coupling, node: NodeProto) -> Outputs:
-    """A function of each element of the first input. Any other inputs are scalars."""
+    """Follow a function of each element of the first input. Any other inputs are scalars."""
     return [coupling.first_input(node)]
 
 
 def arithmetic(coupling: Coupling, node: NodeProto) -> Outputs:
-    """A function of several inputs, element by element, with NumPy's broadcasting."""
+    """Follow a function of several inputs, element by element, with NumPy's broadcasting."""
     carried = [coupling.channels[name] for name in node.input if name in coupling.channels]
     widest = max(carried, key=lambda channels: len(channels.ids))
     ranks = [_broadcast(coupling, node, position, widest) for position in range(len(node.input))]
@@ -93,7 +93,7 @@ def reduction(coupling: Coupling, node: NodeProto) -> Outputs:
 
 
 def _weight_shape(coupling: Coupling, node: NodeProto) -> list[int]:
-    if (weight := coupling.facts.stored(input_at(node, 1))) is None:
+    if (weight := coupling.static.stored(input_at(node, 1))) is None:
         raise NotFollowedError(f"takes {input_at(node, 1)!r}, which is computed or quantised")
     if 0 in weight.dims:
         raise NotFollowedError("has an empty weight")
@@ -103,11 +103,11 @@ def _weight_shape(coupling: Coupling, node: NodeProto) -> list[int]:
 def _rank(coupling: Coupling, name: str) -> int | None:
     if name in coupling.channels:
         return coupling.channels[name].rank
-    return len(coupling.facts.shapes[name]) if name in coupling.facts.shapes else None
+    return len(coupling.static.shapes[name]) if name in coupling.static.shapes else None
 
 
 def _read_ids(coupling: Coupling, node: NodeProto, axis: int, width: int) -> Array:
-    """The ids along the axis of a layer's input that the layer sums over."""
+    """Return the ids along the axis of a layer's input that the layer sums over."""
     channels = coupling.channels.get(node.input[0])
     if channels and channels.axis == axis and len(channels.ids) == width:
         return channels.ids
@@ -128,11 +128,11 @@ def _broadcast(coupling: Coupling, node: NodeProto, position: int, channels: Cha
             coupling.tie(channels.ids, own.ids)
     elif own and len(own.ids) > 1:
         raise NotFollowedError("joins channels that lie on different axes")
-    elif axis >= 0 and coupling.facts.shapes.get(name, (None,) * rank)[axis] != 1:
+    elif axis >= 0 and coupling.static.shapes.get(name, (None,) * rank)[axis] != 1:
         if len(channels.ids) == 1:
             raise NotFollowedError("spreads one channel over many")
-        if coupling.facts.constant(name) is None:
+        if coupling.static.constant(name) is None:
             coupling.tie(channels.ids, coupling.fixed_ids(name, len(channels.ids)))
         else:
-            coupling.cut(node, position, axis, channels.ids, Part.FOLLOWS)
+            coupling.cut(node, position, axis, channels.ids, AxisUse.FOLLOWS)
     return rank

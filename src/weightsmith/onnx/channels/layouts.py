@@ -29,7 +29,7 @@ def split(coupling: Coupling, node: NodeProto) -> Outputs:
     if attribute(node, "axis", 0) % channels.rank != channels.axis:
         return [channels] * len(node.output)
     if sizes := coupling.parameter(node, "split", 1):
-        if input_at(node, 1) and coupling.facts.constant(node.input[1]) is None:
+        if input_at(node, 1) and coupling.static.constant(node.input[1]) is None:
             raise NotFollowedError("computes its split while it runs")
         parts = [channels.ids[start:stop] for start, stop in pairwise(np.cumsum([0, *sizes]))]
         place = 1 if input_at(node, 1) else "split"
@@ -92,22 +92,22 @@ def flatten(coupling: Coupling, node: NodeProto) -> Outputs:
 
 
 def reshape(coupling: Coupling, node: NodeProto) -> Outputs:
-    """Followed where the channels come to lead an axis of the result, alone or merged with later axes."""
+    """Follow channels that come to lead an axis of the result, alone or merged with later axes."""
     channels = coupling.first_input(node)
     width = len(channels.ids)
     total = width * _channel_size(coupling, node, channels)
-    shape = coupling.facts.shapes.get(node.output[0], ())
+    shape = coupling.static.shapes.get(node.output[0], ())
     for axis in range(len(shape)):
         tail = fixed_lengths(shape[axis:])
         if tail and math.prod(tail) == total and tail[0] % width == 0:
             ids = np.repeat(channels.ids, tail[0] // width)
-            _keep_in_step(coupling, node, 1, axis, ids, copies=axis == channels.axis and tail[0] == width)
+            _track_width(coupling, node, 1, axis, ids, copies=axis == channels.axis and tail[0] == width)
             return [Channels(ids, axis, len(shape))]
     raise NotFollowedError("splits the channels' axis, or has a shape that is unknown")
 
 
 def resize(coupling: Coupling, node: NodeProto) -> Outputs:
-    """Resize, and Upsample as it was once called."""
+    """Follow Resize, or Upsample as it was once called."""
     channels = coupling.first_input(node)
     axes = [axis % channels.rank for axis in attribute(node, "axes", range(channels.rank))]
     if channels.axis not in axes:
@@ -118,10 +118,10 @@ def resize(coupling: Coupling, node: NodeProto) -> Outputs:
         raise NotFollowedError("may resample the channels")
     index = axes.index(channels.axis)
     if input_at(node, 3):
-        _keep_in_step(coupling, node, 3, index, channels.ids)
+        _track_width(coupling, node, 3, index, channels.ids)
         return [channels]
     pin_lengths(coupling, node, node.input)
-    scales = attribute(node, "scales", coupling.facts.value(input_at(node, 2) or input_at(node, 1)))
+    scales = attribute(node, "scales", coupling.static.value(input_at(node, 2) or input_at(node, 1)))
     if scales is None or scales[index] != 1:
         raise NotFollowedError("may resample the channels")
     return [channels]
@@ -130,24 +130,24 @@ def resize(coupling: Coupling, node: NodeProto) -> Outputs:
 def _ids_along(coupling: Coupling, name: str, axis: int) -> Array:
     if (channels := coupling.channels.get(name)) and channels.axis == axis:
         return channels.ids
-    shape = coupling.facts.shapes.get(name)
+    shape = coupling.static.shapes.get(name)
     if channels or not shape or not (width := shape[axis]):
         raise NotFollowedError(f"takes {name!r}, whose width is unknown")
     return coupling.fixed_ids(name, width)
 
 
 def _channel_size(coupling: Coupling, node: NodeProto, channels: Channels) -> int:
-    """The number of elements that follow one place on the channels' axis."""
-    shape = coupling.facts.shapes.get(node.input[0], (None,) * channels.rank)
+    """Return the number of elements that follow one place on the channels' axis."""
+    shape = coupling.static.shapes.get(node.input[0], (None,) * channels.rank)
     if not (lengths := fixed_lengths((1, *shape[channels.axis + 1 :]))) or 0 in lengths:
         raise NotFollowedError("merges the channels with an axis of unknown length")
     return math.prod(lengths)
 
 
-def _keep_in_step(
+def _track_width(
     coupling: Coupling, node: NodeProto, position: int, index: int, ids: Array, *, copies: bool = False
 ) -> None:
-    """See that entry `index` of the shape that a node is given goes on counting `ids`.
+    """Make sure that entry `index` of the shape that a node is given will count the `ids` that remain.
 
     In a Reshape, -1 stands for what is left over, and 0 for the input's own length, which fits if `copies`.
     """

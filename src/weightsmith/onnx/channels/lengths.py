@@ -15,27 +15,18 @@ from weightsmith.onnx.graph.nodes import attribute, input_at, name_of, operator_
 from weightsmith.onnx.graph.shapes import fixed_lengths
 
 
-def follow_lengths(coupling: Coupling, node: NodeProto) -> bool:
-    """Record the node's output if the node only reads or rearranges a shape, and say whether it does."""
-    lengths = _output_lengths(coupling, node)
-    if lengths is None:
-        return False
-    coupling.lengths[node.output[0]] = lengths
-    return True
-
-
 def lengths_of(coupling: Coupling, node: NodeProto, position: int) -> list[Length] | None:
-    """The entries of an input, if it could be a shape."""
-    name, facts = input_at(node, position), coupling.facts
+    """Return the entries of an input, if it could be a shape."""
+    name, static = input_at(node, position), coupling.static
     if name in coupling.lengths:
         lengths = coupling.lengths[name]
-        return lengths if facts.reads(name) == 1 else [replace(each, literal=None) for each in lengths]
-    shape = fixed_lengths(facts.shapes.get(name))
+        return lengths if static.reads(name) == 1 else [replace(each, literal=None) for each in lengths]
+    shape = fixed_lengths(static.shapes.get(name))
     if name in coupling.channels or shape is None or len(shape) > 1 or sum(shape) > MAX_DIMENSIONS:
         return None
-    if (value := facts.value(name)) is None or value.dtype.kind != "i":
+    if (value := static.value(name)) is None or value.dtype.kind != "i":
         return [Length()] * (shape[0] if shape else 1)
-    is_written = facts.constant(name) is not None
+    is_written = static.constant(name) is not None
     return [
         Length(int(each), Literal(node, position, index) if is_written else None)
         for index, each in enumerate(value.reshape(-1))
@@ -50,7 +41,8 @@ def pin_lengths(coupling: Coupling, node: NodeProto, names: Iterable[str]) -> No
                 coupling.pin(length.ids, f"{node.op_type} {name_of(node)!r} computes with its width")
 
 
-def _output_lengths(coupling: Coupling, node: NodeProto) -> list[Length] | None:
+def output_lengths(coupling: Coupling, node: NodeProto) -> list[Length] | None:
+    """Return the entries of the node's output if it only reads or rearranges a shape, or else None."""
     operator = operator_of(node)
     if operator == "Shape" and (channels := coupling.channels.get(node.input[0])):
         whole = [Length(ids=channels.ids if axis == channels.axis else None) for axis in range(channels.rank)]
@@ -61,23 +53,20 @@ def _output_lengths(coupling: Coupling, node: NodeProto) -> list[Length] | None:
     if input_at(node, 0) not in coupling.lengths or any(name in coupling.lengths for name in node.input[1:]):
         return None
     lengths = lengths_of(coupling, node, 0) or []
-    is_flat = len(coupling.facts.shapes.get(node.output[0], (None, None))) <= 1
+    is_flat = len(coupling.static.shapes.get(node.output[0], (None, None))) <= 1
     if operator in ("Identity", "Squeeze", "Unsqueeze") and is_flat:
         return lengths
     if operator == "Cast" and attribute(node, "to") in (TensorProto.INT32, TensorProto.INT64):
         return lengths
-    if (
-        operator in ("Gather", "Slice")
-        and is_flat
-        and (picked := _picked(coupling, node, len(lengths))) is not None
-    ):
+    picked = _picked(coupling, node, len(lengths)) if operator in ("Gather", "Slice") and is_flat else None
+    if picked is not None:
         return [replace(lengths[index], literal=None) for index in picked]  # one may be picked twice
     return None
 
 
 def _picked(coupling: Coupling, node: NodeProto, count: int) -> list[int] | None:
-    """The places that a Gather or a Slice takes from a shape of `count` entries."""
-    values = [coupling.facts.value(name) for name in node.input[1:] if name]
+    """Return the places that a Gather or a Slice takes from a shape of `count` entries."""
+    values = [coupling.static.value(name) for name in node.input[1:] if name]
     given = [value.reshape(-1).tolist() for value in values if value is not None]
     if len(given) < len(values) or not given:
         return None

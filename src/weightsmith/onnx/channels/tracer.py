@@ -8,8 +8,8 @@ import onnx
 
 from weightsmith.onnx.channels import layers, layouts
 from weightsmith.onnx.channels.coupling import Coupling, Cut, NotFollowedError, Outputs
-from weightsmith.onnx.channels.facts import Facts
-from weightsmith.onnx.channels.lengths import follow_lengths, pin_lengths
+from weightsmith.onnx.channels.lengths import output_lengths, pin_lengths
+from weightsmith.onnx.channels.static import StaticInfo
 from weightsmith.onnx.graph.nodes import name_of, names_read, operator_of
 
 Rule: TypeAlias = Callable[[Coupling, onnx.NodeProto], Outputs]
@@ -45,16 +45,16 @@ LAYER_OPERATORS = frozenset(operator for operator, rule in _RULES.items() if rul
 
 
 def trace(model: onnx.ModelProto) -> Coupling:
-    """How the channels of the main graph are coupled. The model is not changed."""
-    coupling = Coupling(Facts(model))
+    """Return how the channels of the main graph are coupled. The model is not changed."""
+    coupling = Coupling(StaticInfo(model))
     for node in model.graph.node:
         first_new_span = len(coupling.spans)
         try:
             _follow(coupling, node)
         except NotFollowedError as cause:
-            _leave_whole(coupling, node, first_new_span, str(cause))
+            _pin_node(coupling, node, first_new_span, str(cause))
         except (IndexError, ValueError):  # an axis out of range or an input short: the runtime will name it
-            _leave_whole(coupling, node, first_new_span, "is malformed")
+            _pin_node(coupling, node, first_new_span, "is malformed")
     for output in model.graph.output:
         ids = [length.ids for length in coupling.lengths.get(output.name, ()) if length.ids is not None]
         ids += [coupling.channels[output.name].ids] if output.name in coupling.channels else []
@@ -65,7 +65,8 @@ def trace(model: onnx.ModelProto) -> Coupling:
 
 
 def _follow(coupling: Coupling, node: onnx.NodeProto) -> None:
-    if follow_lengths(coupling, node):
+    if (lengths := output_lengths(coupling, node)) is not None:
+        coupling.lengths[node.output[0]] = lengths
         return
     rule = _RULES.get(operator_of(node))
     if rule is None:
@@ -75,12 +76,12 @@ def _follow(coupling: Coupling, node: onnx.NodeProto) -> None:
         pin_lengths(coupling, node, node.input)
     if carries or rule in _MAKE_CHANNELS:
         outputs = rule(coupling, node)
-        if any(coupling.facts.reads(name) for name in node.output[len(outputs) :]):
+        if any(coupling.static.reads(name) for name in node.output[len(outputs) :]):
             raise NotFollowedError("has a second output in use")
         coupling.channels.update(zip(node.output, outputs, strict=False))
 
 
-def _leave_whole(coupling: Coupling, node: onnx.NodeProto, first_new_span: int, cause: str) -> None:
+def _pin_node(coupling: Coupling, node: onnx.NodeProto, first_new_span: int, cause: str) -> None:
     """Pin all that the node reads, in its subgraphs too, and any ids that its rule had already made."""
     names = names_read(node)
     carried = [coupling.channels[name].ids for name in names if name in coupling.channels]
@@ -96,7 +97,7 @@ def _couple_shared_weights(coupling: Coupling) -> None:
         if cut.is_weight:
             by_weight[cut.source].append(cut)
     for name, cuts in by_weight.items():
-        has_other_use = coupling.facts.uses(name) > len({cut.node.output[0] for cut in cuts})
+        has_other_use = coupling.static.uses(name) > len({cut.node.output[0] for cut in cuts})
         along = {cut.axis: cut.ids for cut in cuts}
         for cut in cuts:
             coupling.tie(along[cut.axis], cut.ids)

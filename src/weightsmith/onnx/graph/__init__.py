@@ -1,1 +1,1 @@
-"""A graph in memory: its files, who makes and reads each value, its layers and its shapes."""
+"""A graph in memory: its files, the producer and consumers of each value, its layers and its shapes."""

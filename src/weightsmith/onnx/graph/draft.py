@@ -16,7 +16,7 @@ _IR_OF_OPSET_13 = 7
 
 
 class Draft:
-    """A new graph for a model, written in order. The model is not changed. Constants go in the main graph."""
+    """Builds a new graph for a model, node by node, with constants in the main graph. The model is kept."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = model
@@ -64,7 +64,7 @@ class Draft:
     def rewrite_bodies(
         self, node: onnx.NodeProto, write: Callable[[onnx.GraphProto], None]
     ) -> onnx.NodeProto:
-        """A copy of the node, in which each subgraph has the nodes that `write` appends for it."""
+        """Return a copy of the node, in which each subgraph has the nodes that `write` appends for it."""
         copy = copy_of(node)
         for old, new in zip(subgraphs(node), subgraphs(copy), strict=True):
             outer, self._nodes = self._nodes, []
@@ -74,7 +74,7 @@ class Draft:
         return copy
 
     def finish(self, outputs: Sequence[str] = ()) -> onnx.ModelProto:
-        """The model, with any `outputs` in place of its own, and without whatever no output needs."""
+        """Return the model, with any `outputs` in place of its own, and without whatever no output needs."""
         old = self._model.graph
         model = onnx.ModelProto()
         _copy_fields(self._model, model, but=("graph", "training_info"))
@@ -95,7 +95,7 @@ class Draft:
 
 
 def redraft(model: onnx.ModelProto, write: Callable[[Draft, onnx.NodeProto], object]) -> onnx.ModelProto:
-    """The model with what `write` appends in place of each node, at any depth."""
+    """Return the model with what `write` appends in place of each node, at any depth."""
     draft = Draft(model)
 
     def write_all(graph: onnx.GraphProto) -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
-from weightsmith.core.dtypes import bits_of
 from weightsmith.core.errors import InputError, OutputError
 from weightsmith.core.progress import counted, progress
 from weightsmith.formats.model import Model
+from weightsmith.formats.onnx.constants import bytes_for
 from weightsmith.onnx.graph.loader import RUNTIME_ERRORS, cause_of, start_runtime
 from weightsmith.onnx.graph.nodes import copy_of, dtype_of, stored_tensors
 from weightsmith.storage.local import FileBlob
@@ -30,7 +30,7 @@ _UNKNOWN_OPERATOR = re.compile(r"is not a registered function/op|No Op registere
 
 
 def load_graph(model: Model, *, weights: bool = True) -> onnx.ModelProto:
-    """The model in memory. Without `weights`, its large external tensors are not read."""
+    """Read the model into memory. Without `weights`, its large external tensors are not read."""
     model.require_graph("This")
     blob = model.tree.blob(model.path)
     proto = onnx.ModelProto()
@@ -57,7 +57,7 @@ def save_graph(proto: onnx.ModelProto, output: Output, *, allow_custom: bool = T
 def staged(
     graphs: Mapping[str, onnx.ModelProto], output: Output, *, allow_custom: bool
 ) -> Iterator[dict[str, Chunks]]:
-    """The graphs' files, by name, ready for the output. See `save_graph`."""
+    """Write the graphs to a scratch folder, check them as `save_graph` does, and yield the files by name."""
     with output.staging() as folder:
         paths = []
         for name, proto in graphs.items():
@@ -76,10 +76,8 @@ def staged(
 
 def write_graph(proto: onnx.ModelProto, path: Path) -> list[Path]:
     """Write the model into a scratch folder, unchecked. Returns its files, the graph last."""
-    if (
-        sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in stored_tensors(proto))
-        <= MOST_INLINE_BYTES
-    ):
+    size = sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in stored_tensors(proto))
+    if size <= MOST_INLINE_BYTES:
         path.write_bytes(proto.SerializeToString())
         return [path]
     graph = copy_of(proto)
@@ -101,7 +99,7 @@ def _load_external(model: Model, tensor: onnx.TensorProto) -> None:
     blob = model.tree.blob(model.tree.sibling(model.path, place.get("location", "")))
     try:
         offset = int(place.get("offset", 0))
-        length = int(place.get("length", 0)) or _stored_bytes(tensor)
+        length = int(place.get("length", 0)) or bytes_for(dtype_of(tensor), tensor.dims)
     except (ValueError, KeyError):
         raise InputError(
             f"{model.label}: the external data of {tensor.name!r} is described wrongly. Export it again."
@@ -111,11 +109,7 @@ def _load_external(model: Model, tensor: onnx.TensorProto) -> None:
     tensor.ClearField("data_location")
 
 
-def _stored_bytes(tensor: onnx.TensorProto) -> int:
-    return -(-math.prod(tensor.dims) * bits_of(dtype_of(tensor)) // 8)
-
-
 def _names_custom_operator(message: str) -> bool:
-    """Whether onnxruntime lacks an operator from outside the standard, as it will have for the original."""
+    """Return whether the error only says that onnxruntime lacks an operator from outside the standard."""
     found = _UNKNOWN_OPERATOR.search(message)
     return found is not None and not (found[1] and onnx.defs.has(found[1]))

@@ -13,7 +13,7 @@ from weightsmith.onnx.graph.shapes import Shape, fixed_lengths, infer, input_sha
 
 
 def shapes_given(model: onnx.ModelProto, given: Mapping[str, Sequence[int]]) -> dict[str, Shape | None]:
-    """Every input's shape. A length given for a named axis holds wherever an input has that axis."""
+    """Return every input's shape. A length given for a named axis holds in every input with that axis."""
     shapes = input_shapes(model)
     for name in given.keys() - shapes.keys():
         raise InputError(f"The model has no input named {name!r}.{suggest(name, shapes)}")
@@ -29,7 +29,7 @@ def shapes_given(model: onnx.ModelProto, given: Mapping[str, Sequence[int]]) -> 
 
 
 def fix_shapes(model: onnx.ModelProto, given: Mapping[str, Sequence[int]]) -> onnx.ModelProto:
-    """The same function, for inputs of these shapes only."""
+    """Return a copy of the model that takes only inputs of these shapes."""
     shapes, declared = shapes_given(model, given), input_shapes(model)
     for name, shape in given.items():
         if (axes := declared[name]) is not None and (
@@ -42,11 +42,8 @@ def fix_shapes(model: onnx.ModelProto, given: Mapping[str, Sequence[int]]) -> on
     for node in model.graph.node:
         name = next(iter(node.output), "")
         if name in known.values and operator_of(node) not in ("Constant", "Identity"):
-            draft.add(
-                "Constant",
-                output=name,
-                value=numpy_helper.from_array(numpy_helper.to_array(known.values[name])),
-            )
+            unnamed = numpy_helper.from_array(numpy_helper.to_array(known.values[name]))
+            draft.add("Constant", output=name, value=unnamed)
         else:
             draft.keep(node)
     fixed = draft.finish()

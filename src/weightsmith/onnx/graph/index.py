@@ -1,4 +1,4 @@
-"""Who makes and who reads each value of a graph."""
+"""The producer and the consumers of each value of a graph."""
 
 from collections import defaultdict
 
@@ -12,7 +12,7 @@ from weightsmith.onnx.graph.nodes import constant_tensors, names_read, nested_gr
 
 
 class GraphIndex:
-    """It holds until the graph is edited. A node counts as reading whatever its subgraphs read."""
+    """An index that is valid until the graph is edited. A node reads whatever its subgraphs read."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         self.graph = graph
@@ -25,22 +25,19 @@ class GraphIndex:
                 self.readers[name].append(node)
 
     def names(self) -> set[str]:
-        """Those of all nodes and values, at any depth."""
+        """Return the names of all nodes and values, at any depth."""
         graphs = nested_graphs(self.graph)
         names = {name for graph in graphs for node in graph.node for name in (node.name, *node.output)}
         return names | {each.name for graph in graphs for each in (*graph.input, *graph.initializer)}
 
     def origin(self, name: str, *through: str) -> str:
-        """The value that `name` stands for, behind Identity nodes and any operators in `through`.
+        """Return the value that `name` stands for, behind Identity nodes and any operators in `through`.
 
         Exporters store equal tensors once, and hand them on by Identity.
         """
         seen = set()  # a damaged graph may loop
-        while (
-            name not in seen
-            and (node := self.makers.get(name))
-            and operator_of(node) in ("Identity", *through)
-        ):
+        operators = ("Identity", *through)
+        while name not in seen and (node := self.makers.get(name)) and operator_of(node) in operators:
             seen.add(name)
             name = node.input[0]
         return name
@@ -52,16 +49,16 @@ class GraphIndex:
         return None if (tensor := self.stored(name)) is None else array_of(name, tensor)
 
     def reads(self, name: str) -> int:
-        """How often the value is read by a node or a subgraph, or given as an output."""
+        """Count how often the value is read by a node or a subgraph, or given as an output."""
         return len(self.readers[name]) + (name in self.outputs)
 
     def uses(self, name: str) -> int:
-        """As `reads`, through Identity nodes and not counting them."""
+        """Count the value's reads, looking through Identity nodes and not counting them."""
         aliases = (node.output[0] for node in self.readers[name] if operator_of(node) == "Identity")
         return self.reads(name) + sum(self.uses(alias) - 1 for alias in aliases)
 
     def only_reader(self, name: str, *operators: str) -> onnx.NodeProto | None:
-        """The node that reads the value, if it is one of `operators` and nothing else sees the value."""
+        """Return the node that reads the value, if it is one of `operators` and nothing else sees it."""
         readers = self.readers[name] if self.reads(name) == 1 else []
         return readers[0] if readers and operator_of(readers[0]) in operators else None
 

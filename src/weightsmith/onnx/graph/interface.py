@@ -1,4 +1,4 @@
-"""What a graph takes and gives, as it declares that."""
+"""The inputs, outputs and opsets that a graph declares."""
 
 import onnx
 
@@ -18,11 +18,8 @@ def interface_of(model: onnx.ModelProto) -> Interface:
 def _port(value: onnx.ValueInfoProto) -> Port:
     tensor, lengths = value.type.tensor_type, shape_of(value.type)
     if tensor.elem_type not in onnx.helper.get_all_tensor_dtypes():
-        return Port(
-            name=value.name,
-            dtype=(value.type.WhichOneof("value") or "undeclared").removesuffix("_type"),
-            shape=None,
-        )
+        kind = value.type.WhichOneof("value") or "undeclared"
+        return Port(name=value.name, dtype=kind.removesuffix("_type"), shape=None)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name.replace("object", "string")
     axes = [
         axis.dim_param or "?" if n is None else n

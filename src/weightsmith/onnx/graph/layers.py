@@ -12,8 +12,10 @@ from weightsmith.core.dtypes import Array, is_float
 from weightsmith.onnx.graph.files import SMALL_TENSOR
 from weightsmith.onnx.graph.index import GraphIndex, array_of
 from weightsmith.onnx.graph.nodes import attribute, dtype_of, input_at, name_of, operator_of
-from weightsmith.onnx.graph.taps import Tap, tap_of
+from weightsmith.onnx.graph.operands import Operand, operand_of
 from weightsmith.quant.statistics import Layout
+
+_MULTIPLYING = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Product:
     """A convolution, Gemm or MatMul of a value and a weight."""
 
     node: onnx.NodeProto
-    tap: Tap
+    operand: Operand
     types: tuple[int, ...]  # that the weight has on its way here, through any Casts
     width: int  # its outputs
     output: str  # with the bias added, which for a MatMul is the work of an Add after it
@@ -30,16 +32,16 @@ class Product:
 
     @property
     def input(self) -> str:
-        return self.tap.value
+        return self.operand.value
 
     @property
     def output_axis(self) -> int:
         """The axis of the node's result that runs over the weight's outputs."""
-        return 1 if self.tap.window else -1 if self.input == self.node.input[0] else -2
+        return 1 if self.operand.window else -1 if self.input == self.node.input[0] else -2
 
     @cached_property
     def bias(self) -> Array | None:
-        """What is added to each output."""
+        """The value that is added to each output."""
         if self.bias_tensor is None:
             return None
         stored = array_of(self.bias_name, self.bias_tensor).reshape(-1)
@@ -71,7 +73,7 @@ class Layer:
 
     @property
     def is_conv(self) -> bool:
-        return bool(self.products) and self.products[0].tap.window is not None
+        return bool(self.products) and self.products[0].operand.window is not None
 
     @property
     def is_transposed_conv(self) -> bool:
@@ -79,7 +81,7 @@ class Layer:
 
     @property
     def output_axis(self) -> int:
-        """Of the weight as it is stored."""
+        """The axis of the stored weight that runs over the outputs."""
         return int(self.layout.transposed or self.layout.stacked)
 
     @property
@@ -87,26 +89,26 @@ class Layer:
         return len(self.nodes) > 1
 
     @property
-    def taps(self) -> int:
-        """How many columns of the matrices each input channel has."""
+    def kernel_size(self) -> int:
+        """The number of columns that each input channel has in the matrices."""
         return 1 if self.layout.transposed else math.prod(self.layout.shape[2:])
 
     def matrices(self) -> Array:
-        """[groups, outputs, inputs]"""
+        """Return the weight as [groups, outputs, inputs]."""
         return self.layout.to_matrices(array_of(self.weight, self.tensor))
 
     def importance(self) -> Array:
-        """How much of the squared error in each input channel reaches the outputs."""
+        """Return how much of the squared error in each input channel reaches the outputs."""
         matrices = self.matrices()
         squares: Array = np.einsum("goi,goi->gi", matrices, matrices, dtype=np.float64)
-        return np.asarray(squares.reshape(-1, self.taps).sum(axis=1))
+        return np.asarray(squares.reshape(-1, self.kernel_size).sum(axis=1))
 
     def by_column(self, by_channel: Array) -> Array:
-        """A value for each input channel, spread out to broadcast against the matrices."""
-        return np.repeat(by_channel.reshape(self.layout.groups, 1, -1), self.taps, axis=2)
+        """Repeat a value for each input channel, so that it broadcasts against the matrices."""
+        return np.repeat(by_channel.reshape(self.layout.groups, 1, -1), self.kernel_size, axis=2)
 
     def as_read_by(self, node: onnx.NodeProto, matrices: Array) -> Array:
-        """Matrices, arranged as the node takes its weight."""
+        """Arrange matrices as the node takes its weight."""
         if self.is_conv:
             return self.layout.from_matrices(matrices)
         rows: Array = matrices[0]
@@ -114,29 +116,29 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class _Handed:
-    """A stored weight as some value has it."""
+class _WeightAlias:
+    """A stored weight as it comes out of any Identity, Cast and Transpose nodes."""
 
     name: str
     types: tuple[int, ...]
-    flipped: bool = False
+    transposed: bool = False
 
 
 def find_layers(index: GraphIndex) -> list[Layer]:
-    """Those with float weights. Of a weight's products, those with the first one's layout count."""
+    """Return the layers with float weights. A product whose layout is not the first's is left out."""
     layers: dict[tuple[str, Layout], Layer] = {}
     layouts: dict[str, Layout] = {}
 
     def layer_of(weight: str, layout: Layout) -> Layer:
         return layers.setdefault((weight, layout), Layer(weight, index.tensors[weight], layout))
 
-    for node, weight, leads in _products(index):
-        found = tap_of(node, tuple(index.tensors[weight.name].dims), weight.flipped, leads)
+    for node, weight, is_first in _products(index):
+        found = operand_of(node, tuple(index.tensors[weight.name].dims), weight.transposed, is_first)
         if found and layouts.setdefault(weight.name, found[1]) == found[1]:
-            tap, layout = found
+            operand, layout = found
             width = layout.groups * (layout.shape[1] if layout.transposed else layout.outputs)
-            product = Product(node, tap, weight.types, width, node.output[0])
-            layer_of(weight.name, layout).products.append(product if leads else _with_bias(product, index))
+            product = Product(node, operand, weight.types, width, node.output[0])
+            layer_of(weight.name, layout).products.append(product if is_first else _with_bias(product, index))
     for node in index.graph.node:
         if operator_of(node) == "Gather" and attribute(node, "axis", 0) in (0, -2):
             table = index.stored(input_at(node, 0))
@@ -146,7 +148,7 @@ def find_layers(index: GraphIndex) -> list[Layer]:
 
 
 def own_biases(index: GraphIndex) -> dict[str, str]:
-    """By weight, the stored vector that its layer adds unscaled, if nothing else uses either."""
+    """Return by weight the stored bias that its layer adds unscaled, if nothing else uses either."""
     return {
         layer.weight: product.bias_name
         for layer in find_layers(index)
@@ -162,23 +164,21 @@ def _is_weight(tensor: onnx.TensorProto) -> bool:
     return is_float(dtype_of(tensor)) and 0 not in tensor.dims
 
 
-def _products(index: GraphIndex) -> Iterator[tuple[onnx.NodeProto, _Handed, bool]]:
-    """Each node that multiplies a value by a weight, that weight, and whether it is the first input."""
-    handed = {name: _Handed(name, (t.data_type,)) for name, t in index.tensors.items() if _is_weight(t)}
+def _products(index: GraphIndex) -> Iterator[tuple[onnx.NodeProto, _WeightAlias, bool]]:
+    """Yield each node that multiplies a value by a weight, that weight, and whether it is the first input."""
+    aliases = {name: _WeightAlias(name, (t.data_type,)) for name, t in index.tensors.items() if _is_weight(t)}
     for node in index.graph.node:
         operator, first, second = operator_of(node), input_at(node, 0), input_at(node, 1)
-        if operator in ("Conv", "ConvTranspose", "Gemm", "MatMul") and (first in handed) != (
-            second in handed
-        ):
-            yield node, handed[first if first in handed else second], first in handed
-        elif (weight := handed.get(first)) is None:
+        if operator in _MULTIPLYING and (first in aliases) != (second in aliases):
+            yield node, aliases[first if first in aliases else second], first in aliases
+        elif (weight := aliases.get(first)) is None:
             continue
         elif operator in ("Identity", "Cast"):
             types = *weight.types, attribute(node, "to", weight.types[-1])
-            handed[node.output[0]] = replace(weight, types=types)
+            aliases[node.output[0]] = replace(weight, types=types)
         elif operator == "Transpose" and len(index.tensors[weight.name].dims) == 2:
             flips = attribute(node, "perm") != [0, 1]
-            handed[node.output[0]] = replace(weight, flipped=weight.flipped != flips)
+            aliases[node.output[0]] = replace(weight, transposed=weight.transposed != flips)
 
 
 def _with_bias(product: Product, index: GraphIndex) -> Product:

@@ -23,7 +23,7 @@ _BOILERPLATE = re.compile(
 
 
 def start_runtime(path: Path, threads: int | None, *, fused: bool = True) -> onnxruntime.InferenceSession:
-    """A session on a local file. Raises one of `RUNTIME_ERRORS` if it does not load.
+    """Open a session on a local file. Raises one of `RUNTIME_ERRORS` if it does not load.
 
     Unless `fused`, each QuantizeLinear and DequantizeLinear runs as the standard defines it, in no kernel.
     """
@@ -38,5 +38,5 @@ def start_runtime(path: Path, threads: int | None, *, fused: bool = True) -> onn
 
 
 def cause_of(error: Exception) -> str:
-    """onnxruntime's message as one sentence, without its codes and C++ signatures."""
+    """Return onnxruntime's message as one sentence, without its codes and C++ signatures."""
     return " ".join(_BOILERPLATE.sub("", str(error)).split()).rstrip(".") + "."

@@ -1,6 +1,6 @@
-"""Finding one's way in a ModelProto: its nodes and tensors at any depth, and their attributes."""
+"""Accessors for a ModelProto: its nodes and tensors at any depth, and their attributes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -11,16 +11,17 @@ from weightsmith.core.dtypes import DType
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
+T = TypeVar("T")
 Message = TypeVar("Message", onnx.ModelProto, onnx.NodeProto)
 
 
 def operator_of(node: onnx.NodeProto) -> str:
-    """A standard operator's name, or `domain::name`, so that a custom namesake is never taken for it."""
+    """Return a standard operator's name, or `domain::name`, so that a custom one never passes for it."""
     return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}::{node.op_type}"
 
 
 def name_of(node: onnx.NodeProto) -> str:
-    """What to call a node in a report. Many exporters name only the outputs."""
+    """Return a node's name for reports, or its first output's, as many exporters name only those."""
     return node.name or next(iter(node.output), node.op_type)
 
 
@@ -30,7 +31,7 @@ def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
 
 
 def input_at(node: onnx.NodeProto, position: int) -> str:
-    """The name of an input, which is empty if an optional one is not given."""
+    """Return the name of an input, which is empty if an optional one is not given."""
     return node.input[position] if position < len(node.input) else ""
 
 
@@ -38,6 +39,13 @@ def copy_of(message: Message) -> Message:
     copy = type(message)()
     copy.CopyFrom(message)
     return copy
+
+
+def remove_where(items: MutableSequence[T], is_unwanted: Callable[[T], bool]) -> None:
+    """Delete from a repeated field in place, which copies none of the messages that stay."""
+    for position in reversed(range(len(items))):
+        if is_unwanted(items[position]):
+            del items[position]
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -48,7 +56,7 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The nodes, and those in their subgraphs at any depth."""
+    """Yield the nodes, and those in their subgraphs at any depth."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -56,12 +64,12 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def nested_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    """The graph, and its subgraphs at any depth."""
+    """Return the graph, and its subgraphs at any depth."""
     return [graph, *(inner for node in nested_nodes(graph.node) for inner in subgraphs(node))]
 
 
 def names_read(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and every name that its subgraphs read, since they may reach outside for one."""
+    """Return the node's inputs, and every name that its subgraphs read, which may be an outer one."""
     names = list(node.input)
     for graph in subgraphs(node):
         names += [output.name for output in graph.output]
@@ -71,7 +79,7 @@ def names_read(node: onnx.NodeProto) -> list[str]:
 
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Every tensor in initializers and attributes, through subgraphs and functions."""
+    """Yield every tensor in initializers and attributes, through subgraphs and functions."""
     nodes = list(nested_nodes([*model.graph.node, *(node for each in model.functions for node in each.node)]))
     sparse: list[onnx.SparseTensorProto] = []
     for graph in (model.graph, *(graph for node in nodes for graph in subgraphs(node))):
@@ -85,7 +93,7 @@ def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def constant_tensors(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
-    """The graph's own initializers and Constant tensors, by the names that nodes know them by."""
+    """Return the graph's own initializers and Constant tensors, by the names that nodes know them by."""
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if operator_of(node) == "Constant" and node.output and (value := attribute(node, "value")):
@@ -95,7 +103,7 @@ def constant_tensors(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
 
 @contextmanager
 def exposing(model: onnx.ModelProto, names: Iterable[str]) -> Iterator[None]:
-    """Make values further outputs: in place and undone afterwards, as a copy would double the memory."""
+    """Add values to the model's outputs meanwhile. It is done in place, as a copy would double the memory."""
     outputs, count = model.graph.output, len(model.graph.output)
     known = {each.name for each in (*outputs, *model.graph.input)}
     outputs.extend(onnx.ValueInfoProto(name=name) for name in sorted(set(names) - known))
@@ -106,7 +114,7 @@ def exposing(model: onnx.ModelProto, names: Iterable[str]) -> Iterator[None]:
 
 
 def opset_of(model: onnx.ModelProto) -> int | None:
-    """The version of the standard operators, if the model uses any."""
+    """Return the version of the standard operators, if the model uses any."""
     return max((each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS), default=None)
 
 

@@ -1,4 +1,4 @@
-"""Subgraphs may reuse each other's names, and keep weights of their own. This undoes both."""
+"""Giving the values of subgraphs unique names, and moving their weights to the main graph."""
 
 import math
 from collections import ChainMap
@@ -8,7 +8,7 @@ import onnx
 
 from weightsmith.onnx.graph.files import SMALL_TENSOR
 from weightsmith.onnx.graph.index import GraphIndex
-from weightsmith.onnx.graph.nodes import constant_tensors, nested_graphs, subgraphs
+from weightsmith.onnx.graph.nodes import constant_tensors, nested_graphs, remove_where, subgraphs
 
 
 def make_names_unique(model: onnx.ModelProto) -> None:
@@ -41,16 +41,16 @@ def make_names_unique(model: onnx.ModelProto) -> None:
 def hoist_weights(model: onnx.ModelProto) -> None:
     """Move the large constants of subgraphs to the main graph, in place. Names must be unique."""
     for graph in nested_graphs(model.graph)[1:]:
-        bound = {each.name for each in (*graph.input, *graph.output)}
-        tensors = constant_tensors(graph).items()
-        moved = {
-            name: each for name, each in tensors if math.prod(each.dims) >= SMALL_TENSOR and name not in bound
-        }
-        for name, tensor in moved.items():
-            model.graph.initializer.add().CopyFrom(tensor)
-            model.graph.initializer[-1].name = name
-        for node in [node for node in graph.node if not moved.keys().isdisjoint(node.output)]:
-            graph.node.remove(node)
-        for listed in (graph.initializer, graph.value_info):
-            for position in reversed([at for at, each in enumerate(listed) if each.name in moved]):
-                del listed[position]
+        _hoist(graph, model.graph)
+
+
+def _hoist(graph: onnx.GraphProto, main: onnx.GraphProto) -> None:
+    bound = {each.name for each in (*graph.input, *graph.output)}
+    tensors = constant_tensors(graph)
+    moved = {name for name, each in tensors.items() if math.prod(each.dims) >= SMALL_TENSOR} - bound
+    for name in filter(moved.__contains__, tensors):
+        main.initializer.add().CopyFrom(tensors[name])
+        main.initializer[-1].name = name
+    remove_where(graph.node, lambda node: not moved.isdisjoint(node.output))
+    remove_where(graph.initializer, lambda each: each.name in moved)
+    remove_where(graph.value_info, lambda each: each.name in moved)

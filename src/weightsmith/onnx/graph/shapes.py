@@ -39,7 +39,7 @@ class Inferred:
 
 
 def shape_of(kind: onnx.TypeProto) -> Shape | None:
-    """A declared shape, or None if even the rank is unknown. Some exporters write a free axis as -1."""
+    """Return a declared shape, or None if the rank is unknown. Some exporters write a free axis as -1."""
     if not kind.tensor_type.HasField("shape"):
         return None
     axes = kind.tensor_type.shape.dim
@@ -49,24 +49,24 @@ def shape_of(kind: onnx.TypeProto) -> Shape | None:
 
 
 def fixed_lengths(shape: Sequence[int | None] | None) -> list[int] | None:
-    """The lengths, if all are known."""
+    """Return the shape's lengths, or None if any is unknown."""
     known = [length for length in shape or () if length is not None]
     return known if shape is not None and len(known) == len(shape) else None
 
 
 def input_shapes(model: onnx.ModelProto) -> dict[str, Shape | None]:
-    """The declared shapes of the inputs that must be fed. Old models list their weights as inputs too."""
+    """Return the declared shapes of the inputs to feed. Old models list their weights as inputs too."""
     weights = {tensor.name for tensor in model.graph.initializer}
     return {each.name: shape_of(each.type) for each in model.graph.input if each.name not in weights}
 
 
 def with_batch(shapes: Mapping[str, Shape | None], size: int) -> dict[str, Shape]:
-    """The shapes whose first axis is free, with that axis set to `size`."""
+    """Return the shapes whose first axis is free, with that axis set to `size`."""
     return {name: (size, *shape[1:]) for name, shape in shapes.items() if shape and shape[0] is None}
 
 
 def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A light copy for analysis, in which each large constant of the main graph is an input."""
+    """Return a light copy for analysis, in which each large constant of the main graph is an input."""
     tensors = constant_tensors(model.graph)
     large = {name for name, tensor in tensors.items() if math.prod(tensor.dims) > SMALL_TENSOR}
     light = onnx.ModelProto(
@@ -91,7 +91,7 @@ def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def infer(light: onnx.ModelProto, inputs: Mapping[str, Shape]) -> Inferred:
-    """What can be known of the main graph of a model from `without_weights`, short of running it.
+    """Infer the shapes and small values in the main graph of a model from `without_weights`.
 
     `inputs` replace the shapes that the model declares, in `light` too.
     """
@@ -113,7 +113,7 @@ def infer(light: onnx.ModelProto, inputs: Mapping[str, Shape]) -> Inferred:
 
 
 def element_types(model: onnx.ModelProto) -> dict[str, int]:
-    """The type of each tensor at any depth, as far as it can be inferred. Names must be unique."""
+    """Return the type of each tensor at any depth, as far as it can be inferred. Names must be unique."""
     light = without_weights(model)
     with suppress(*_INFERENCE_ERRORS):
         light = shape_inference.infer_shapes(light)

@@ -19,7 +19,7 @@ START, END, PERIOD, QUESTION = SEPARATORS = (101, 102, 1012, 1029)
 
 
 def text_inputs(captions: Sequence[Sequence[int]]) -> dict[str, Array]:
-    """The text inputs for a batch of token ids, padded to the longest.
+    """Return the text inputs for a batch of token ids, padded to the longest.
 
     A token attends only within its phrase, which runs up to and includes the next separator, and its
     position counts from the start of that phrase.
@@ -48,7 +48,10 @@ def text_inputs(captions: Sequence[Sequence[int]]) -> dict[str, Array]:
 
 @lru_cache(maxsize=4)
 def load_tokenizer(location: str) -> "Tokenizer":
-    """From a tokenizer.json or vocab.txt, or a folder or `hf://` address that holds one."""
+    """Load a tokenizer.json or vocab.txt, or the one that a folder or `hf:
+
+    ` address holds.
+    """
     require_extra("onnx", "Reading a caption", "tokenizers")
     from tokenizers import BertWordPieceTokenizer, Tokenizer
 
@@ -58,12 +61,10 @@ def load_tokenizer(location: str) -> "Tokenizer":
         raise InputError(f"{location} holds no tokenizer.json or vocab.txt. Give BERT's.")
     path = str(tree.local_path(name))
     try:
-        is_json = name.endswith(".json")
-        tokenizer = (
-            Tokenizer.from_file(path)
-            if is_json
-            else Tokenizer.from_str(BertWordPieceTokenizer(path).to_str())
-        )
+        if name.endswith(".json"):
+            tokenizer = Tokenizer.from_file(path)
+        else:
+            tokenizer = Tokenizer.from_str(BertWordPieceTokenizer(path).to_str())
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"{path} is not a tokenizer: {error}. Give BERT's.") from error
     if tuple(map(tokenizer.token_to_id, ("[CLS]", "[SEP]", ".", "?"))) != SEPARATORS:

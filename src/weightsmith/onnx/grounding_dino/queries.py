@@ -38,7 +38,7 @@ class Query:
     image_size: tuple[int, int]  # the original's height and width
 
     def detections(self, logits: Array, boxes: Array, *, threshold: float = 0.35) -> list[Detection]:
-        """The boxes whose best word scores above `threshold`, best first."""
+        """Return the boxes whose best word scores above `threshold`, best first."""
         if logits.ndim != 3 or boxes.shape != (1, logits.shape[1], 4) or logits.shape[2] <= max(self.phrases):
             raise InputError(
                 f"The outputs are {logits.shape} and {boxes.shape}, not one image's logits and boxes. "
@@ -65,7 +65,7 @@ def prepare(
     tokenizer: Location = "hf://google-bert/bert-base-uncased",
     size: tuple[int, int] | None = None,
 ) -> Query:
-    """A query for the phrases of `caption`, such as "car . traffic light .", in an image.
+    """Return a query for the phrases of `caption`, such as "car . traffic light .", in an image.
 
     The image is a file, a Pillow image, or an RGB array of uint8. `size` is the height and width to resize
     it to, for a graph with a fixed shape.

@@ -1,4 +1,4 @@
-"""Removing channels with statistics: they go by their effect on the output, and readers are refitted."""
+"""Choosing channels by their effect on the output, and refitting the layers that read them."""
 
 import bisect
 import math
@@ -9,7 +9,7 @@ from onnx import TensorProto, numpy_helper
 
 from weightsmith.core.dtypes import Array
 from weightsmith.core.progress import announced
-from weightsmith.onnx.channels.coupling import Coupling, Cut, Part
+from weightsmith.onnx.channels.coupling import AxisUse, Coupling, Cut
 from weightsmith.onnx.channels.groups import Group, Grouping, fast_width
 from weightsmith.onnx.graph.layers import own_biases
 from weightsmith.quant.statistics import LayerStatistics
@@ -17,25 +17,24 @@ from weightsmith.shrink.channel_costs import Reading, channel_costs
 from weightsmith.shrink.least_squares import LinearFit, narrowed
 
 
-class Readers:
-    """The layers that read channels, as far as there are statistics of them."""
+class CalibratedPruner:
+    """Prunes by the statistics of the layers that read channels. It changes no bias among `spared`."""
 
     def __init__(
         self, coupling: Coupling, statistics: Mapping[str, LayerStatistics], spared: Collection[str]
     ) -> None:
-        """The biases among `spared` are not corrected."""
-        self._coupling, self._facts = coupling, (facts := coupling.facts)
+        self._coupling, self._static = coupling, (static := coupling.static)
         self._statistics = statistics
-        self._biases = {weight: bias for weight, bias in own_biases(facts).items() if bias not in spared}
-        # A weight that several layers share has one hessian for them all, which fits none.
+        self._biases = {weight: bias for weight, bias in own_biases(static).items() if bias not in spared}
+        # A weight that several layers share has one Hessian for them all, which fits none.
         self._cuts = {
             cut.source: cut
             for cut in coupling.cuts
-            if cut.part is Part.READS and cut.source in statistics and facts.uses(cut.source) == 1
+            if cut.use is AxisUse.READS and cut.source in statistics and static.uses(cut.source) == 1
         }
 
     def choose(self, grouping: Grouping, share: float, kept: Array) -> Array:
-        """`kept`, with the choice made again by the statistics."""
+        """Return `kept`, with the channels of every unpinned group chosen again by the statistics."""
         groups = [group for group in grouping.groups if not group.reason]
         costs = np.zeros(len(kept))
         for group in announced("Weighing channels", groups, len(groups)):
@@ -54,7 +53,7 @@ class Readers:
         Cutting even one such group by magnitude can ruin a model whose other groups are refitted well.
         """
         cuts = (cut for group in grouping.groups if not group.reason for cut in group.cuts)
-        unknown = [cut for cut in cuts if cut.part is Part.READS and cut.source not in self._cuts]
+        unknown = [cut for cut in cuts if cut.use is AxisUse.READS and cut.source not in self._cuts]
         for cut in unknown:
             self._coupling.pin(
                 cut.ids, f"there are no statistics of its own for {cut.source!r}, which reads it"
@@ -67,21 +66,21 @@ class Readers:
         for cut in announced("Refitting", losing, len(losing)):
             layer = self._layer(cut)
             fitted = layer.refit(_by_input(layer, kept[cut.ids]))
-            _store(self._facts.tensors[cut.source], layer.statistics.layout.from_matrices(fitted))
+            _store(self._static.tensors[cut.source], layer.statistics.layout.from_matrices(fitted))
             if layer.has_bias:
-                bias = self._facts.tensors[self._biases[cut.source]]
+                bias = self._static.tensors[self._biases[cut.source]]
                 _store(bias, numpy_helper.to_array(bias).astype(np.float64) + layer.bias_shift(fitted))
         return [self._biases[cut.source] for cut in losing if cut.source in self._biases]
 
     def _costs(self, group: Group, units: Array, unit_of: Array) -> Array:
         place = np.full(len(unit_of), -1)
         place[units] = np.arange(len(units))
-        layers = ((cut, self._layer(cut)) for cut in group.cuts if cut.part is Part.READS)
+        layers = ((cut, self._layer(cut)) for cut in group.cuts if cut.use is AxisUse.READS)
         readings = [Reading.of(layer, _by_input(layer, place[unit_of[cut.ids]])) for cut, layer in layers]
         return channel_costs(readings, len(units))
 
     def _layer(self, cut: Cut) -> LinearFit:
-        weight = numpy_helper.to_array(self._facts.tensors[cut.source])
+        weight = numpy_helper.to_array(self._static.tensors[cut.source])
         return LinearFit.of(weight, self._statistics[cut.source], cut.source in self._biases)
 
 
@@ -93,7 +92,7 @@ def _by_input(layer: LinearFit, by_channel: Array) -> Array:
 
 
 def _widths(pools: list[Array], share: float) -> list[int]:
-    """Fast widths for pools of costs, at the one price at which nearest to `share` of all channels go."""
+    """Return a fast width for each pool of costs, at the one threshold that removes nearest to `share`."""
     # Estimates hold for small changes, so no pool loses much more than its part.
     most = 1 - (1 - share) ** 2
 
@@ -108,6 +107,5 @@ def _widths(pools: list[Array], share: float) -> list[int]:
 
 def _store(tensor: TensorProto, values: Array) -> None:
     before = numpy_helper.to_array(tensor)
-    tensor.CopyFrom(
-        numpy_helper.from_array(narrowed(values, before.dtype).reshape(before.shape), tensor.name)
-    )
+    after = narrowed(values, before.dtype).reshape(before.shape)
+    tensor.CopyFrom(numpy_helper.from_array(after, tensor.name))

@@ -1,4 +1,4 @@
-"""What is known of a graph before any channel is followed: its constants and shapes."""
+"""The constants and shapes of a graph that are known without running it."""
 
 import onnx
 
@@ -18,7 +18,7 @@ from weightsmith.onnx.graph.shapes import (
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 
 
-class Facts(GraphIndex):
+class StaticInfo(GraphIndex):
     """The main graph's index, with the shapes and small values that hold for any batch size."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
@@ -35,7 +35,7 @@ class Facts(GraphIndex):
         self._values = {name: each for name, each in first.values.items() if second.values.get(name) == each}
 
     def constant(self, name: str) -> Array | None:
-        """A stored tensor, perhaps reshaped on its way, as biases often are."""
+        """Return a stored tensor, perhaps reshaped on its way, as biases often are."""
         name = self.origin(name)
         if name in self.tensors:
             return self.array(name)
@@ -46,12 +46,12 @@ class Facts(GraphIndex):
         return self.value(name) if operator == "Constant" else None
 
     def value(self, name: str) -> Array | None:
-        """A small value that is the same in every run, however it is computed: axes, pads and the like."""
+        """Return a small value that is the same in every run, however it is computed, such as pads."""
         return array_of(name, self._values[name]) if name in self._values else None
 
 
 def _require_order(graph: onnx.GraphProto) -> None:
-    """One pass in order must see each value made before it is read. That also rules out a cycle."""
+    """Raise unless the nodes are in topological order, which also rules out a cycle."""
     unmade = {name for node in graph.node for name in node.output}
     for node in graph.node:
         if early := unmade.intersection(filter(None, node.input)):

@@ -12,8 +12,8 @@ from weightsmith.shrink.patches import Window
 
 
 @dataclass(frozen=True)
-class Tap:
-    """A value of the graph, and how a layer cuts it into vectors. Layers with equal taps share statistics."""
+class Operand:
+    """A layer's input value, and how it is unfolded into vectors. Equal operands share statistics."""
 
     value: str
     window: Window | None = None
@@ -21,7 +21,7 @@ class Tap:
     by_columns: bool = False
 
     def vectors(self, values: Array, rng: np.random.Generator) -> Array:
-        """[groups, count, inputs]"""
+        """Return the vectors that the weight multiplies, as [groups, count, inputs]."""
         if self.window is not None:
             pads = [(0, 0), (0, 0), *self._padding(self.window, values.shape[2:])]
             return self.window.patches(np.pad(values, pads), rng)
@@ -38,30 +38,29 @@ class Tap:
         return [(total // 2, total - total // 2)[::order] for total in totals]  # type: ignore[misc]
 
 
-def tap_of(
-    node: onnx.NodeProto, shape: tuple[int, ...], flipped: bool, leads: bool
-) -> tuple[Tap, Layout] | None:
-    """For a convolution, Gemm or MatMul whose weight is stored in `shape`, if a layout can describe that.
+def operand_of(
+    node: onnx.NodeProto, shape: tuple[int, ...], transposed: bool, is_first: bool
+) -> tuple[Operand, Layout] | None:
+    """Return the operand and weight layout of a convolution, Gemm or MatMul, or None if no layout fits.
 
-    `flipped` says that the weight was transposed on its way, and `leads` that it is the node's first input.
+    The weight is stored in `shape`. It may be `transposed` on its way, and `is_first` if it is input 0.
     """
     if node.op_type.startswith("Conv"):
-        if leads or len(shape) < 3:
+        if is_first or len(shape) < 3:
             return None
         ones = (1,) * (len(shape) - 2)
         if node.op_type == "ConvTranspose":  # each place of the input is spread through the kernel alone
             window = Window(ones, ones, ones, attribute(node, "group", 1))
-            return Tap(node.input[0], window, (0,) * 2 * len(ones)), Layout(
-                shape, window.groups, transposed=True
-            )
+            layout = Layout(shape, window.groups, transposed=True)
+            return Operand(node.input[0], window, (0,) * 2 * len(ones)), layout
         strides, dilations = (tuple(attribute(node, key, ones)) for key in ("strides", "dilations"))
         window = Window(shape[2:], strides, dilations, attribute(node, "group", 1))
         rule = attribute(node, "auto_pad", b"").decode()
         pads = rule if rule.startswith("SAME") else tuple(attribute(node, "pads", [0] * 2 * len(ones)))
-        return Tap(node.input[0], window, pads), Layout(shape, window.groups)
+        return Operand(node.input[0], window, pads), Layout(shape, window.groups)
     if len(shape) != 2:
         return None
     left, right = (bool(attribute(node, key, 0)) for key in ("transA", "transB"))
-    if leads:
-        return Tap(node.input[1], by_columns=not right), Layout(shape, transposed=left != flipped)
-    return Tap(node.input[0], by_columns=left), Layout(shape, transposed=right == flipped)
+    if is_first:
+        return Operand(node.input[1], by_columns=not right), Layout(shape, transposed=left != transposed)
+    return Operand(node.input[0], by_columns=left), Layout(shape, transposed=right == transposed)
