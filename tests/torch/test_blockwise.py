@@ -80,7 +80,7 @@ def statistics_of(folder):
 
 
 def assert_alike(found, expected):
-    for part in ("covariance", "mean", "sensitivity", "coupling"):
+    for part in ("hessian", "mean", "sensitivity", "coupling"):
         if (wanted := getattr(expected, part)) is None:
             assert getattr(found, part) is None
         else:
@@ -134,7 +134,7 @@ def test_an_expert_that_few_tokens_reached_leans_on_the_others():
     def expert(count, power):
         layout = SimpleNamespace(shape=(3, 4), transposed=False)
         parts = {
-            "covariance": power * np.eye(4)[None],
+            "hessian": power * np.eye(4)[None],
             "mean": np.zeros((1, 4)),
             "sensitivity": np.full((1, 3), count),
         }
