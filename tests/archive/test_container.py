@@ -57,14 +57,14 @@ def test_the_decoder_written_from_the_specification_agrees(tmp_path, options, wi
     )
 
 
-def test_quantised_tensors_follow_the_specification_and_tell_an_older_reader_to_upgrade(tmp_path):
+def test_quantised_tensors_follow_the_specification(tmp_path):
     write_quantised(tmp_path / "model.gguf", 40)
     ws.pack(tmp_path / "model.gguf")
     data = (tmp_path / "model.gguf.wsz").read_bytes()
     index, blocks = reference.split_archive(data)
     tensors = index["files"][0]["tensors"]
     assert [blocks[each["first_block"]][0][0] for each in tensors] == [10, 10, 10, 9]
-    assert {each["codec"] for each in tensors} == {"lossless+ext"}
+    assert {each["codec"] for each in tensors} == {"lossless"}
     assert reference.decode_archive(data) == {"model.gguf": (tmp_path / "model.gguf").read_bytes()}
 
 

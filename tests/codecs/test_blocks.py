@@ -59,7 +59,7 @@ def test_raw_bits_apart_come_back_at_any_width_and_length(dtype, count, dead, se
     blocks = set()
     for path in _native.usable_kernels():  # which ends with the default
         _native.choose_kernels(path)
-        blocks.add(block := encode_block(values, 128, may_split=True))
+        blocks.add(block := encode_block(values, 128))
         assert decode_block(block, values.dtype, count, 128).tobytes() == values.tobytes()
     assert len(blocks) == 1
     assert len(block) < 1.01 * len(encode_block(values, 128))
@@ -68,7 +68,7 @@ def test_raw_bits_apart_come_back_at_any_width_and_length(dtype, count, dead, se
 @pytest.mark.parametrize("name", ["bfloat16", "float16", "float32", "scaled"])
 def test_raw_bits_apart_follow_the_specification(name):
     array = structured(199, 167)[name]
-    block = encode_block(array.ravel(), 167, may_split=True)
+    block = encode_block(array.ravel(), 167)
     assert block[0] == 12
     assert reference.decode_block(block, False, array.dtype, array.size, 167) == array.tobytes()
 
@@ -82,7 +82,7 @@ def test_raw_bits_apart_come_back_with_no_escapes_or_with_many(paths, count, dty
     blocks = set()
     for path in paths:
         _native.choose_kernels(path)
-        blocks.add(block := encode_block(values, 1000, may_split=True))
+        blocks.add(block := encode_block(values, 1000))
         assert decode_block(block, values.dtype, count, 1000).tobytes() == values.tobytes()
     assert len(blocks) == 1
     assert block[0] == 12
@@ -91,14 +91,14 @@ def test_raw_bits_apart_come_back_with_no_escapes_or_with_many(paths, count, dty
 
 def test_raw_bits_apart_cannot_be_nested():
     values = normal(20_000, BF16)
-    inner = encode_block(values, 4096, may_split=True)
+    inner = encode_block(values, 4096)
     outer = b"\x0c" + struct.pack("<II", values.size, len(inner)) + inner
     with pytest.raises(CorruptError, match="mode is unknown"):
         decode_block(outer, values.dtype, values.size, 4096)
 
 
 def test_pruned_weights_keep_their_raw_bits_in_the_states_where_zeros_have_none():
-    assert encode_block(structured(199, 167)["pruned"].ravel(), 167, may_split=True)[0] == 5
+    assert encode_block(structured(199, 167)["pruned"].ravel(), 167)[0] == 5
 
 
 def test_the_decoder_written_from_the_specification_agrees_in_every_mode():

@@ -11,7 +11,7 @@ from tests.archive import reference
 from tests.codecs.shapes import BF16, normal, quantised, structured
 from weightsmith.codecs import _native
 from weightsmith.codecs.blocks import CorruptError, encode_block
-from weightsmith.codecs.extended import decode_any, encode_smallest, packing_of
+from weightsmith.codecs.lossless import decode_any, encode_smallest, packing_of
 from weightsmith.codecs.records import Plane, decode_records, encode_records, is_sound, size_of
 from weightsmith.core.tensor import ArrayTensor
 from weightsmith.formats.gguf.records import RECORDS
@@ -119,7 +119,7 @@ def test_ordinary_weights_are_spared_a_try_with_zstd(dtype, share_of_zeros):
 
 def test_ordinary_weights_get_a_plain_block():
     weights = normal((300, 300), BF16).ravel()
-    assert encode_smallest(weights, 300, None, None) == encode_block(weights, 300, may_split=True)
+    assert encode_smallest(weights, 300, None, None) == encode_block(weights, 300)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ class Reference:
     dtype: DType
 
     def read(self, dtype: DType, start: int, stop: int) -> Array | None:
-        """Values `start` to `stop` as `dtype`, unless the base has fewer."""
+        """Return values `start` to `stop` as `dtype`, unless the base has fewer."""
         width = self.dtype.itemsize
         if stop * width > self.size:
             return None
@@ -63,7 +63,7 @@ class BaseTensors:
         return Matcher(self)
 
     def candidates(self, name: str, tensor: Tensor) -> list[Reference]:
-        """Those of the same name; else of that name less a prefix; else of that name with one prefix."""
+        """Return tensors of the same name, else of that name less a prefix, else of it with one prefix."""
         for tail in _tails(name):
             if found := _fitting(self._by_name.get(tail, ()), tensor):
                 return found

@@ -8,10 +8,10 @@ import numpy as np
 from weightsmith.archive.bases import Reference
 from weightsmith.archive.index import Codec, TensorEntry
 from weightsmith.codecs.blocks import block_layout, coded_as
-from weightsmith.codecs.extended import decode_any, encode_smallest, packing_of
 from weightsmith.codecs.grid import Snapped, encode_snapped, read_snapped
 from weightsmith.codecs.gridded import GridTensor
 from weightsmith.codecs.guided import Guided, GuidedTensor, encode_guided, read_guided
+from weightsmith.codecs.lossless import decode_any, encode_smallest, packing_of
 from weightsmith.codecs.records import Record
 from weightsmith.core.blob import Blob
 from weightsmith.core.dtypes import Array, DType
@@ -35,7 +35,7 @@ def record_of(tensor: Tensor) -> Record | None:
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """The tensor as it is coded: a complex number is a pair of floats."""
+    """Return the tensor as it is coded: a complex number is a pair of floats."""
     dtype, shape = coded_as(tensor.dtype, tensor.shape)
     if dtype == tensor.dtype:
         return tensor
@@ -65,7 +65,7 @@ def encode_range(
     use_golomb: bool,
     record: Record | None = None,
 ) -> tuple[bytes, Held]:
-    """A block of a real tensor, and what it holds."""
+    """Return a block of a real tensor, and what it holds."""
     predictor = base.read(tensor.dtype, start, stop) if base else None
     if isinstance(tensor, GuidedTensor):
         guided = tensor.guided(start, stop)
@@ -86,11 +86,9 @@ def decode_range(
     guide: Array | None,
     room: Array | None,
 ) -> Held:
-    """A lossless block is decoded into the first bytes of `room`, if there is one."""
-    predictor, row_length = (
-        base.read(entry.dtype, start, stop) if base else None,
-        block_layout(entry.shape)[1],
-    )
+    """Decode a block. A lossless one goes into the first bytes of `room`, if there is one."""
+    predictor = base.read(entry.dtype, start, stop) if base else None
+    row_length = block_layout(entry.shape)[1]
     if guide is not None:
         return read_guided(data, guide, row_length, predictor)
     if entry.codec is Codec.GRID:

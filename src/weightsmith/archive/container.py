@@ -36,7 +36,7 @@ class Contents:
 
 
 def is_archive(blob: Blob) -> bool:
-    """Whether the file starts nearly as an archive does, so that a damaged one is told as such."""
+    """Return whether the file starts nearly as an archive does, so that a damaged one is told as such."""
     head = blob.read(0, min(blob.size, len(MAGIC)))
     if head and MAGIC.startswith(head):
         return True
@@ -48,7 +48,7 @@ def header() -> bytes:
 
 
 def footer(index: Index, blocks: Array, size_so_far: int) -> bytes:
-    """Refuses whatever a reader would, so that no archive is written that cannot be opened."""
+    """Return an archive's last bytes. What a reader would refuse is refused here, and so never written."""
     text = index.to_json()
     stored = zstandard.compress(text, 15 if len(text) < 1 << 18 else 5)
     directory = blocks.tobytes() + stored

@@ -18,9 +18,9 @@ from weightsmith.core.limits import MAX_DIMENSIONS
 from weightsmith.storage.tree import is_safe_path
 
 SKELETON_BLOCK_BYTES = 4 << 20
-# After a codec's name, since the first release would ignore a mere field.
+# Marks after a codec's name.
 _CAST = "+cast"  # the tensor's base has another dtype
-_EXTENDED = "+ext"  # a block is of a mode that it lacks
+_IGNORED_MARK = "+ext"  # in stored archives, and no longer written
 
 
 class MalformedError(Exception):
@@ -49,7 +49,7 @@ class BaseRange:
 
 @dataclass(frozen=True, slots=True)
 class Position:
-    """Of a tensor in the archive itself."""
+    """Where a tensor starts in the archive's own files."""
 
     file: int
     offset: int
@@ -68,7 +68,6 @@ class TensorEntry:
     base: BaseRange | None
     guide: Position | None = None
     record: Record | None = None
-    is_extended: bool | None = None
 
     @property
     def size(self) -> int:
@@ -126,7 +125,7 @@ class Index:
 
 
 def _plain(value: Any) -> object:
-    """A field that has a default is left out unless it is used."""
+    """Return a dtype or a dataclass as JSON holds it. An optional field is left out unless it is set."""
     if not hasattr(value, "__dataclass_fields__"):
         return name_of(value)
     fields = {
@@ -136,8 +135,6 @@ def _plain(value: Any) -> object:
     }
     if isinstance(value, TensorEntry) and value.base and value.base.dtype is not None:
         fields["codec"] += _CAST
-    if fields.pop("is_extended", False):
-        fields["codec"] += _EXTENDED
     return fields
 
 
@@ -244,7 +241,7 @@ def _tensor(fields: Any, base: BaseLink | None, block_count: int) -> TensorEntry
             pass
         case _:
             raise MalformedError("its index is wrong about a tensor")
-    plain = codec.removesuffix(_EXTENDED)
+    plain = codec.removesuffix(_IGNORED_MARK)
     is_cast, kind = plain.endswith(_CAST), plain.removesuffix(_CAST)
     if kind not in list(Codec) or dtype_name not in DTYPES:
         raise NewerError(f"{name!r} is {dtype_name} in the codec {codec!r}")
@@ -258,18 +255,7 @@ def _tensor(fields: Any, base: BaseLink | None, block_count: int) -> TensorEntry
         span = replace(span, dtype=other)
     guide = _position(fields.get("guide")) if kind == Codec.GUIDED else None
     record = _record(fields["record"]) if "record" in fields else None
-    entry = TensorEntry(
-        name,
-        offset,
-        dtype,
-        tuple(shape),
-        Codec(kind),
-        first_block,
-        span,
-        guide,
-        record,
-        plain != codec or None,
-    )
+    entry = TensorEntry(name, offset, dtype, tuple(shape), Codec(kind), first_block, span, guide, record)
     _require(entry.blocks.stop <= block_count, f"the size of {name!r}")
     return entry
 

@@ -60,13 +60,13 @@ class Archive(Tree):
             return self._base
 
     def skeleton_bytes(self, entry: FileEntry, size: int, start: int, stop: int) -> Array:
-        """Bytes from `start` of a skeleton of `size`: up to `stop`, or to the end of their block."""
+        """Return bytes from `start` of a skeleton of `size`, up to `stop` or the end of their block."""
         number, skipped = divmod(start, SKELETON_BLOCK_BYTES)
         block_size = min(SKELETON_BLOCK_BYTES, size - start + skipped)
         return self._recent_skeleton(entry.skeleton[number], block_size)[skipped : skipped + stop - start]
 
     def tensor_bytes(self, entry: TensorEntry, start: int, stop: int, room: Array) -> Array:
-        """Bytes from `start` of a tensor: up to `stop`, or to the end of their block.
+        """Return bytes from `start` of a tensor: up to `stop`, or to the end of their block.
 
         A whole block may be decoded into the start of `room`.
         """
@@ -85,7 +85,7 @@ class Archive(Tree):
         return decode_checked(self.file.array(int(start), int(stop - start)), records, shapes, room)
 
     def held(self, entry: TensorEntry, number: int) -> Held:
-        """One of a tensor's blocks, as its codec holds it."""
+        """Return one of a tensor's blocks, as its codec holds it."""
         return self._decoded(entry, number)[0]
 
     def check_blocks(self) -> None:
@@ -107,7 +107,7 @@ class Archive(Tree):
         return self._decoded(entry, number, room)[1]
 
     def _decoded(self, entry: TensorEntry, number: int, room: Array | None = None) -> tuple[Held, Array]:
-        """And its bytes."""
+        """Return a block as its codec holds it, and as the bytes that it stands for."""
         block, step = entry.first_block + number, entry.block_size // entry.dtype.itemsize
         start = number * step
         stop = min(start + step, entry.size // entry.dtype.itemsize)
@@ -167,7 +167,7 @@ class Member(Blob):
         return [offset, *self._ends[first:last]] if size else []
 
     def checked_chunks(self, threads: int | None) -> Iterator[Array]:
-        """The whole file, decoded on several threads. Raises at the end if its hash is wrong."""
+        """Yield the whole file, decoded on several threads, and raise at the end if its hash is wrong."""
         hasher = Hasher()
         with self.archive.file.kept_open():
             for chunk in ordered_map(lambda batch: self.array(*batch), self._batches(), threads):
@@ -200,7 +200,7 @@ class Member(Blob):
         return len(run)
 
     def _run_at(self, start: int, stop: int, room: Array) -> Array:
-        """Bytes from `start` that lie in one block, up to `stop` at most."""
+        """Return bytes from `start` that lie in one block, up to `stop` at most."""
         starts, before = self._layout
         following = bisect.bisect_right(starts, start)
         if following and start < (tensor := self.entry.tensors[following - 1]).offset + tensor.size:
@@ -209,7 +209,7 @@ class Member(Blob):
         return self.archive.skeleton_bytes(self.entry, self.size - before[-1], start - shift, stop - shift)
 
     def _batches(self) -> Iterator[tuple[int, int]]:
-        """Offsets and sizes that cover the file and end where blocks do."""
+        """Yield offsets and sizes that cover the file and end where blocks do."""
         start = 0
         for end in self._ends:
             if end - start >= BATCH_BYTES or end == self.size > start:

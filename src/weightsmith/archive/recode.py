@@ -17,7 +17,7 @@ from weightsmith.formats.pieces import Span
 
 
 def contents_of(archive: Archive, base: Base | None) -> ArchiveContents:
-    """Rounded tensors keep their integers, so nothing is rounded again."""
+    """Return an archive's contents. Rounded tensors keep their integers, so nothing is rounded again."""
     index = archive.index
 
     @cache

@@ -22,7 +22,7 @@ class Repeats(Generic[T]):
         self._hashed: dict[object, tuple[Tensor, T]] = {}
 
     def first(self, tensor: Tensor, label: T) -> T:
-        """The label of the first tensor with this dtype, shape and content: `label`, if this is that one."""
+        """Return the label of the first tensor with this dtype, shape and content, which may be `label`."""
         middle = tensor.size // 2
         glimpse = tensor.read(middle, min(tensor.size, middle + _GLIMPSE))
         key = tensor.dtype, tensor.shape, crc32c(as_bytes(glimpse))

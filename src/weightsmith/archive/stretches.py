@@ -36,7 +36,7 @@ class Stretches:
         self._shapes = np.array(shapes, np.uint32)
 
     def within(self, start: int, stop: int) -> tuple[int, Array, int] | None:
-        """Whole blocks from exactly `start`: the first one's number, their shapes, and their bytes."""
+        """Return the first number, the shapes and the size of the whole blocks from exactly `start`."""
         first = bisect.bisect_left(self._starts, start)
         if first == len(self._starts) or self._starts[first] != start or self._stops[first] > stop:
             return None

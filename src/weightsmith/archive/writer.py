@@ -27,7 +27,6 @@ from weightsmith.archive.reader import Archive
 from weightsmith.archive.repeats import Repeats
 from weightsmith.codecs import zstd
 from weightsmith.codecs.blocks import coded_as, crc32c
-from weightsmith.codecs.extended import is_extended
 from weightsmith.codecs.grid import Snapped
 from weightsmith.codecs.guided import GuidedTensor
 from weightsmith.core.blob import Blob
@@ -54,7 +53,7 @@ class Base:
     archive: Archive | None = None  # if it is one, and so none of its files will be edited
 
     def parts_for(self, path: str, blob: Blob) -> list[Part]:
-        """For a file with no tensors, such as a tokenizer. If the base has the same, it costs nothing."""
+        """Return the parts of a file with no tensors. If the base has the same file, it costs nothing."""
         twin = self.archive.blob(path) if self.archive and self.archive.has(path) else None
         if twin and twin.size == blob.size >= _SMALLEST_TWIN and hash_of(blob.chunks()) == twin.entry.hash:
             return [("", Twin(blob, Reference(path, twin, 0, twin.size, DTYPES["uint8"])))]
@@ -159,7 +158,6 @@ class _Planner:
         self._base_paths: dict[str, int] = {}
         self._positions: dict[Hashable, tuple[Position, Tensor]] = {}  # each keeps its tensor, and so its id
         self._guides: dict[int, Tensor] = {}  # by the first block of what each guides
-        self._extended: set[int] = set()  # likewise by first blocks
 
     def tasks(self) -> Iterator[_Task]:
         for path, parts in self._contents.files:
@@ -201,9 +199,7 @@ class _Planner:
         )
 
     def _completed(self, entry: TensorEntry) -> TensorEntry:
-        """With what is known only at the end. A guide may come after what it guides."""
-        if entry.first_block in self._extended:
-            return replace(entry, is_extended=True)
+        """Return the entry with its guide's position, which is known only once all tensors are placed."""
         if entry.codec is not Codec.GUIDED:
             return entry
         found = self._positions.get(_identity(self._guides[entry.first_block]))
@@ -269,8 +265,6 @@ class _Planner:
         if is_repeat:
             return None, as_bytes(tensor.read(start, stop))
         block, held = encode_range(tensor, start, stop, reference, self._contents.use_golomb, entry.record)
-        if entry.codec is Codec.LOSSLESS and is_extended(block):
-            self._extended.add(entry.first_block)
         values = values_of(held)
         if self._contents.observe and isinstance(held, Snapped) and held.original is not None:
             self._contents.observe(tensor, start, held.original, values)
@@ -282,5 +276,5 @@ def _pass_on(content: Array) -> tuple[None, Array]:
 
 
 def _identity(tensor: Tensor) -> Hashable:
-    """Windows are made anew for each use."""
+    """Return a key that is equal for windows of the same values, which are made anew for each use."""
     return (id(tensor.source), tensor.offsets, tensor.shape) if isinstance(tensor, Window) else id(tensor)

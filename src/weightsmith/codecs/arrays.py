@@ -23,10 +23,9 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.parallel import keep_freed_blocks, ordered_map, thread_count
 
 _MAGIC = b"WSA"
-_VERSION = 2  # which added a mode of lossless blocks, so arrays of grid blocks stay at 1
-_HEADER = struct.Struct(
-    "<3sBBBBII"
-)  # magic, version, lossy, name bytes, dimensions, block values, row length
+_VERSION = 2  # of lossless arrays. Those of grid blocks have version 1.
+# Magic, version, lossy, name bytes, dimensions, block values, row length.
+_HEADER = struct.Struct("<3sBBBBII")
 _FRAME = struct.Struct("<II")  # size, checksum
 
 
@@ -55,7 +54,7 @@ def encode_at_scale(array: Array, scale: float, threads: int | None) -> bytes:
 
 
 def decode(data: bytes | bytearray | memoryview, *, threads: int | None = None) -> Array:
-    """The array that `encode` coded. Damaged data raises an error, and never gives wrong values."""
+    """Return the array that `encode` coded. Damaged data raises an error, and never gives wrong values."""
     data = memoryview(data).cast("B")
     if data[:3] != _MAGIC or len(data) < _HEADER.size:
         raise InputError("The data is truncated, or does not come from weightsmith.encode.")
@@ -80,7 +79,7 @@ def decode(data: bytes | bytearray | memoryview, *, threads: int | None = None) 
 
 
 def native_array(values: ArrayLike) -> Array:
-    """`values` as an array of a supported dtype, in native byte order."""
+    """Return `values` as an array of a supported dtype, in native byte order."""
     array = np.asarray(values)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))

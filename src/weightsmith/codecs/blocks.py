@@ -1,4 +1,4 @@
-"""The lossless codec, one block at a time."""
+"""The native lossless coder, one block at a time."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _FLAT_ROW_LENGTH = 1024  # a long vector is cut into rows, as its scale may drif
 
 @lru_cache(maxsize=4096)
 def block_layout(shape: tuple[int, ...]) -> tuple[int, int]:
-    """The values in each block of a tensor but its last, and the values in a row.
+    """Return the values in each block of a tensor but its last, and the values in a row.
 
     A row is as many trailing axes as fit, but never the first axis. Blocks are whole rows, and about equal.
     """
@@ -35,7 +35,7 @@ def block_layout(shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def coded_as(dtype: DType, shape: Sequence[int]) -> tuple[DType, tuple[int, ...]]:
-    """The dtype and shape that the coder sees: a complex number is a pair of floats."""
+    """Return the dtype and shape that the coder sees: a complex number is a pair of floats."""
     if dtype.kind == "c":
         return np.dtype(f"f{dtype.itemsize // 2}"), (*shape, 2)
     return dtype, tuple(shape)
@@ -43,29 +43,24 @@ def coded_as(dtype: DType, shape: Sequence[int]) -> tuple[DType, tuple[int, ...]
 
 @cache
 def number_type(dtype: DType) -> tuple[int, _native.Kind, int]:
-    """A real dtype as the native coder takes it: bytes, kind and mantissa bits."""
+    """Return a real dtype as the native coder takes it: bytes, kind and mantissa bits."""
     if bits_of(dtype) >= 8 and is_float(dtype) and ml_dtypes.finfo(dtype).nmant:
         return dtype.itemsize, _native.Kind.FLOAT, int(ml_dtypes.finfo(dtype).nmant)
     return dtype.itemsize, _native.Kind.SIGNED if dtype.kind == "i" else _native.Kind.UNSIGNED, 0
 
 
-def encode_block(
-    values: Array, row_length: int, base: Array | None = None, *, may_split: bool = False
-) -> bytes:
-    """Code up to `MAX_BLOCK_VALUES` real values, predicting them from `base` where that helps.
-
-    `may_split` allows the faster mode that keeps raw bits apart, which the first release cannot read.
-    """
+def encode_block(values: Array, row_length: int, base: Array | None = None) -> bytes:
+    """Code up to `MAX_BLOCK_VALUES` real values, predicting them from `base` where that helps."""
     base_bytes = None if base is None else as_bytes(base)
     return _native.encode_block(
-        as_bytes(values), *number_type(values.dtype), row_length, base_bytes, may_split
+        as_bytes(values), *number_type(values.dtype), row_length, base_bytes, may_split=True
     )
 
 
 def decode_block(
     data: bytes | Array, dtype: DType, count: int, row_length: int, base: Array | None = None
 ) -> Array:
-    """The inverse of `encode_block`. Raises `CorruptError`, though only a checksum catches all damage."""
+    """Invert `encode_block`. Damage may raise `CorruptError`, but only a checksum catches all of it."""
     return decode_into(np.empty(count, dtype), data, row_length, base)
 
 

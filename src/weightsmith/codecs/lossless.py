@@ -8,7 +8,7 @@ from weightsmith.codecs.records import Plane, Record, decode_records, encode_rec
 from weightsmith.core.dtypes import Array, as_bytes, is_integer
 from weightsmith.core.tensor import Tensor
 
-_ZSTD, _RECORDS = b"\x09", b"\x0a"  # modes. Those from the first on are newer than the first release.
+_ZSTD, _RECORDS = b"\x09", b"\x0a"  # the first bytes of the modes that the native coder lacks
 _SMALL = 16 << 10  # bytes, which are quick to code in every way
 _SAMPLED = 16 << 10  # values
 
@@ -19,7 +19,7 @@ def encode_smallest(values: Array, row_length: int, base: Array | None, record: 
         blocks.append(_RECORDS + encode_records(data, record, row_bytes))
     is_plain_integer = is_integer(values.dtype) and not blocks
     if not blocks or len(blocks[0]) >= len(data) or len(data) <= _SMALL or base is not None:
-        blocks.insert(0, encode_block(values, row_length, base, may_split=True))
+        blocks.insert(0, encode_block(values, row_length, base))
     if len(data) <= _SMALL or is_plain_integer or _native.has_repeats(data, values.itemsize, row_length):
         blocks.append(_ZSTD + zstd.compress(data.data, quick=len(data) > _SMALL))
     return min(blocks, key=len)
@@ -28,7 +28,7 @@ def encode_smallest(values: Array, row_length: int, base: Array | None, record: 
 def decode_any(
     values: Array, data: Array, row_length: int, base: Array | None, record: Record | None
 ) -> Array:
-    """Fills and returns `values`."""
+    """Decode a block of any lossless mode into `values`, and return them."""
     mode, out = data[:1].tobytes(), values.view(np.uint8)
     if mode == _ZSTD:
         out[:] = np.frombuffer(zstd.decompress(data[1:], len(out)), np.uint8)
@@ -39,13 +39,8 @@ def decode_any(
     return values
 
 
-def is_extended(block: bytes) -> bool:
-    """Whether a lossless block is of a mode that the first release lacks."""
-    return block[:1] >= _ZSTD
-
-
 def packing_of(tensor: Tensor) -> Record | None:
-    """For wide integers that are really codes of 4 or 8 bits, side by side: every byte looks alike."""
+    """Return a record for integers that are really packed codes of 4 or 8 bits, whose bytes look alike."""
     width = tensor.dtype.itemsize
     if not is_integer(tensor.dtype) or width == 1 or tensor.nbytes <= _SMALL:
         return None
