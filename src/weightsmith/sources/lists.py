@@ -4,70 +4,70 @@ import csv
 import io
 import os
 import posixpath
+import re
 import unicodedata
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError
 from weightsmith.core.limits import MAX_HEADER_BYTES, check_limit
-from weightsmith.core.text import ANY, readings
+from weightsmith.core.text import CODE_PAGES, UNICODE, decode_text
 from weightsmith.storage.locations import is_remote, local_path
 from weightsmith.storage.urls import Url
 
-_DELIMITERS = ",;\t|"
+# The `name` heading, with the delimiter before or after it, unless it is the only column.
+_HEADING = re.compile(r'(?:^|[\r\n]|([,;\t|]))[ \xa0"]*name[ \xa0"]*(?:([,;\t|])|[\r\n]|$)', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedSource:
     line: int
     location: str  # empty if the row has other cells but no name
+    encoding: str  # that the list was read in
+
+    def origin(self, label: str) -> str:
+        """Return the sentences that trace a failure of this source to its row in the list `label`."""
+        named = f" It is named on line {self.line} of {label}"
+        if self.encoding in UNICODE:
+            return f"{named}."
+        return f"{named}, which was read as {self.encoding}. If the name is garbled, save the list as UTF-8."
 
 
-def read_list(blob: Blob, folder: str) -> list[Entry]:
-    """The rows below the header, with their paths taken from `folder`.
-
-    A file states neither its encoding nor its delimiter, so the reading that names the most files wins.
-    """
+def read_list(blob: Blob, folder: str) -> list[ListedSource]:
+    """Return the rows below the header, with their paths taken from `folder`."""
     check_limit(blob.size, MAX_HEADER_BYTES, "size", blob.label)
     data = blob.read(0, blob.size)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{blob.label} is a workbook, not a CSV file. Save it as CSV.")
-    lists = [
-        entries
-        for reading in readings(data, ANY)
-        for delimiter in _DELIMITERS
-        # DOS ended files with that character.
-        if (entries := _entries(reading.rstrip("\x1a"), delimiter, folder, blob.label)) is not None
-    ]
-    if not lists:
+    # Unicode goes first, since a short name in UTF-8 can look likelier in a code page.
+    decoded = decode_text(data, UNICODE) or decode_text(data, CODE_PAGES)
+    if decoded is None or "\0" in decoded.text[:2]:
+        raise InputError(f"{blob.label} is not text in a known encoding. Save it as CSV in UTF-8.")
+    rows = iter(_rows(decoded.text.rstrip("\x1a"), blob.label))  # DOS ended files with that character
+    header = next((cells for _, cells in rows if "name" in map(str.casefold, cells)), None)
+    if header is None:
         raise InputError(
             f"{blob.label} has no `name` column. Put that heading above the paths, and save as CSV."
         )
-    return max(lists, key=lambda entries: sum(os.path.exists(entry.location) for entry in entries))
-
-
-def _entries(text: str, delimiter: str, folder: str, label: str) -> list[Entry] | None:
-    """None if, read this way, no row is a header."""
-    rows = _rows(text, delimiter)
-    try:
-        header = next((cells for _, cells in rows if "name" in map(str.casefold, cells)), None)
-        body = [(line, cells) for line, cells in rows if any(cells) and cells != header]
-    except csv.Error:
-        return None
-    if header is None:
-        return None
     column, *others = (index for index, cell in enumerate(header) if cell.casefold() == "name")
     if others:
-        raise InputError(f"{label} has more than one `name` column. Rename those that do not hold the paths.")
+        raise InputError(f"{blob.label} has more than one `name` column. Rename all but that of the paths.")
     return [
-        Entry(line, _resolve(cells[column] if column < len(cells) else "", folder)) for line, cells in body
+        ListedSource(line, _resolve(cells[column] if column < len(cells) else "", folder), decoded.encoding)
+        for line, cells in rows
+        if any(cells) and cells != header
     ]
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: str, label: str) -> list[tuple[int, list[str]]]:
+    """Return each row's line number and cells, cut at the header's delimiter."""
+    heading = _HEADING.search(text)
+    delimiter = (heading and (heading[1] or heading[2])) or "\t"  # with one column, a comma is part of a path
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    return ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+    try:
+        return [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise InputError(f"Line {reader.line_num} of {label} is not CSV: {error}. Save it as CSV.") from None
 
 
 def _resolve(cell: str, folder: str) -> str:
@@ -84,7 +84,7 @@ def _resolve(cell: str, folder: str) -> str:
 
 
 def inside(folder: str, path: str) -> str:
-    """The location of `path` from `folder`, made absolute if its name would pass for a home folder."""
+    """Return the location of `path` from `folder`, made absolute if its name would pass for a home folder."""
     if is_remote(folder):
         return (Url.parse(folder) / path).reveal()
     location = os.path.join(local_path(folder) if "://" in folder else os.path.expanduser(folder), path)

@@ -12,7 +12,7 @@ from weightsmith.core.blob import Blob, BytesBlob
 from weightsmith.core.errors import InputError
 from weightsmith.core.fingerprint import Fingerprint
 from weightsmith.core.limits import MAX_HEADER_BYTES
-from weightsmith.core.text import UNICODE, UTF_8, readings
+from weightsmith.core.text import UNICODE, UTF_8, decode_text
 from weightsmith.storage.locations import Location, locate_file
 
 Span: TypeAlias = tuple[float, float]  # shares of the file's bytes
@@ -58,7 +58,7 @@ class TextFile:
         return self.blob.label
 
     def read(self, span: Span, parts: int, template: ChatTemplate | None, size: int = _PART_BYTES) -> str:
-        """The text of a span, or if that is long, of so many evenly spaced `parts` of it."""
+        """Return the text of a span, or if that is long, of so many evenly spaced `parts` of it."""
         start, stop = (round(each * self.blob.size) for each in span)
         if self.is_json_lines():
             text = "\n\n".join(filter(None, self._records(range(start, stop), parts, size, template)))
@@ -73,7 +73,7 @@ class TextFile:
         return text.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
 
     def fingerprint(self, span: Span = WHOLE) -> Fingerprint:
-        """The fingerprint of the start of a span, which no tokenizer or chat template bears on."""
+        """Return the fingerprint of the start of a span, which no tokenizer or chat template bears on."""
         stop = min(span[1], span[0] + _FINGERPRINTED_BYTES / max(1, self.blob.size))
         return Fingerprint.of_text(self.read((span[0], stop), 1, _contents, _FINGERPRINTED_BYTES))
 
@@ -86,7 +86,7 @@ class TextFile:
         return False
 
     def _records(self, span: range, parts: int, size: int, template: ChatTemplate | None) -> Iterator[str]:
-        """The text of the lines that start in the span, near the start of a part. A long line is cut."""
+        """Yield the text of the span's lines that start near the start of a part. A long line is cut."""
         offset, period = -span.start, max(size, len(span) // parts)
         for number, line in enumerate(self.blob.stream(), 1):
             if offset >= len(span):
@@ -99,15 +99,15 @@ class TextFile:
 
 
 def _decode(data: bytes, encodings: tuple[str, ...], label: str) -> str:
-    found = readings(data, encodings)
+    found = decode_text(data, encodings)
     if not found:
         raise InputError(f"{label} is not UTF-8 text. If it is text, convert it, as with iconv.")
-    if "\0" in found[0]:
+    if "\0" in found.text:
         raise InputError(
             f"{label} is not UTF-8 text: it holds NUL bytes, so it is binary, damaged, or UTF-16 with no "
             "byte-order mark. If it is text, convert it, as with iconv."
         )
-    return found[0]
+    return found.text
 
 
 def _text_of(line: bytes, where: str, template: ChatTemplate | None) -> str:
@@ -127,7 +127,7 @@ def _text_of(line: bytes, where: str, template: ChatTemplate | None) -> str:
 
 
 def _contents(messages: list[Any], where: str) -> str:
-    """What a conversation says, without its roles."""
+    """Return what a conversation says, without its roles."""
     if not all(isinstance(each, dict) and "role" in each and len(each) > 1 for each in messages):
         raise InputError(f"{where} has a message that is incomplete. Give each a role and content.")
     return "\n".join(str(value or "") for each in messages for key, value in each.items() if key != "role")

@@ -9,7 +9,7 @@ from typing import Any
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.limits import check_limit
 from weightsmith.core.patterns import suggest
-from weightsmith.core.text import UNICODE, readings
+from weightsmith.core.text import UNICODE, decode_text
 from weightsmith.jobs.convert.templates import Template
 from weightsmith.storage.locations import Location, exists, label_of, locate_file, place_of
 
@@ -50,7 +50,7 @@ def preset_text(name: str) -> str:
 
 
 def load_rules(rename: Location) -> Rules:
-    """The rules of a preset or a file."""
+    """Read the rules of a preset or a file."""
     label = label_of(rename)
     is_preset = label in preset_names() or not (place_of(rename).suffix or exists(os.fspath(rename)))
     try:
@@ -82,8 +82,8 @@ def _read_text(location: Location) -> str:
     """TOML is UTF-8, but Notepad adds a byte-order mark, and `>` in Windows PowerShell writes UTF-16."""
     blob = locate_file(location, "Give one rule file.")
     check_limit(blob.size, _MAX_FILE_BYTES, "size as a rule file", blob.label)
-    for text in readings(blob.read(0, blob.size), UNICODE):
-        return text
+    if decoded := decode_text(blob.read(0, blob.size), UNICODE):
+        return decoded.text
     raise InputError(f"{blob.label} is not UTF-8 text. Save the rule file as UTF-8.")
 
 
