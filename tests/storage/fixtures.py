@@ -43,7 +43,6 @@ def bucket(s3):
 @pytest.fixture
 def web(tmp_path, monkeypatch):
     """A web server for `tmp_path`."""
-    monkeypatch.setattr("weightsmith.storage.stores.PAUSES", (0, 0))
     monkeypatch.setenv("no_proxy", LOOPBACK)
     with WebServer(tmp_path) as server:
         yield server

@@ -17,7 +17,7 @@ REPO, COMMIT = "acme/tiny", "c" * 40
 
 
 class HubServer(ThreadingHTTPServer):
-    """One repository of `files`. Each of `faults`, a status or "silence", answers one request to list it."""
+    """One repository of `files`. Each of `faults`, a status, answers one request for its commit."""
 
     daemon_threads = True
 
@@ -27,7 +27,6 @@ class HubServer(ThreadingHTTPServer):
         self.cache = folder / "home/hub"
         self.files, self.faults, self.listings, self.downloads = {}, [], 0, []
         self.commit = COMMIT
-        self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def python(self, code, *arguments, **variables):
@@ -46,7 +45,6 @@ class HubServer(ThreadingHTTPServer):
         return self.python("from weightsmith.cli.app import main; main()", *arguments, **variables)
 
     def __exit__(self, *error):
-        self.closing.set()
         self.shutdown()
         self.server_close()
 
@@ -79,11 +77,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _list(self):
         hub = self.server
         hub.listings += 1
-        fault = hub.faults.pop(0) if hub.faults else None
-        if fault == "silence":
-            return hub.closing.wait()
-        if fault:
-            return self._reply(fault, headers={"Retry-After": "0"})
+        if hub.faults:
+            return self._reply(hub.faults.pop(0))
         files = [{"rfilename": name, "size": len(data)} for name, data in hub.files.items()]
         return self._reply(200, json.dumps({"id": REPO, "sha": hub.commit, "siblings": files}).encode())
 

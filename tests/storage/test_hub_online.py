@@ -3,7 +3,6 @@
 import json
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import save
@@ -14,11 +13,6 @@ from tests.storage.hub_server import COMMIT, REPO, HubServer
 
 ADDRESS = f"hf://{REPO}"
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
-DOWN = [503] * 3
-
-recent_client = pytest.mark.skipif(
-    not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="this client's cache has the older layout"
-)
 
 
 def tensors(name="fc.weight"):
@@ -111,21 +105,18 @@ def test_what_was_downloaded_opens_offline_for_us_and_for_the_client(hub):
     assert hub.python(fetch, **OFFLINE).status == 0
 
 
-def test_a_newer_commit_displaces_the_cached_one_only_once_it_is_downloaded_from(hub):
+def test_a_pinned_commit_opens_offline_after_its_branch_has_moved(hub):
     packed(hub)
     old, hub.commit, hub.files = hub.files, "d" * 40, {"a.gguf": b"", "b.gguf": b""}
     assert "--member" in hub.cli("inspect", ADDRESS).stderr
-    assert packed(hub, **OFFLINE)[0] == old
+    assert packed(hub, f"{ADDRESS}@{COMMIT}", **OFFLINE) == (old, "")
 
 
 @pytest.mark.parametrize(
     "download",
     [
         f"import weightsmith as ws; ws.open('{ADDRESS}/model.safetensors')",
-        pytest.param(
-            f"import huggingface_hub as h; h.snapshot_download('{REPO}', allow_patterns='*.safetensors')",
-            marks=recent_client,
-        ),
+        f"import huggingface_hub as h; h.snapshot_download('{REPO}', allow_patterns='*.safetensors')",
     ],
 )
 def test_a_partly_cached_repository_does_not_pass_for_the_whole(hub, download):
@@ -142,21 +133,18 @@ def test_a_cache_with_no_listing_is_said_to_be_perhaps_a_part(hub):
     assert "only its cached files" in " ".join(checked.json["notes"])
 
 
-def test_a_busy_hub_is_asked_again(hub):
-    hub.faults = [429, 503]
-    assert packed(hub) == (hub.files, "")
-
-
-def test_a_silent_hub_is_asked_again(hub):
-    hub.faults = ["silence"]
-    assert packed(hub, HF_HUB_ETAG_TIMEOUT="2") == (hub.files, "")
+def test_listing_a_repository_says_nothing_and_shows_no_token(hub):
+    assert hub.cli("inspect", ADDRESS, "--quiet").stderr == ""
+    hub.faults = [401]
+    outcome = hub.cli("inspect", ADDRESS, HF_TOKEN="hf_hunter2")
+    assert ("hf auth login" in outcome.stderr, "hunter2" in outcome.stdout + outcome.stderr) == (True, False)
 
 
 def test_the_cache_serves_while_the_hub_is_down_but_not_when_it_refuses(hub):
-    hub.faults = [*DOWN]
+    hub.faults = [503]
     assert "the Hub answered 503" in hub.cli("pack", ADDRESS).stderr
     packed(hub)
-    hub.faults = [*DOWN]
+    hub.faults = [503]
     assert packed(hub)[0] == hub.files
     hub.faults = [403]
     assert "hf auth login" in hub.cli("pack", ADDRESS).stderr
@@ -179,7 +167,6 @@ def test_a_page_of_the_site_serves_as_a_source_and_as_a_base(hub):
     assert bases == [f"{ADDRESS}@{COMMIT}/model.safetensors"]
 
 
-@recent_client
 def test_shards_in_the_caches_shared_store_belong_to_their_snapshot(hub):
     from huggingface_hub.file_download import publish_blob_to_shared_store
 

@@ -60,7 +60,7 @@ def test_a_dropped_connection_is_tried_again(web, tensors):
 
 def test_a_connection_that_keeps_dropping_is_named(web, tensors):
     web.drops = 100
-    with pytest.raises(InputError, match=r"m\.safetensors cannot be read after 3 attempts"):
+    with pytest.raises(InputError, match=r"m\.safetensors cannot be read: .*Check the connection"):
         ws.load(f"http://{web.host}/m.safetensors")
     assert len(web.fetches) == 3
 
@@ -73,7 +73,7 @@ def test_a_server_without_ranges_is_refused(web, tensors):
 
 @pytest.mark.parametrize(
     ("status", "drops", "cause"),
-    [(403, 0, "credentials"), (404, 0, "does not exist"), (503, 0, "503"), (None, 9, "3 attempts")],
+    [(403, 0, "credentials"), (404, 0, "does not exist"), (503, 0, "503"), (None, 9, "connection")],
 )
 def test_no_failure_shows_credentials(web, tensors, status, drops, cause):
     web.status, web.drops = status, drops

@@ -30,16 +30,16 @@ class HubTree(Tree):
         self._blobs: dict[str, Blob] = {}
 
     def address(self, path: str | None) -> str:
-        """An address of this folder, or of a file in it, that stays true when the repository changes."""
+        """Return an address of this folder, or of a file in it, that is pinned to the commit."""
         snapshot = self._snapshot
         return str(HubAddress(snapshot.repo, snapshot.commit, posixpath.join(self._folder, path or "")))
 
     def copies(self) -> list[str]:
-        """What `paths` leaves out: the safetensors model again, in other formats."""
+        """Return what `paths` leaves out: the safetensors model again, in other formats."""
         return copies_among(self._sizes)
 
     def notes(self) -> list[str]:
-        """Where `paths` falls short of what the Hub has now, or may do."""
+        """Return where `paths` falls short of what the Hub has now, or may do."""
         snapshot, notes = self._snapshot, []
         if copies := self.copies():
             notes.append(
@@ -51,12 +51,12 @@ class HubTree(Tree):
                 f"The Hub could not list {self.label}, so only its cached files were taken, and it may have "
                 f"more: {some_of(self.paths())}."
             )
-        elif snapshot.outage and snapshot.revision != snapshot.commit:
+        elif snapshot.may_be_stale:
             notes.append(f"{self.label} was read from the cache, at {snapshot.commit}. It may have changed.")
         return notes
 
     def listed_size(self, path: str) -> int:
-        """A file's size with no download, or 0 if the listing has none."""
+        """Return a file's size with no download, or 0 if the listing has none."""
         return self._sizes[path]
 
     def paths(self) -> list[str]:
@@ -78,7 +78,7 @@ class HubTree(Tree):
 
 
 def open_hub(location: str) -> tuple[HubTree, str | None]:
-    """The folder that `location` names, or the folder and name of the file that it names."""
+    """Return the folder that `location` names, or the folder and name of the file that it names."""
     address = HubAddress.parse(location)
     snapshot = snapshot_of(address.repo, address.revision, str(address))
     if address.path in snapshot.sizes:

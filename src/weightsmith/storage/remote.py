@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ _MOST_AHEAD = 2 << 20
 _SMALL_READ = 256 << 10
 _MOST_FETCH = 4 * CHUNK_BYTES  # a large read needs no second copy of itself
 _IDLE_FILES = 16
+_WEB_ATTEMPTS = 3
 
 
 class _Window(NamedTuple):
@@ -49,15 +51,13 @@ class RemoteBlob(Blob):
 
     def fill(self, offset: int, out: memoryview) -> None:
         while out:
-            data = self._near(offset, len(out)) if len(out) < _SMALL_READ else self._far(offset, len(out))
+            read = self._windowed if len(out) < _SMALL_READ else self._fetch
+            data = read(offset, min(len(out), _MOST_FETCH))
             out[: len(data)] = data
             offset, out = offset + len(data), out[len(data) :]
 
-    def _far(self, offset: int, size: int) -> bytes:
-        return self._fetch(offset, min(size, _MOST_FETCH))
-
-    def _near(self, offset: int, size: int) -> bytes:
-        """Some of the range, from its start."""
+    def _windowed(self, offset: int, size: int) -> bytes:
+        """Return the start of a range, or all of it, from a window that small reads share."""
         with self._window_lock:
             windows = [window for window in _WINDOWS.copy() if window.owner is self._token]
             window = next((w for w in windows if w.start <= offset < w.stop), None)
@@ -71,7 +71,14 @@ class RemoteBlob(Blob):
         return window.data[offset - window.start : offset - window.start + size]
 
     def _fetch(self, offset: int, size: int) -> bytes:
-        def read() -> bytes:
+        """Return a range. A large file takes thousands, and only the HTTP backend never asks twice itself."""
+        for _ in range(_WEB_ATTEMPTS - 1 if self._url.is_web else 0):
+            with suppress(InputError):
+                return self._request(offset, size)
+        return self._request(offset, size)
+
+    def _request(self, offset: int, size: int) -> bytes:
+        with self._store.explained(self._url):
             file = self._open()
             try:
                 file.seek(offset)
@@ -88,8 +95,6 @@ class RemoteBlob(Blob):
                 file.close()
                 self._check_unchanged()
             return data
-
-        return self._store.attempt(self._url, read)
 
     def _open(self) -> Any:
         try:
@@ -162,7 +167,7 @@ class RemoteTree(Tree):
 
 
 def open_remote(url: Url) -> tuple[RemoteTree, str | None]:
-    """The folder that `url` names, or the folder and name of the file that it names."""
+    """Return the folder that `url` names, or the folder and name of the file that it names."""
     store = Store(url)
     status = store.status(url)
     if status is None:

@@ -1,20 +1,15 @@
-"""A bucket or a server behind fsspec: connecting to it, trying again, and naming what went wrong."""
+"""A bucket or a server behind fsspec: connecting to it, and naming what went wrong."""
 
-import errno
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from threading import RLock
-from typing import Any, TypeVar
+from typing import Any
 
 from weightsmith.core.errors import InputError, MissingExtraError, OutputError, UsageError, WeightsmithError
 from weightsmith.storage.urls import Url
 
-T = TypeVar("T")
-
-PAUSES = (0.25, 1.0)  # seconds before each further attempt. A backend may have tried several times itself.
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "abfs": "adlfs", "az": "adlfs", "http": "aiohttp"}
 _PACKAGES |= {"https": "aiohttp", "sftp": "paramiko", "ssh": "paramiko"}
 _VERSION_FIELDS = ("etag", "generation", "mtime", "lastmodified", "last_modified", "last-modified", "created")
@@ -50,11 +45,12 @@ class Store:
         self._turn = nullcontext() if self.fs.async_impl else _ONE_AT_A_TIME
 
     def key(self, url: Url) -> str:
-        """What the backend calls `url`."""
+        """Return what the backend calls `url`."""
         return str(self.fs._strip_protocol(url.reveal()))
 
     def status(self, url: Url) -> Status | None:
-        def ask() -> Status | None:
+        """Return what is at `url`, or None if nothing is."""
+        with self.explained(url):
             try:
                 return Status.of(self.fs.info(self.key(url)))
             except FileNotFoundError as error:
@@ -62,31 +58,17 @@ class Store:
                     return None
                 raise
 
-        return self.attempt(url, ask)
-
     def listing(self, folder: Url, depth: int | None = None) -> dict[str, Status]:
-        """The files below a folder by relative path, and any marks of empty folders, which end in a slash."""
+        """Return the files below a folder by path, and any marks of empty folders, which end in a slash."""
         key = self.key(folder).rstrip("/")
-        found = self.attempt(folder, lambda: self.fs.find(key or "/", maxdepth=depth, detail=True))
+        with self.explained(folder):
+            found = self.fs.find(key or "/", maxdepth=depth, detail=True)
         paths = {name.removeprefix(key).removeprefix("/"): Status.of(info) for name, info in found.items()}
         return {path: status for path, status in paths.items() if path}
 
-    def attempt(self, url: Url, action: Callable[[], T]) -> T:
-        """The result of `action`, which must be safe to repeat."""
-        for pause in PAUSES:
-            with self.explained(url):
-                try:
-                    return action()
-                except Exception as error:
-                    if not _may_pass(error):
-                        raise
-            time.sleep(pause)
-        with self.explained(url, f" after {len(PAUSES) + 1} attempts"):
-            return action()
-
     @contextmanager
-    def explained(self, url: Url, when: str = "") -> Iterator[None]:
-        """Around each call of the backend, whose own errors may quote credentials and so are not chained."""
+    def explained(self, url: Url) -> Iterator[None]:
+        """Guard a call of the backend. Its errors may quote credentials, and so are not chained to ours."""
         try:
             with self._turn:
                 yield
@@ -94,7 +76,7 @@ class Store:
             raise
         except Exception as error:  # each backend lets through those of its own client
             verb = "written" if self._error is OutputError else "read"
-            raise self._error(f"{url} cannot be {verb}{when}: {url.scrub(_diagnosis(error))}") from None
+            raise self._error(f"{url} cannot be {verb}: {url.scrub(_diagnosis(error))}") from None
 
 
 def _connect(url: Url) -> Any:
@@ -122,7 +104,7 @@ def _connect(url: Url) -> Any:
 
 
 def _defaults(url: Url, configured: dict[str, Any]) -> dict[str, Any]:
-    """Where ours differ from the backend's. What the user has `configured` for fsspec comes first."""
+    """Return our defaults for the backend's options, under what the user has `configured` for fsspec."""
     if url.store[0] == "s3":  # Cloudflare R2 refuses parts of unequal sizes
         return {"fixed_upload_size": configured.get("fixed_upload_size", True)}
     if session := _AIOHTTP_OPTIONS.get(url.store[0]):  # by itself, aiohttp ignores http_proxy
@@ -131,7 +113,7 @@ def _defaults(url: Url, configured: dict[str, Any]) -> dict[str, Any]:
 
 
 def _origin(error: BaseException) -> BaseException:
-    """fsspec's HTTP backend reports every failure as a missing file."""
+    """Return the real failure, which fsspec's HTTP backend reports as a missing file."""
     cause = error.__cause__
     is_disguised = isinstance(error, FileNotFoundError) and type(cause).__module__.startswith("aiohttp")
     return cause if cause and (is_disguised or isinstance(cause, TimeoutError)) else error
@@ -154,18 +136,6 @@ def _is_refused(error: BaseException) -> bool:
     )
 
 
-def is_transient(http_status: int) -> bool:
-    return http_status >= 500 or http_status in (408, 429)
-
-
-def _may_pass(error: Exception) -> bool:
-    if isinstance(error, WeightsmithError | MemoryError | ValueError | NotImplementedError):
-        return False
-    if status := _http_status(error):
-        return is_transient(status)
-    return not (_is_missing(error) or _is_refused(error) or getattr(error, "errno", 0) == errno.EINVAL)
-
-
 def _diagnosis(error: Exception) -> str:
     origin = _origin(error)
     if status := _http_status(error):
@@ -178,4 +148,5 @@ def _diagnosis(error: Exception) -> str:
         return f"{cause}. Check the credentials and what they allow."
     if _is_missing(error):
         return f"{cause}. Check that it exists."
-    return f"{cause}. Check the connection, and try again." if _may_pass(error) else f"{cause}."
+    is_lasting = isinstance(error, ValueError | NotImplementedError)  # such as a server that has no ranges
+    return f"{cause}." if is_lasting else f"{cause}. Check the connection, and try again."

@@ -57,7 +57,8 @@ class StoreWriter:
         return list(self._store.listing(self._url, depth=1))
 
     def remove(self) -> None:
-        self._store.attempt(self._url, lambda: self._store.fs.rm_file(self._store.key(self._url)))
+        with self._store.explained(self._url):
+            self._store.fs.rm_file(self._store.key(self._url))
 
     def _write_all(self, folder: Url, files: Mapping[str, Chunks], empty_folders: Iterable[str]) -> int:
         for name in files:
@@ -84,5 +85,4 @@ class StoreWriter:
     def _check(self, url: Url, is_file: bool = False) -> None:
         if status := self._store.status(url):
             is_input = any(isinstance(i, Url) and url.route_from(i) == "." for i in self._rules.inputs)
-
             self._rules.check_taken(url, is_input=is_input, is_misfit=status.is_folder and is_file)
