@@ -7,7 +7,7 @@ from types import FunctionType
 
 import lazy_loader
 
-from weightsmith.core.public import public
+from weightsmith.core.errors import system_errors_explained
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
@@ -15,7 +15,7 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 def __getattr__(name: str) -> object:
     value = _load(name)
     if isinstance(value, FunctionType):
-        value = public(value)
+        value = system_errors_explained()(value)
         value.__module__ = __name__  # where pickle is to look for it
     globals()[name] = value
     return value

@@ -36,10 +36,6 @@ class UsageError(WeightsmithError, ValueError):
     exit_status = 2
 
 
-class ArgumentTypeError(UsageError, TypeError):
-    """A public function was given a value of the wrong type."""
-
-
 class CheckError(WeightsmithError):
     """A check was not met, and so there is no result to report on."""
 
@@ -48,7 +44,7 @@ class CheckError(WeightsmithError):
 
 @contextmanager
 def system_errors_explained() -> Iterator[None]:
-    """The last resort for what the system refuses, where no code that knows more has explained it."""
+    """Raise an OSError that no other code has explained as a WeightsmithError. It also decorates."""
     try:
         yield
     except OSError as error:
