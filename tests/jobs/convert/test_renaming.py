@@ -1,10 +1,9 @@
+import itertools
+import random
 import struct
-from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import weightsmith as ws
 from weightsmith.core.tensor import ArrayTensor
@@ -135,17 +134,57 @@ def test_rule_files_read_as_windows_saves_them(rename, encoding):
     assert list(rename(['from = "a"\nto = "é"'], "a", encoding)) == ["é"]
 
 
-names = st.text("ab.*{n}0", max_size=5).map('"{}"'.format) | st.sampled_from(['"a"', '"**"', '"b.{n}"'])
-values = names | st.sampled_from(["true", "-1", "1", "1.5", "{}", "[]", "[1, 0]", "[1, 2]", '["a", "b.0"]'])
-fields = st.dictionaries(
-    st.sampled_from(["drop", "optional", "transpose", "axis", "shares"]), values, max_size=1
-)
+FUZZED = {"a": GRID, "b.0": GRID + 100, "b.1": GRID + 200}
+# Sound rules for "a" and for the layers "b.N", each with what NumPy makes of those tensors.
+SOUND_RULES = [
+    [
+        ('from = "a"\nto = "x"', {"x": GRID}),
+        ('from = "a"\nto = "x"\ntranspose = true', {"x": GRID.T}),
+        ('from = "a"\nto = ["x", "y"]\nshares = [1, 2]', {"x": GRID[:2], "y": GRID[2:]}),
+        ('from = "a"\nto = ["x", "y"]\naxis = -1', {"x": GRID[:, :2], "y": GRID[:, 2:]}),
+        ('drop = "a"', {}),
+    ],
+    [
+        ('from = "b.{n}"\nto = "{n}.c"', {"0.c": GRID + 100, "1.c": GRID + 200}),
+        ('from = "b.*"\nto = "c_*"\ntranspose = [1, 0]', {"c_0": GRID.T + 100, "c_1": GRID.T + 200}),
+        ('from = ["b.1", "b.0"]\nto = "c"', {"c": np.vstack([GRID + 200, GRID + 100])}),
+    ],
+]
+LIKELY_VALUES = {
+    "from": ['"a"', '"b.*"', '"**"'],
+    "to": ['"z"', '"z.{n}"', '["y", "z"]'],
+    "optional": ["true", "false"],
+    "transpose": ["true", "false", "[0, 1]"],
+    "axis": ["0", "1", "-1"],
+    "shares": ["[1]", "[1, 1]"],
+}
+ODD_VALUES = ["true", "-1", "1", "1.5", "{}", "[]", "[1, 0]", "[1, 2]", '["a", "b.0"]', '"**"', '"b.{n}"']
 
 
-@given(st.lists(st.tuples(values, values, fields), max_size=2))
-def test_any_rule_file_gives_a_result_or_our_own_error(rename, rules):
-    texts = [
-        f"from = {a}\nto = {b}\n" + "".join(f"{k} = {v}" for k, v in more.items()) for a, b, more in rules
-    ]
-    with suppress(ws.WeightsmithError):
-        rename(texts, "a b.0")
+@pytest.mark.parametrize("rules", list(itertools.product(*SOUND_RULES)))
+def test_sound_rule_files_give_what_numpy_does(rename, rules):
+    (first, expected), (second, more) = rules
+    np.testing.assert_equal(rename([first, second], FUZZED), expected | more)
+
+
+def test_a_garbled_rule_file_is_refused_or_keeps_each_value_once(rename):
+    chance, accepted, files = random.Random(0), 0, 600
+    for _ in range(files):
+        rules = [chance.choice(choices)[0] for choices in SOUND_RULES]
+        field, which = chance.choice(list(LIKELY_VALUES)), chance.randrange(len(rules))
+        name = "".join(chance.choices("ab.*{n}0", k=chance.randrange(6)))
+        value = chance.choice(
+            LIKELY_VALUES[field] if chance.random() < 0.7 else [*ODD_VALUES, *[f'"{name}"'] * 5]
+        )
+        kept = [line for line in rules[which].splitlines() if not line.startswith(field)]
+        rules[which] = "\n".join([*kept, f"{field} = {value}"])
+        try:
+            result = rename(rules, FUZZED)
+        except ws.WeightsmithError:
+            continue
+        accepted += 1
+        dropped = ["a"] if rules[0].startswith("drop") else []
+        expected = [array for name, array in FUZZED.items() if name not in dropped]
+        values = [np.sort(np.concatenate(list(arrays), axis=None)) for arrays in (result.values(), expected)]
+        np.testing.assert_array_equal(*values, err_msg=str(rules))
+    assert files / 5 < accepted < files, accepted
