@@ -9,7 +9,9 @@ from typing import Any, cast
 
 from weightsmith.batch.report import BatchItem
 from weightsmith.batch.runner import failures_in, perform_all
-from weightsmith.batch.tasks import NothingToDo, Task
+from weightsmith.batch.tasks import NothingToDo
+from weightsmith.batch.verb import Task
+from weightsmith.batch.verbs import verb_named
 from weightsmith.core.errors import InputError, OutputError, UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.report import Failure, LossyReport
@@ -38,23 +40,33 @@ class PruneFolderReport(LossyReport):
 def prune_folder(
     folder: Location, out_dir: Location | None, force: bool, threads: int | None, **options: Any
 ) -> PruneFolderReport:
-    """Each result goes beside its model, or straight into `out_dir`. One bad model does not stop the rest."""
+    """Write each result beside its model, or straight into `out_dir`. One bad model does not stop others."""
     started = time.perf_counter()
     if is_remote(folder) or is_remote(out_dir or ""):
         raise UsageError(
             "--target_dir and --pruned_saved_dir are local folders. For URLs, use SRC and --out-dir."
         )
-    found = _find_models(Path(folder).expanduser())
-    skipped = [
-        Skipped(source=str(path), reason="Its name marks it as the result of pruning.")
-        for path in found
-        if path.stem.endswith(_TAG)
-    ]
-    options["transforms"] = True  # the script that this stands in for prunes every Conv
-    task = partial(Task, verb="prune", options=options, force=force, threads=thread_count(threads))
-    tasks = []
-    for path, output in _outputs([p for p in found if not p.stem.endswith(_TAG)], out_dir).items():
-        if os.path.isfile(output) and not force:
+    # These are the defaults of the script whose flags these are. It prunes every Conv, even a Fourier basis.
+    options["transforms"] = True
+    if all(options[key] is None for key in ("sparsity", "pattern", "budget")):
+        options["sparsity"] = 0.05
+    if not options["ops"] and not options["channels"]:
+        options["ops"] = "Conv"
+    task = partial(
+        Task, verb=verb_named("prune"), options=options, force=force, threads=thread_count(threads)
+    )
+    tasks, skipped = [], []
+    claimed: dict[str, Path] = {}
+    for path in _find_models(Path(folder).expanduser()):
+        output = Path(path.parent if out_dir is None else out_dir).expanduser() / f"{path.stem}{_TAG}.onnx"
+        if path.stem.endswith(_TAG):
+            skipped.append(Skipped(source=str(path), reason="Its name marks it as the result of pruning."))
+        elif (other := claimed.setdefault(str(output).casefold(), path)) != path:  # many disks ignore case
+            raise OutputError(
+                f"{other} and {path} would both be written to {output}, so nothing was pruned. "
+                "Rename one, or write each result beside its model."
+            )
+        elif os.path.isfile(output) and not force:
             skipped.append(Skipped(source=str(path), reason=f"{output} already exists. --force replaces it."))
         else:
             tasks.append(task(source=str(path), output=str(output)))
@@ -81,18 +93,3 @@ def _find_models(root: Path) -> list[Path]:
     if not found:
         raise InputError(f"{root} holds no .onnx file, at any depth.")
     return found
-
-
-def _outputs(paths: list[Path], out_dir: Location | None) -> dict[Path, Path]:
-    outputs: dict[Path, Path] = {}
-    claimed: dict[str, Path] = {}
-    for path in paths:
-        folder = path.parent if out_dir is None else Path(out_dir).expanduser()
-        outputs[path] = folder / f"{path.stem}{_TAG}.onnx"
-        other = claimed.setdefault(str(outputs[path]).casefold(), path)  # many disks ignore case
-        if other != path:
-            raise OutputError(
-                f"{other} and {path} would both be written to {outputs[path]}, so nothing was pruned. "
-                "Rename one, or write each result beside its model."
-            )
-    return outputs
