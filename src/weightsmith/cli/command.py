@@ -28,11 +28,11 @@ def _shared(
     quiet: Quiet = False,
     threads: Threads = None,
 ) -> None:
-    """The options that follow each command's own."""
+    """Declare the options that follow each command's own."""
 
 
 def run_verb(verb: str, **arguments: Any) -> "Report":
-    """The job of one model or the batch of many, imported late so that --help is quick."""
+    """Run the job of one model or the batch of many, imported late so that --help is quick."""
     from weightsmith.batch import dispatch
 
     return dispatch.run_verb(verb, **arguments)
@@ -83,7 +83,7 @@ def command(
 
 
 def _epilog(verb: str, examples: Mapping[str, str]) -> str:
-    """A first line of one backspace keeps Click from wrapping: a wrapped command cannot be pasted."""
+    """Return the examples. A first line of one backspace keeps Click from wrapping their commands."""
     lines = (f"  # {purpose}\n  weightsmith {verb} {arguments}" for purpose, arguments in examples.items())
     return "\n".join(["\b", "Examples:", *lines])
 

@@ -36,7 +36,9 @@ def compare(
     text: str | None = option(
         "FILE", "Run two language models on this text: both transformers, or both ONNX."
     ),
-    budget: str | None = option("kl=X|error=X", "Exit with status 3 if the outputs drift further than this."),
+    budget: str | None = option(
+        "kl=X|error=X", "Exit with status 3 if the output error is larger than this."
+    ),
     trust_remote_code: TrustRemoteCode = False,
     include: Include = None,
     exclude: Exclude = None,

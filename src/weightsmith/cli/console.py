@@ -81,7 +81,7 @@ def prepare_streams() -> None:
 
 
 def abandon_stdout() -> None:
-    """Or else Python tries to flush it once more as it exits, and complains."""
+    """Point stdout at the null device, or Python would flush it again as it exits, and complain."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -102,7 +102,7 @@ class _Messages(logging.Handler):
 
 @contextmanager
 def _messages_shown() -> Iterator[None]:
-    """Those of `core.progress.tell`."""
+    """Show the messages of `core.progress.tell` meanwhile."""
     logger, handler = logging.getLogger("weightsmith"), _Messages()
     level = logger.level
     logger.addHandler(handler)
@@ -115,7 +115,7 @@ def _messages_shown() -> Iterator[None]:
 
 
 def _show(report: "Report", json: bool, quiet: bool) -> str | None:
-    """Returns the cause, if the report could not be written for a reader that wanted it."""
+    """Print the report, and return the cause if it could not be written for a reader that wanted it."""
     from weightsmith.render.json import to_json
     from weightsmith.render.terminal import print_report
 

@@ -20,7 +20,7 @@ def _print_preset(name: str | None) -> None:
 
 
 def _run(verb: str, *, show_rules: None, **arguments: Any) -> "Report":
-    """--show-rules is no option of the job: given, it has ended the command before this."""
+    """Run the job without --show-rules, which if given has ended the command before this."""
     return run_verb(verb, **arguments)
 
 

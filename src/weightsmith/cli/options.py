@@ -67,10 +67,10 @@ Html = Annotated[str | None, Option(metavar="PAGE", help="Write the report as an
 
 
 def option(metavar: str, help: str, default: object = None) -> Any:
-    """The default of a parameter that is one command's own option."""
+    """Return the default of a parameter that is one command's own option."""
     return Option(default, metavar=metavar, help=help)
 
 
 def flag(help: str) -> Any:
-    """Likewise for a switch, which `command` names after its parameter."""
+    """Return the default of a switch, which `command` names after its parameter."""
     return Option(False, help=help)

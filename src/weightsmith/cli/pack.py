@@ -35,7 +35,7 @@ def pack(
     bits: float | None = option("B", "Round the weights so that each value takes at most B bits."),
     optimizer_bits: float | None = option("B", "Round Adam's moments to about B bits each, such as 4.5."),
     scale: float | None = option("S", "Round to round(x * S) / S: 256 means steps of 1/256."),
-    budget: str | None = option("kl=X|error=X", "Find the smallest archive whose outputs drift no further."),
+    budget: str | None = option("kl=X|error=X", "Find the smallest archive within this output error."),
     coder: Annotated[Literal["rans", "exp-golomb"], Option(help="How rounded values are coded.")] = "rans",
     calibration: str | None = option("STATS", "Statistics from `weightsmith calibrate`, for far less loss."),
     inputs: str | None = option("X.npz|DIR", "Held-out samples that measure an ONNX model's --budget."),

@@ -1,13 +1,23 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from weightsmith.cli.command import command
 from weightsmith.cli.options import Also, Exclude, Include, Sources, option
 
+if TYPE_CHECKING:
+    from weightsmith.core.report import Report
+
+
+def _run(verb: str, **arguments: Any) -> "Report":
+    from weightsmith.batch.survey import run_survey
+
+    return run_survey(verb, **arguments)
+
 
 @command(
     html=True,
+    job=_run,
     examples={
         "Try three scales on every file in a folder": "gradients/ --scale 256,1e4,1e6 --csv bits.csv",
     },

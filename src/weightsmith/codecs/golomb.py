@@ -26,12 +26,12 @@ def encode(values: ArrayLike, order: int = 0, signed: Signed = None) -> bytes:
 
 
 def bit_length(values: ArrayLike, order: int = 0, signed: Signed = None) -> int:
-    """The bits that `encode` writes before its padding."""
+    """Return the bits that `encode` writes before its padding."""
     return _native.golomb_bits(_words(values, signed), order, _form(order, signed))
 
 
 def decode(data: bytes | Array, count: int, order: int = 0, signed: Signed = None) -> Array:
-    """The first `count` values of a stream, as uint32, or int32 if `signed`."""
+    """Return the first `count` values of a stream, as uint32, or int32 if `signed`."""
     form = _form(order, signed)
     if not 0 <= count <= 8 * len(data):
         raise InputError(f"A stream of {len(data):,} bytes cannot hold {count:,} values.")
@@ -44,7 +44,7 @@ def decode(data: bytes | Array, count: int, order: int = 0, signed: Signed = Non
 
 
 def best_order(values: Array, signed: Signed) -> int:
-    """The order that codes `values` in the fewest bits, which fall as the order rises and then climb."""
+    """Return the order that codes `values` in the fewest bits. As it rises, they fall and then climb."""
     order, bits = 0, bit_length(values, 0, signed)
     while order < MAX_ORDER and (more := bit_length(values, order + 1, signed)) < bits:
         order, bits = order + 1, more

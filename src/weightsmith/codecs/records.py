@@ -45,9 +45,7 @@ class Plane(NamedTuple):
 
 Field: TypeAlias = tuple[Plane, ...]  # which hold the low bits of its numbers, and then the higher
 Record: TypeAlias = tuple[Field, ...]
-_Piece: TypeAlias = tuple[
-    int, int, int
-]  # a block's start and stop among a field's numbers, and its row length
+_Piece: TypeAlias = tuple[int, int, int]  # a block's start and stop in a field's numbers, and its row length
 
 
 def size_of(record: Record) -> int:
@@ -55,7 +53,7 @@ def size_of(record: Record) -> int:
 
 
 def is_sound(record: Record) -> bool:
-    """Whether its planes hold each byte of it once, and each field's numbers are a byte or a float16."""
+    """Return whether its planes hold each byte once, and each field's numbers are a byte or a float16."""
     end = 0
     for plane in sorted(plane for field in record for plane in field):
         is_known = plane.bits in (1, 2, 4, 8) or (plane.bits, plane.size) == (16, 2)
@@ -71,7 +69,7 @@ def is_sound(record: Record) -> bool:
 
 
 def encode_records(data: Array, record: Record, row_bytes: int) -> bytes:
-    """`data` is bytes, in whole rows of whole records."""
+    """Code bytes that are whole rows of whole records."""
     size = size_of(record)
     count, per_row = len(data) // size, row_bytes // size
     has_classes = _can_have_classes(record) and count >= _FEWEST_FOR_CLASSES
@@ -112,7 +110,7 @@ def decode_records(data: Array, block: Array, record: Record, row_bytes: int) ->
 
 
 def _dtype_of(field: Field) -> DType:
-    """As floats, small codes are spared the search for a predictor, which does not help them."""
+    """Return the dtype to code a field in. As floats, small codes skip a futile search for a predictor."""
     plane = field[0]
     if plane.bits == 16:
         return DTYPES["float16"]
@@ -126,7 +124,7 @@ def _native_planes(field: Field) -> Iterator[_native.Plane]:
 
 
 def _map(numbers: Array, field: Field, back: bool) -> None:
-    """In place. Two's complement becomes sign and magnitude, which has half the symbols, or the reverse."""
+    """Turn two's complement into sign and magnitude, which has half the symbols, or back, in place."""
     if field[0].mapped and field[0].bits == 8:
         values = numbers.view(np.int8)
         np.bitwise_or(np.abs(values), values & -128, out=values)
@@ -137,7 +135,7 @@ def _map(numbers: Array, field: Field, back: bool) -> None:
 
 @cache
 def _mantissa_maps() -> tuple[Array, Array]:
-    """There and back. A bfloat16 over 127 has one of 128 mantissas, and those get three low bits of zero."""
+    """Return a map and its inverse. It gives the 128 mantissas of a bfloat16 / 127 three low zero bits."""
     reached = sorted({4, *((2048 * step + 127) // 254 for step in range(127))})
     others = np.setdiff1d(np.arange(1024), reached).reshape(128, 7)
     back = np.column_stack([reached, others]).reshape(-1)
@@ -145,7 +143,7 @@ def _mantissa_maps() -> tuple[Array, Array]:
 
 
 def _arrange(field: Field, count: int, per_row: int, scales: Array | None) -> tuple[Array, list[_Piece]]:
-    """The order of the records for a field, and the blocks that its numbers are cut into."""
+    """Return the order of the records for a field, and the blocks that its numbers are cut into."""
     numbers = field[0].numbers
     if scales is None:
         return np.arange(count, dtype=np.uint32), [*_pieces(0, count * numbers, per_row * numbers)]
@@ -160,7 +158,7 @@ def _can_have_classes(record: Record) -> bool:
 
 
 def _classes(scales: Array, per_row: int) -> list[Array]:
-    """The records of each class. A float's bits are close to its logarithm."""
+    """Return the records of each class. A float's bits are close to its logarithm."""
     logs = (scales.view(np.uint16) & 0x7FFF).astype(np.int64).reshape(-1, per_row)
     steps = (logs - logs.sum(1, keepdims=True) // per_row) >> _CLASS_SHIFT
     classes = (steps + _CLASSES // 2).clip(0, _CLASSES - 1).reshape(-1)

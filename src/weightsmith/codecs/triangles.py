@@ -15,7 +15,7 @@ _BAND = 256  # rows; mirroring goes by tiles, which stay in the cache
 
 
 def to_triangle(matrices: Array, deviations: Array | None = None, mean: Array | None = None) -> Array:
-    """int16 [groups, pairs], row by row: of correlations, or Hessians with these deviations and mean."""
+    """Return int16 [groups, pairs] of correlations, or of Hessians with these deviations and mean."""
     groups, size, _ = matrices.shape
     triangle, done = np.empty((groups, math.comb(size, 2)), np.int16), 0
     for start in range(0, size, _BAND):
@@ -31,7 +31,7 @@ def to_triangle(matrices: Array, deviations: Array | None = None, mean: Array | 
 
 
 def from_triangle(triangle: Array, size: int) -> Array:
-    """float32 [groups, size, size], with ones on the diagonal."""
+    """Return float32 [groups, size, size], with ones on the diagonal."""
     matrices, done = np.zeros((len(triangle), size, size), np.float32), 0
     for start in range(0, size, _BAND):
         stop = start + _BAND
@@ -45,7 +45,7 @@ def from_triangle(triangle: Array, size: int) -> Array:
 
 
 def split_hessian(hessian: Array, mean: Array) -> tuple[Array, Array]:
-    """The deviations and the correlations about the mean, so that a large mean hides nothing."""
+    """Return the deviations and the correlations about the mean, so that a large mean hides nothing."""
     deviations = np.sqrt(np.maximum(np.einsum("gii->gi", hessian) - np.square(mean), 0), dtype=np.float32)
     return deviations, to_triangle(hessian, deviations, mean)
 

@@ -13,7 +13,7 @@ def compress(data: bytes | memoryview, *, quick: bool = False) -> bytes:
 
 
 def decompress(data: Array, size: int) -> bytes:
-    """One frame that holds exactly `size` bytes. Its own claim is checked before memory is taken."""
+    """Decode one frame of exactly `size` bytes. Its own claim is checked before memory is taken."""
     try:
         if zstandard.frame_content_size(data.data) != size:
             raise CorruptError("a zstd frame has the wrong size")

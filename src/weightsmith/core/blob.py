@@ -38,15 +38,15 @@ class Blob(ABC):
             )
 
     def kept_open(self) -> AbstractContextManager[object]:
-        """A span of many reads, for which it may hold on to what each would otherwise acquire."""
+        """Open a span of many reads, for which it may hold on to what each would otherwise acquire."""
         return nullcontext()
 
     def cuts(self, offset: int, size: int) -> Iterable[int]:
-        """Where to start the parts of a range, to fill them side by side with no work done twice."""
+        """Return where to start the parts of a range, to fill them side by side with no work done twice."""
         return range(offset, offset + size, _PART_BYTES)
 
     def array(self, offset: int, size: int) -> Array:
-        """A range as a new uint8 array."""
+        """Return a range as a new uint8 array."""
         self.require(offset, size)
         out = np.empty(size, np.uint8)
         if size:
@@ -57,13 +57,13 @@ class Blob(ABC):
         return self.array(offset, size).tobytes()
 
     def chunks(self, offset: int = 0, size: int | None = None) -> Iterator[Array]:
-        """A range, by default the whole, as uint8 arrays of bounded size."""
+        """Yield a range, by default the whole, as uint8 arrays of bounded size."""
         stop = self.size if size is None else offset + size
         for start in range(offset, stop, CHUNK_BYTES):
             yield self.array(start, min(CHUNK_BYTES, stop - start))
 
     def stream(self) -> io.BufferedReader:
-        """A seekable, buffered file over these bytes."""
+        """Return a seekable, buffered file over these bytes."""
         return io.BufferedReader(_BlobFile(self), 1 << 16)
 
 

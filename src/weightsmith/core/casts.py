@@ -11,14 +11,14 @@ _REMEDY = "Choose a dtype with more range, or leave the tensor out."
 
 
 def cast(name: str, tensor: Tensor, dtype: DType, remedy: str = _REMEDY) -> Tensor:
-    """As `narrowed`, when it is read."""
+    """Return a lazy tensor whose values are `narrowed` when they are read."""
     if tensor.dtype == dtype:
         return tensor
     return map_values(tensor, lambda values: narrowed(name, values, dtype, remedy), dtype)
 
 
 def narrowed(name: str, values: Array, dtype: DType, remedy: str = _REMEDY) -> Array:
-    """`values` rounded once to a signed float type of 8 bits or more.
+    """Return `values` rounded once to a signed float type of 8 bits or more.
 
     Raises at a finite value that overflows, and at an infinity if the type has none.
     """

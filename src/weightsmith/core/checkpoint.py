@@ -37,11 +37,11 @@ class Checkpoint(Mapping[str, Tensor]):
         self.aliases = dict(aliases or {})
 
     def distinct(self) -> dict[str, Tensor]:
-        """The tensors with ties counted once, under their first names."""
+        """Return the tensors with ties counted once, under their first names."""
         return {name: tensor for name, tensor in self._tensors.items() if name not in self.aliases}
 
     def flatten(self, dtype: DTypeLike | None = None) -> Array:
-        """All the values as one vector in file order, ties once.
+        """Return all the values as one vector in file order, ties once.
 
         Mixed dtypes are promoted. A value that the vector cannot hold exactly is an error.
         """
@@ -51,7 +51,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return flat.flatten(self.distinct(), wanted)
 
     def unflatten(self, vector: Array) -> dict[str, Array]:
-        """The inverse of `flatten`: arrays with this checkpoint's names, shapes, dtypes and ties."""
+        """Invert `flatten`, giving arrays with this checkpoint's names, shapes, dtypes and ties."""
         arrays = flat.unflatten(self.distinct(), np.asarray(vector))
         return {name: arrays[self.aliases.get(name, name)] for name in self}
 
@@ -74,7 +74,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Nothing to release: a file is open only while a range of it is being read."""
+        """Release nothing, since a file is open only while a range of it is being read."""
 
     def __repr__(self) -> str:
         return f"Checkpoint({len(self)} tensors)"
@@ -83,7 +83,7 @@ class Checkpoint(Mapping[str, Tensor]):
 def load_all(
     checkpoint: Checkpoint, threads: int | None, convert: Callable[[str, Array], Any] | None = None
 ) -> dict[str, Any]:
-    """Every tensor in memory, perhaps converted. Tied names share one value."""
+    """Return every tensor in memory, perhaps converted. Tied names share one value."""
     tensors = checkpoint.distinct()
     arrays: dict[str, Array] = {}
 

@@ -33,7 +33,7 @@ _SHORT_NAMES = {
 
 
 def dtype_named(name: str) -> DType:
-    """The dtype that a user means by `name`."""
+    """Return the dtype that a user means by `name`."""
     key = name.strip().lower().removeprefix("torch.")
     try:
         return DTYPES[_SHORT_NAMES.get(key, key)]
@@ -42,7 +42,7 @@ def dtype_named(name: str) -> DType:
 
 
 def name_of(dtype: DType) -> str:
-    """As `dtype.name`, which is slow enough to show when a file has many tensors."""
+    """Return `dtype.name` from a table, as it is slow enough to show when a file has many tensors."""
     return _NAMES.get(dtype) or dtype.name
 
 
@@ -51,7 +51,7 @@ def is_supported(dtype: DType) -> bool:
 
 
 def is_float(dtype: DType) -> bool:
-    """Whether `dtype` is a real floating-point type. `dtype.kind` does not tell for ml_dtypes' types."""
+    """Return whether `dtype` is a real float type. `dtype.kind` does not tell for ml_dtypes' types."""
     return dtype in _FLOAT_TYPES
 
 
@@ -60,19 +60,19 @@ def is_integer(dtype: DType) -> bool:
 
 
 def bits_of(dtype: DType) -> int:
-    """The bits that one element takes in a file."""
+    """Return the bits that one element takes in a file."""
     if dtype.itemsize > 1 or dtype == np.bool_:
         return 8 * dtype.itemsize
     return int(ml_dtypes.finfo(dtype).bits if is_float(dtype) else ml_dtypes.iinfo(dtype).bits)
 
 
 def as_bytes(array: Array) -> Array:
-    """The C-order bytes of `array` as a flat uint8 array, with no copy if it is contiguous."""
+    """Return the C-order bytes of `array` as a flat uint8 array, with no copy if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def as_float32(values: Array) -> Array:
-    """As `astype`, with no copy if none is needed, and by a quicker way for bfloat16."""
+    """Return the values as float32, with no copy if none is needed, and by a quick way for bfloat16."""
     if values.dtype == DTYPES["bfloat16"]:
         widened: Array = np.left_shift(values.view(np.uint16), 16, dtype=np.uint32)
         return widened.view(np.float32)
@@ -80,7 +80,7 @@ def as_float32(values: Array) -> Array:
 
 
 def round_to(values: Array, dtype: DType) -> Array:
-    """Real `values` rounded once, ties to even, to a float type. Overflow is as in `astype`, but quiet."""
+    """Round real `values` once, ties to even, to a float type. Overflow is as in `astype`, but quiet."""
     with np.errstate(over="ignore", invalid="ignore"):
         if dtype.itemsize >= 4 or dtype == np.float16 or np.can_cast(values.dtype, np.float32):
             return values.astype(dtype, copy=False)
@@ -94,13 +94,13 @@ def round_to(values: Array, dtype: DType) -> Array:
 
 
 def pack_bits(values: Array) -> Array:
-    """Elements of under 8 bits as uint8, packed from the lowest bit up."""
+    """Return elements of under 8 bits as uint8, packed from the lowest bit up."""
     planes = np.unpackbits(as_bytes(values)[:, None], axis=1, count=bits_of(values.dtype), bitorder="little")
     return np.packbits(planes, bitorder="little")
 
 
 def unpack_bits(data: Array, dtype: DType, skip_bits: int, count: int) -> Array:
-    """The inverse of `pack_bits`: `count` elements that start `skip_bits` into `data`."""
+    """Invert `pack_bits`, for `count` elements that start `skip_bits` into `data`."""
     bits = bits_of(dtype)
     planes = np.unpackbits(data, bitorder="little")[skip_bits : skip_bits + count * bits]
     return np.packbits(planes.reshape(count, bits), axis=1, bitorder="little").reshape(count).view(dtype)

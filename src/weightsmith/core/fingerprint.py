@@ -27,20 +27,20 @@ class Fingerprint:
 
     @staticmethod
     def of_text(text: str) -> "Fingerprint":
-        """The fingerprint of a text's shingles, whatever its spacing and line ends."""
+        """Return the fingerprint of a text's shingles, whatever its spacing and line ends."""
         data = "".join(unicodedata.normalize("NFC", text).split()).encode()
         starts = range(max(1, len(data) - _SHINGLE_BYTES + 1))
         return Fingerprint.of(xxhash.xxh32_intdigest(data[at : at + _SHINGLE_BYTES]) for at in starts)
 
     def is_in(self, other: "Fingerprint") -> bool:
-        """Whether enough of this data is in the `other` that it cannot pass for held out."""
+        """Return whether enough of this data is in the `other` that it cannot pass for held out."""
         limit = other.hashes[-1] if len(other.hashes) >= _KEPT else np.inf
         comparable = {each for each in self.hashes if each <= limit}
         return len(comparable.intersection(other.hashes)) > _MOST_SHARED * len(comparable)
 
 
 def hash_sample(arrays: Iterable[Array]) -> int:
-    """The hash of one sample's values, whatever the names, order and dtypes of its arrays."""
+    """Return the hash of one sample's values, whatever the names, order and dtypes of its arrays."""
     with np.errstate(over="ignore", invalid="ignore"):
         digests = sorted(xxhash.xxh3_64_digest(each.astype("<f4").tobytes()) for each in arrays)
     return xxhash.xxh32_intdigest(b"".join(digests))

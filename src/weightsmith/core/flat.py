@@ -10,7 +10,7 @@ from weightsmith.core.tensor import Tensor
 
 
 def flatten(tensors: Mapping[str, Tensor], dtype: DType | None = None) -> Array:
-    """The values one after another. A value that the vector's dtype cannot hold exactly is an error."""
+    """Return the values one after another. One that the vector's dtype cannot hold exactly is an error."""
     if dtype is None:
         dtype = _common_dtype(tensor.dtype for tensor in tensors.values() if tensor.size)
     vector = np.empty(sum(tensor.size for tensor in tensors.values()), dtype)
@@ -28,7 +28,7 @@ def flatten(tensors: Mapping[str, Tensor], dtype: DType | None = None) -> Array:
 
 
 def unflatten(tensors: Mapping[str, Tensor], vector: Array) -> dict[str, Array]:
-    """`vector` cut into new arrays like `tensors`. Floats are rounded once; any other change is an error."""
+    """Cut `vector` into new arrays like `tensors`. Floats are rounded once; other changes are errors."""
     size = sum(tensor.size for tensor in tensors.values())
     if vector.shape != (size,):
         raise UsageError(f"These tensors need a vector of {size:,} values, not the shape {vector.shape}.")
@@ -54,14 +54,14 @@ def _common_dtype(dtypes: Iterable[DType]) -> DType:
 
 
 def _standard(dtype: DType) -> DType:
-    """One of NumPy's own dtypes that holds every value of `dtype`."""
+    """Return one of NumPy's own dtypes that holds every value of `dtype`."""
     if dtype.type.__module__ == "numpy":
         return dtype
     return DTYPES["float32" if is_float(dtype) else "int8"]
 
 
 def _convert(values: Array, dtype: DType) -> tuple[Array, Array]:
-    """The values in `dtype`, and for each, whether it is still the same number."""
+    """Return the values in `dtype`, and for each, whether it is still the same number."""
     if values.dtype == dtype:
         return values, np.ones(values.shape, bool)
     with np.errstate(all="ignore"):

@@ -33,7 +33,7 @@ class Window(StridedTensor):
 
 
 def assemble(shape: tuple[int, ...], chunks: Sequence[Chunk]) -> Tensor:
-    """The tensor that the chunks tile. They agree in dtype, and at least one is not empty."""
+    """Return the tensor that the chunks tile. They agree in dtype, and at least one is not empty."""
     for offsets, tensor in chunks:
         spans = zip(offsets, tensor.shape, shape, strict=False)
         is_alike = len(offsets) == tensor.ndim == len(shape)
@@ -46,7 +46,7 @@ def assemble(shape: tuple[int, ...], chunks: Sequence[Chunk]) -> Tensor:
 
 
 def _assembled(shape: tuple[int, ...], chunks: list[Chunk], axis: int) -> Tensor:
-    """The chunks have one extent along the axes before `axis`."""
+    """Join chunks that have one extent along the axes before `axis`."""
     if not chunks or (axis == len(shape) and len(chunks) > 1):
         raise MisfitError("overlap, and leave a gap")
     if axis == len(shape):
@@ -65,7 +65,7 @@ def _assembled(shape: tuple[int, ...], chunks: list[Chunk], axis: int) -> Tensor
 
 
 def split(tensor: Tensor, lengths: Sequence[int], axis: int) -> list[Tensor]:
-    """Consecutive parts of `tensor`. Their `lengths` must add up to that of the axis."""
+    """Return consecutive parts of `tensor`. Their `lengths` must add up to that of the axis."""
     return [
         Window(tensor, _resized((0,) * tensor.ndim, axis, start), _resized(tensor.shape, axis, length))
         for start, length in zip(accumulate(lengths, initial=0), lengths, strict=False)

@@ -25,7 +25,7 @@ _LARGEST_KEPT = 16 << 20
 
 
 def thread_count(threads: int | None) -> int:
-    """`threads` checked, or by default one for each usable core."""
+    """Return `threads` checked, or by default one for each usable core."""
     if threads is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(cores or 1, _MOST_BY_DEFAULT)
@@ -35,7 +35,7 @@ def thread_count(threads: int | None) -> int:
 
 
 def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int | None) -> Iterator[R]:
-    """As `map`, with a few calls running ahead. The caller's thread is one of those that make them."""
+    """Yield as `map` does, with a few calls running ahead. The caller's thread makes calls too."""
     count = thread_count(threads)
     keep_freed_blocks()
     if count == 1:
@@ -63,7 +63,7 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int | N
 
 
 def _called(function: Callable[[T], R], item: T) -> Future[R]:
-    """An error waits for its turn, as a result does."""
+    """Call the function now, into a future, so that an error waits for its turn as a result does."""
     future: Future[R] = Future()
     try:
         future.set_result(function(item))
@@ -74,7 +74,7 @@ def _called(function: Callable[[T], R], item: T) -> Future[R]:
 
 @cache
 def keep_freed_blocks() -> None:
-    """Fresh pages cost as much as coding them, so the memory of one block should serve for the next.
+    """Have one block's memory serve for the next, since fresh pages cost as much as coding them.
 
     glibc hands large pieces back to the system, but keeps those up to the largest size that it has seen freed
     (mallopt(3)). This one is never touched, and costs nothing.
@@ -83,7 +83,7 @@ def keep_freed_blocks() -> None:
 
 
 def batched(items: Iterable[T], size: Callable[[T], int], least: int = BATCH_BYTES) -> Iterator[list[T]]:
-    """The items in lists that each reach the size `least`, but for the last."""
+    """Yield the items in lists that each reach the size `least`, but for the last."""
     batch, total = [], 0
     for item in items:
         batch.append(item)
@@ -95,7 +95,7 @@ def batched(items: Iterable[T], size: Callable[[T], int], least: int = BATCH_BYT
 
 
 def prefetched(chunks: Iterable[Chunk], threads: int | None) -> Iterator[Chunk]:
-    """The same chunks, made one batch ahead on one other thread.
+    """Yield the same chunks, made one batch ahead on one other thread.
 
     Unlike `ordered_map`, it makes them strictly one after another, as inflating and checksums need.
     """
@@ -111,7 +111,7 @@ def prefetched(chunks: Iterable[Chunk], threads: int | None) -> Iterator[Chunk]:
 
 
 def matrix_map(function: Callable[[T], R], items: Iterable[T], threads: int, item_bytes: int) -> Iterator[R]:
-    """As `ordered_map`, for work in linear algebra that takes up to `item_bytes` of memory.
+    """Yield as `ordered_map` does, for linear algebra that takes up to `item_bytes` of memory.
 
     BLAS spreads a small product badly, so small items go side by side. Large ones take turns with all
     threads.

@@ -24,7 +24,7 @@ _NUMBERS = re.compile(r"\[(!?)((?=.*[-,])\d{1,9}(?:-\d{1,9})?(?:, *\d{1,9}(?:-\d
 
 
 def as_patterns(patterns: Patterns | None) -> list[str]:
-    """One pattern, several, or none, as a list."""
+    """Return one pattern, several, or none, as a list."""
     listed = [patterns] if isinstance(patterns, str) else list(patterns or ())
     for pattern in listed:
         if not isinstance(pattern, str):
@@ -49,7 +49,7 @@ class Filter:
         return *self.include, *self.exclude, *self.also
 
     def narrow(self, names: Iterable[str]) -> list[str]:
-        """The names, in order, that `include` matches (all, if there is none) and `exclude` does not."""
+        """Return the names, in order, that `include` matches (all, if it is empty) and `exclude` does not."""
         names = list(names)
         kept = (select(self.include, names) or set(names)) - select(self.exclude, names)
         return [name for name in names if name in kept]
@@ -57,7 +57,7 @@ class Filter:
 
 @lru_cache(maxsize=256)
 def _compile(pattern: str) -> re.Pattern[str]:
-    """A regular expression for a name that has a dot added at each end."""
+    """Return a regular expression for a name that has a dot added at each end."""
 
     def translate(token: re.Match[str]) -> str:
         text = token[0]
@@ -82,7 +82,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 
 def _any_number(runs: str, pattern: str) -> str:
-    """A regular expression for the numbers in runs such as `0-3, 7`."""
+    """Return a regular expression for the numbers in runs such as `0-3, 7`."""
     bounds = [[int(bound) for bound in run.split("-")] for run in runs.split(",")]
     ranges = [range(ends[0], ends[-1] + 1) for ends in bounds]
     if not all(ranges) or sum(map(len, ranges)) > _MOST_NUMBERS:
@@ -97,7 +97,7 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def select(patterns: Patterns, names: Iterable[str]) -> set[str]:
-    """The names that any of the patterns matches. A pattern that matches nothing is an error."""
+    """Return the names that any of the patterns matches. A pattern that matches nothing is an error."""
     names = list(names)
     chosen: set[str] = set()
     for pattern in as_patterns(patterns):
@@ -109,7 +109,7 @@ def select(patterns: Patterns, names: Iterable[str]) -> set[str]:
 
 
 def suggest(wanted: str, names: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers names or runs of their parts near `wanted`."""
+    """Return a sentence, with a leading space, that offers names or runs of their parts near `wanted`."""
     length = wanted.count(".") + 1
     candidates: dict[str, None] = {}
     for name in islice(names, _MOST_CANDIDATES):

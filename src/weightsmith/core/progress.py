@@ -24,7 +24,7 @@ def progress(activity: str, total: int) -> AbstractContextManager[Advance]:
 def announced(
     activity: str, items: Iterable[T], total: int, size: Callable[[T], int] = lambda item: 1
 ) -> Iterator[T]:
-    """The items, as work of `total` units. Each counts as done when the next is asked for."""
+    """Yield the items, as work of `total` units. Each counts as done when the next is asked for."""
     with progress(activity, total) as advance:
         for item in items:
             yield item
@@ -37,7 +37,7 @@ def tell(message: str) -> None:
 
 
 def counted(chunks: Iterable[Chunk], advance: Advance) -> Iterator[Chunk]:
-    """The chunks, with their lengths reported as progress while they pass."""
+    """Yield the chunks, with their lengths reported as progress while they pass."""
     for chunk in chunks:
         yield chunk
         advance(len(chunk))

@@ -10,11 +10,11 @@ _AGAIN_SECONDS = 0.05
 
 
 def unwind_on_sigterm() -> None:
-    """By default the process ends at once. Unwinding removes scratch files and aborts uploads."""
+    """Make SIGTERM unwind the stack, which removes scratch files and aborts uploads."""
     report = sys.unraisablehook
 
     def send_again(lost: "sys.UnraisableHookArgs") -> None:
-        """Python drops an exit that is raised within a finaliser."""
+        """Send the signal again if its exit was raised within a finaliser, where Python drops it."""
         if isinstance(lost.exc_value, SystemExit) and lost.exc_value.code == _STATUS:
             threading.Timer(_AGAIN_SECONDS, os.kill, (os.getpid(), signal.SIGTERM)).start()
         else:

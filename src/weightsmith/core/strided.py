@@ -25,7 +25,7 @@ def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from a view's first to its last, both included."""
+    """Return how many elements lie from a view's first to its last, both included."""
     return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
 
 
@@ -65,7 +65,7 @@ class StridedTensor(Tensor):
         return StridedTensor(self._base, self._offset, shape, strides)
 
     def narrowed(self, axis: int, start: int, length: int) -> "StridedTensor":
-        """At most `length` steps of one axis."""
+        """Return at most `length` steps of one axis."""
         shape = [min(length, n - start) if each == axis else n for each, n in enumerate(self.shape)]
         return StridedTensor(self._base, self._offset + start * self.strides[axis], shape, self.strides)
 
@@ -102,7 +102,7 @@ def _boxes(
 
 
 def stored_order(tensor: Tensor) -> list[int]:
-    """The order of axes in which it is quickest to read, outermost first."""
+    """Return the order of axes in which it is quickest to read, outermost first."""
     if isinstance(tensor, MappedTensor):
         return stored_order(tensor.source)
     if isinstance(tensor, StridedTensor) and not is_contiguous(tensor.shape, tensor.strides):
@@ -111,7 +111,7 @@ def stored_order(tensor: Tensor) -> list[int]:
 
 
 def transpose(tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    """As `numpy.transpose`, lazily. The input axis follows its data.
+    """Transpose lazily, as `numpy.transpose` does. The input axis follows its data.
 
     Transpositions are composed, so a view that is put back in its file's order is read straight through.
     """
@@ -130,5 +130,5 @@ def transpose(tensor: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def untranspose(tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    """The tensor which, transposed by `axes`, is this one."""
+    """Return the tensor which, transposed by `axes`, is this one."""
     return transpose(tensor, np.argsort(axes).tolist())

@@ -53,7 +53,7 @@ class Tensor(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Array:
-        """Elements `start` to `stop`, flat. The range must lie inside. Do not write to the result."""
+        """Return elements `start` to `stop`, flat. The range must lie inside. Do not write to them."""
 
     @property
     def ndim(self) -> int:
@@ -65,16 +65,16 @@ class Tensor(ABC):
         return -(-self.size * bits_of(self.dtype) // 8)
 
     def ranges(self, multiple_of: int = 1) -> Iterator[tuple[int, int]]:
-        """Bounded ranges that cover the elements, each starting at a multiple of `multiple_of`."""
+        """Yield bounded ranges that cover the elements, each starting at a multiple of `multiple_of`."""
         step = max(1, self.chunk_bytes // self.dtype.itemsize // multiple_of) * multiple_of
         return ((start, min(start + step, self.size)) for start in range(0, self.size, step))
 
     def chunks(self, multiple_of: int = 1) -> Iterator[Array]:
-        """All the elements, as flat arrays of bounded size."""
+        """Yield all the elements, as flat arrays of bounded size."""
         return (self.read(start, stop) for start, stop in self.ranges(multiple_of))
 
     def numpy(self) -> Array:
-        """The whole tensor as a new array."""
+        """Return the whole tensor as a new array."""
         out = np.empty(self.size, self.dtype)
         for start, stop in self.ranges():
             out[start:stop] = self.read(start, stop)
@@ -137,7 +137,7 @@ class StoredTensor(Tensor):
         return bits_of(self.dtype) >= 8 and not self.big_endian
 
     def fillers(self, array: Array) -> Iterator[Callable[[], None]]:
-        """Calls that each read a part of a plain tensor straight into the array, on any thread."""
+        """Yield calls that each read a part of a plain tensor straight into the array, on any thread."""
         out, end = as_bytes(array).data, self.offset + self.nbytes
         for start, stop in pairwise([*self.blob.cuts(self.offset, self.nbytes), end]):
             yield partial(self.blob.fill, start, out[start - self.offset : stop - self.offset])
@@ -174,7 +174,7 @@ class RowTensor(Tensor):
 
 
 def rows_of(tensor: Tensor, first: int, last: int) -> Array:
-    """Steps of the first axis, each made flat."""
+    """Return steps of the first axis, each made flat."""
     width = math.prod(tensor.shape[1:])
     return tensor.read(first * width, last * width).reshape(last - first, width)
 
@@ -194,5 +194,5 @@ class MappedTensor(Tensor):
 
 
 def map_values(tensor: Tensor, function: Callable[[Array], Array], dtype: DType | None = None) -> Tensor:
-    """A lazy tensor with `function` applied element by element."""
+    """Return a lazy tensor with `function` applied element by element."""
     return MappedTensor(tensor, function, tensor.dtype if dtype is None else dtype)

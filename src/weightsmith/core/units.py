@@ -2,7 +2,7 @@
 
 
 def format_bytes(count: float) -> str:
-    """Decimal units, as disks and the Hub use."""
+    """Return the count in decimal units, as disks and the Hub use."""
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if abs(count) >= 0.9995 * size:
             return f"{count / size:.{1 if abs(count) >= 10 * size else 2}f} {unit}"

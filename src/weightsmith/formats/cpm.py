@@ -22,7 +22,7 @@ _MAX_U32 = (1 << 32) - 1
 
 
 def recognises(head: bytes, blob: Blob) -> bool:
-    """There is no magic number, so the first tensor's header must make sense, as far as the file goes."""
+    """Return whether the start of the first tensor's header makes sense, as there is no magic number."""
     if len(head) <= 8:
         return False
     count, name_size = struct.unpack_from("<II", head)
@@ -61,7 +61,7 @@ def read(tree: Tree, path: str) -> Model:
 
 
 def write(checkpoint: Checkpoint) -> list[Piece]:
-    """Tensors keep their order, which the engine relies on. Each name of a tie gets its own copy.
+    """Return the file, in the order that the engine relies on. Each name of a tie gets its own copy.
 
     Floats become float16. A value that overflows is refused when its piece is read.
     """

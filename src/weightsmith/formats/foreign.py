@@ -39,7 +39,7 @@ _PICKLES = tuple(b"\x80%c" % protocol for protocol in range(2, 6))
 
 
 def foreign_model(head: bytes, blob: Blob) -> str | None:
-    """What follows the file's name in a message, if it is a model in a format that we know of."""
+    """Return what follows the file's name in a message, if it is a model in a format that we know of."""
     if head.startswith(b"\x1f\x8b") and blob.label.lower().endswith(".nemo"):  # early ones are compressed
         return _NEMO
     names = {posixpath.basename(name) for name in _members(head, blob) or ()}
@@ -48,7 +48,7 @@ def foreign_model(head: bytes, blob: Blob) -> str | None:
 
 
 def foreign_container(head: bytes, blob: Blob) -> str | None:
-    """Likewise, if it is a kind of file that may hold anything."""
+    """Return what follows the file's name in a message, if it is of a kind that may hold anything."""
     if _members(head, blob) is not None:
         return f"is a {'tar' if is_tar(head) else 'zip'} file that is no checkpoint. Extract it first."
     if head.startswith(_PICKLES) and blob.read(blob.size - 1, 1) == b".":
@@ -58,7 +58,7 @@ def foreign_container(head: bytes, blob: Blob) -> str | None:
 
 
 def _members(head: bytes, blob: Blob) -> list[str] | None:
-    """The names in a zip file or the first few in a tar file, if the file is whole."""
+    """Return the names in a zip file or the first few in a tar file, if the file is whole."""
     if is_tar(head):
         end = bytes(tarfile.BLOCKSIZE)
         is_whole = blob.size % len(end) == 0 and blob.read(blob.size - len(end), len(end)) == end

@@ -42,7 +42,7 @@ class HeaderReader:
         return count
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
-        """The next fields, given a `struct` format with no byte order."""
+        """Return the next fields, given a `struct` format with no byte order."""
         layout = self._byte_order + layout
         return struct.unpack(layout, self.take(struct.calcsize(layout)))
 

@@ -9,7 +9,7 @@ from weightsmith.storage.rules import ARCHIVE_SUFFIX
 
 
 def not_weights(head: bytes, blob: Blob, path: str) -> InputError:
-    """An error that says what a file of no known format is instead, and what to do."""
+    """Return an error that says what a file of no known format is instead, and what to do."""
     if sound := foreign_model(head, blob) or foreign_container(head, blob):
         return UnfamiliarError(f"{blob.label} {sound}")
     if failure := _failed_download(head):

@@ -105,11 +105,11 @@ class Model(ABC):
         return sum(self.tree.blob(path).size for path in self.storages)
 
     def as_stored(self, name: str, tensor: Tensor) -> Tensor:
-        """Values for the tensor `name`, with their axes in the file's order."""
+        """Return values for the tensor `name`, with their axes in the file's order."""
         return transpose(tensor, self.stored_axes.get(name, range(tensor.ndim)))
 
     def tensors_by_node(self) -> Mapping[str, set[str]]:
-        """For each node of a graph, the names of the tensors that it reads."""
+        """Return for each node of a graph, the names of the tensors that it reads."""
         return {}
 
     def require_flawless(self) -> None:
@@ -126,7 +126,7 @@ class Model(ABC):
 
     @abstractmethod
     def rewrite(self, changes: Mapping[str, Tensor], name: str, *, exposed: bool = False) -> Files:
-        """The model's files with some tensors' values replaced, and nothing else changed but what must be.
+        """Return the model's files with some tensors' values replaced, and all else kept that can be.
 
         `changes` is keyed by names of `checkpoint.distinct()` that are not `fixed`. Each keeps its dtype and
         shape, and is given in the file's order: transposed by its `stored_axes`. The main file is to be
@@ -140,7 +140,7 @@ class Model(ABC):
 
 
 def trailing_bytes(file: Blob, end: int) -> str | None:
-    """The flaw of a file that goes on after its last tensor, in a format that allows nothing there."""
+    """Return the flaw of a file that goes on after its last tensor, in a format that allows nothing there."""
     if end == file.size:
         return None
     return (

@@ -34,7 +34,7 @@ def size_of(piece: Piece) -> int:
 
 
 def chunks_of(pieces: Iterable[Piece]) -> Iterator[bytes | Array]:
-    """The bytes of the pieces, in runs of bounded size."""
+    """Yield the bytes of the pieces, in runs of bounded size."""
     for piece in pieces:
         if isinstance(piece, Span):
             yield from piece.blob.chunks(piece.offset, piece.size)
@@ -45,7 +45,7 @@ def chunks_of(pieces: Iterable[Piece]) -> Iterator[bytes | Array]:
 
 
 def splice(blob: Blob, edits: Iterable[tuple[int, int, Piece]]) -> Iterator[Piece]:
-    """The blob with some disjoint ranges, each an offset and a size, replaced by pieces."""
+    """Yield the blob with some disjoint ranges, each an offset and a size, replaced by pieces."""
     done = 0
     for offset, size, piece in sorted(edits, key=lambda edit: edit[:2]):
         yield Span(blob, done, offset - done)

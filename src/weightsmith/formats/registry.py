@@ -20,12 +20,12 @@ HEAD_BYTES = 512
 
 class FormatModule(Protocol):
     def recognises(self, head: bytes, blob: Blob) -> bool:
-        """Whether the file, which starts with `head`, is meant to be of this format, even if damaged."""
+        """Return whether the file, which starts with `head`, is of this format, even if damaged."""
 
     def read(self, tree: Tree, path: str) -> Model: ...
 
     def write(self, checkpoint: Checkpoint) -> Iterable[Piece]:
-        """Only if the format is `writable`."""
+        """Return the pieces of a file. Only a `writable` format has this."""
 
 
 def _module(format: Format) -> FormatModule:
@@ -51,12 +51,12 @@ def is_index(blob: Blob) -> bool:
 
 
 def is_foreign_model(blob: Blob) -> bool:
-    """Whether a file of none of our formats is a model of a kind that we can only name."""
+    """Return whether a file of none of our formats is a model of a kind that we can only name."""
     return bool(foreign_model(_head(blob), blob))
 
 
 def read_model(tree: Tree, path: str) -> Model:
-    """The model whose only file, index or graph is at `path`."""
+    """Return the model whose only file, index or graph is at `path`."""
     if is_index(tree.blob(path)):
         return shards.read_index(tree, path, _read_file)
     return _read_file(tree, path)

@@ -76,7 +76,7 @@ def read(tree: Tree, path: str) -> Model:
 
 
 def write(checkpoint: Checkpoint) -> list[Piece]:
-    """The format has no ties, so each name gets its own copy. Wider types come first, to stay aligned."""
+    """Return the file. Each name of a tie gets its own copy. Wider types come first, to stay aligned."""
     ordered = sorted(checkpoint.items(), key=lambda item: -item[1].dtype.itemsize)
     header: dict[str, object] = {_METADATA: {"format": "pt", **checkpoint.metadata}}
     offset = 0

@@ -13,7 +13,7 @@ _MOST_PASSES = 2  # as cheap as going by way of a temporary file
 
 
 def ordered_chunks(tensor: Tensor) -> Iterator[Array]:
-    """All the elements, in flat arrays that fill whole bytes.
+    """Yield all the elements, in flat arrays that fill whole bytes.
 
     Each chunk of a transposed view passes over all that lies beneath it. So a large one is cut into slabs
     that lie together in its file, and each is transposed once, into a temporary file.

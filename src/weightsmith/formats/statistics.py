@@ -30,7 +30,7 @@ _REMAKE = "Make it again with `weightsmith calibrate`."
 
 
 def digest_of(tensor: Tensor) -> str:
-    """Identifies a float tensor's values whatever its dtype, so that widening a model changes nothing."""
+    """Return a hash of a float tensor's values whatever its dtype, so that upcasting changes nothing."""
     digest = xxhash.xxh3_64()
     for chunk in tensor.chunks():
         with np.errstate(over="ignore", invalid="ignore"):
@@ -39,15 +39,15 @@ def digest_of(tensor: Tensor) -> str:
 
 
 def identities_of(weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    """What ties statistics to the weights that they were made from."""
+    """Return what ties statistics to the weights that they were made from."""
     floats = {name: tensor for name, tensor in weights.items() if is_float(tensor.dtype)}
     return {name: {"shape": tensor.shape, "digest": digest_of(tensor)} for name, tensor in floats.items()}
 
 
 def encode_layers(layers: Mapping[str, LayerStatistics]) -> Checkpoint:
-    """A part of a statistics file, which may be kept as safetensors until the whole is written."""
+    """Return a part of a statistics file, which may be kept as safetensors until the whole is written."""
     arrays: dict[str, Tensor] = {}
-    inputs: dict[object, dict[str, str]] = {}  # the fields of the layers that share a hessian
+    inputs: dict[object, dict[str, str]] = {}  # the fields of the layers that share a Hessian
 
     def store(name: str, **parts: Array | None) -> dict[str, str]:
         found = {part: array for part, array in parts.items() if array is not None}
@@ -145,12 +145,12 @@ class Statistics(Mapping[str, LayerStatistics]):
 
 
 def open_statistics(location: Location, model: Model) -> Statistics:
-    """The statistics at a location, which must have been made from the weights of `model`."""
+    """Return the statistics at a location, which must have been made from the weights of `model`."""
     return _statistics(*_read_manifest(location), model)
 
 
 def fingerprint_in(location: Location) -> Fingerprint | None:
-    """The fingerprint of the data that statistics were made from, if they record one."""
+    """Return the fingerprint of the data that statistics were made from, if they record one."""
     label, _, manifest = _read_manifest(location)
     match manifest.get("data"):
         case None:
@@ -161,7 +161,7 @@ def fingerprint_in(location: Location) -> Fingerprint | None:
 
 
 def statistics_in(parts: Iterable[Checkpoint], identities: Mapping[str, Any], model: Model) -> Statistics:
-    """As `open_statistics`, for parts that need never be joined."""
+    """Return what `open_statistics` would, for parts that need never be joined."""
     return _statistics("The calibration", *_joined(parts, identities), model)
 
 
@@ -199,7 +199,7 @@ class TensorFinder:
         self._digests: dict[str, str] = {}
 
     def find(self, name: str, shape: tuple[int, ...], digest: str) -> str | None:
-        """The name of a tensor with these values. Of several, the one whose name is most like `name`."""
+        """Return the name of a tensor with these values: of several, the one most like `name`."""
         if name in self._checkpoint and self._matches(name, shape, digest):
             return name
         alike = sorted(self._checkpoint, key=lambda other: not (name.endswith(other) or other.endswith(name)))

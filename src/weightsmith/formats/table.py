@@ -54,7 +54,7 @@ SURE_SUFFIXES = tuple(suffix for suffix in WEIGHT_SUFFIXES if suffix not in AMBI
 
 
 def format_named(name: str) -> Format:
-    """The writable format that a user means by `name`."""
+    """Return the writable format that a user means by `name`."""
     key = name.lower().removeprefix(".")
     if key in ("pt", "torch"):
         return PYTORCH

@@ -152,7 +152,7 @@ class DiskWriter:
 
 
 def _folders_of(files: Iterable[str], empty_folders: Sequence[str]) -> list[Path]:
-    """Outer ones first."""
+    """Return the folders that hold these files and folders, outer ones first."""
     above = {parent for name in (*files, *empty_folders) for parent in Path(name).parents[:-1]}
     return sorted({*above, *map(Path, empty_folders)})
 
@@ -192,7 +192,7 @@ def _exchange(
 
 
 def _move_to_free_name(staged: Path, path: Path) -> None:
-    """Of two runs that want one name, one is refused: a link cannot replace a file, as a rename would."""
+    """Move a file unless its name is taken, by a link, which unlike a rename cannot replace one."""
     try:
         os.link(staged, path)
     except OSError:
@@ -231,7 +231,7 @@ def _hidden_name(path: Path) -> Path:
 
 
 def _open_nameless(folder: Path) -> int | None:
-    """A file with no name yet, of which even kill -9 leaves nothing, where the system has such files."""
+    """Open a file with no name yet, of which even kill -9 leaves nothing, if the system can."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with suppress(OSError):
             return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)

@@ -41,7 +41,7 @@ def sync_file(descriptor: int) -> None:
 
 
 def sync_folders(folders: Iterable[Path]) -> None:
-    """A name is part of its folder, and reaches the disk apart from its file."""
+    """Flush the folders, since a file's name reaches the disk apart from the file."""
     for folder in dict.fromkeys(folders):
         with suppress(OSError):  # Windows and some network disks cannot, nor can a folder that is write-only
             descriptor = os.open(folder, os.O_RDONLY)

@@ -8,7 +8,7 @@ from weightsmith.storage.remote import RemoteBlob
 
 
 def fingerprint(blob: Blob) -> str:
-    """Its size, with its ETag or time of change. Only a file that has neither is read."""
+    """Return its size, with its ETag or time of change. Only a file that has neither is read."""
     if isinstance(blob, FileBlob | RemoteBlob) and blob.version:
         return f"{blob.size}:{blob.version}"
     hasher = xxhash.xxh3_128()

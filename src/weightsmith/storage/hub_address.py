@@ -49,5 +49,5 @@ class HubAddress(NamedTuple):
 
 
 def is_hub(location: str) -> bool:
-    """Whether it is an `hf://` address, or that of a page of the Hub's site."""
+    """Return whether it is an `hf://` address, or that of a page of the Hub's site."""
     return location.startswith(SCHEME) or _PAGE.fullmatch(location) is not None

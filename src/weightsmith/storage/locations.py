@@ -47,17 +47,17 @@ def place_of(location: Location | Url) -> Place:
 
 
 def destination_of(dst: Location) -> Place:
-    """As `place_of`, for what a user gives as `-o`."""
+    """Return the place that a user gives as `-o`, where `-` is stdout."""
     return STDOUT if dst == "-" else place_of(dst)
 
 
 def location_of(place: Place) -> str:
-    """With any credentials, so that it can be opened again."""
+    """Return the location with any credentials, so that it can be opened again."""
     return place.reveal() if isinstance(place, Url) else str(place)
 
 
 def label_of(location: Location) -> str:
-    """How messages, reports and receipts name a location: as it was written, less any credentials."""
+    """Return how messages, reports and receipts name a location: as it was written, less any credentials."""
     text = os.fspath(location)
     if not is_remote(text):
         return text
@@ -69,7 +69,7 @@ def label_of(location: Location) -> str:
 
 
 def address_of(location: str) -> str:
-    """One spelling for each place, with slashes and without credentials.
+    """Return one spelling for each place, with slashes and without credentials.
 
     A file's own link is not followed: in the Hub's cache, many names link to one blob.
     """
@@ -82,7 +82,7 @@ def address_of(location: str) -> str:
 
 
 def is_within(location: Location, outer: Location) -> bool:
-    """Whether `location` is `outer`, or lies in it."""
+    """Return whether `location` is `outer`, or lies in it."""
     place, folder = place_of(location), place_of(outer)
     if isinstance(place, Path):
         return isinstance(folder, Path) and place.resolve().is_relative_to(folder.resolve())
@@ -98,7 +98,7 @@ def is_folder(place: Place) -> bool:
 
 
 def exists(location: str) -> bool:
-    """Whether anything is there. The Hub is not asked: it explains itself when it is opened."""
+    """Return whether anything is there. The Hub is not asked: it explains itself when it is opened."""
     if is_hub(location):
         return True
     place = place_of(location)
@@ -106,7 +106,7 @@ def exists(location: str) -> bool:
 
 
 def locate(location: Location) -> tuple[Tree, str | None]:
-    """A folder and None, or a file's folder and the file's name."""
+    """Return a folder and None, or a file's folder and the file's name."""
     text = os.fspath(location)
     if is_hub(text):
         return open_hub(text)
@@ -123,7 +123,7 @@ def locate(location: Location) -> tuple[Tree, str | None]:
 
 
 def locate_file(location: Location, remedy: str) -> Blob:
-    """The bytes of one file. A folder is refused, with `remedy`."""
+    """Return the bytes of one file. A folder is refused, with `remedy`."""
     tree, name = locate(location)
     if name is None:
         raise InputError(f"{tree.label} is a folder. {remedy}")

@@ -17,7 +17,7 @@ if sys.platform != "win32":
 
 @contextmanager
 def held(place: Place, seen: Blob, *, alone: bool = False) -> Iterator[None]:
-    """Raises at once if another run is in the way, or if the file is no longer the one that was `seen`.
+    """Lock a file, or raise at once if another run has it or it is no longer the one that was `seen`.
 
     Buckets, Windows and some network disks have no such locks, so there only the second is checked.
     """

@@ -21,14 +21,14 @@ class StdoutWriter:
 
     @contextmanager
     def file(self) -> Iterator[BinaryIO]:
-        """Not `sys.stdout.buffer`, which under `python -u` may take only a part of what it is given."""
+        """Open stdout anew, since under `python -u` its own buffer may take only a part of a write."""
         with _explained(), open(sys.stdout.fileno(), "wb", closefd=False) as stream:
             sys.stdout.flush()
             yield stream
 
     @contextmanager
     def held_back(self) -> Iterator[BinaryIO]:
-        """As `file`, but nothing goes out unless the block ends without an error."""
+        """Open a file that goes to stdout only if the block ends without an error."""
         with _explained(), tempfile.TemporaryFile(prefix="weightsmith-") as held:
             yield held
             held.seek(0)
@@ -40,8 +40,7 @@ class StdoutWriter:
             "`-o -` writes one file, and this result is a folder or several files. Name a place."
         )
 
-    def write_folder(self, files: Mapping[str, Chunks], empty_folders: object) -> int:
-        return self.write_beside(files, empty_folders)
+    write_folder = write_beside
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
@@ -52,7 +51,7 @@ class StdoutWriter:
         return []
 
     def remove(self) -> None:
-        """Nothing of it is kept here."""
+        """Do nothing, since nothing of the output is kept here."""
 
 
 @contextmanager

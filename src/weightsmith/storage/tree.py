@@ -18,7 +18,7 @@ class Tree(ABC):
 
     @abstractmethod
     def paths(self) -> list[str]:
-        """Every file, at any depth, sorted."""
+        """Return every file, at any depth, sorted."""
 
     @abstractmethod
     def has(self, path: str) -> bool: ...
@@ -30,19 +30,19 @@ class Tree(ABC):
         return []
 
     def local_path(self, path: str) -> Path | None:
-        """Where the file lies on this machine, if it does."""
+        """Return where the file lies on this machine, if it does."""
         return None
 
     def place(self, path: str) -> Path | Url | None:
-        """Where an output would have to go to replace the file, if one could."""
+        """Return where an output would have to go to replace the file, if one could."""
         return self.local_path(path)
 
     def leads_outside(self, path: str, folder: str) -> bool:
-        """Whether links take `path` out of `folder`."""
+        """Return whether links take `path` out of `folder`."""
         return False
 
     def sibling(self, referrer: str, name: str) -> str:
-        """The path of a file that the file `referrer` names. It must exist, within that file's folder."""
+        """Return the path of a file that the file `referrer` names. It must exist, in that file's folder."""
         folder = posixpath.dirname(referrer)
         label = self.blob(referrer).label
         relative = posixpath.normpath(name.replace("\\", "/"))
@@ -57,7 +57,7 @@ class Tree(ABC):
 
 
 def is_safe_path(path: str) -> bool:
-    """Whether `path` is relative and stays below the folder that it is joined to, on this system."""
+    """Return whether `path` is relative and stays below the folder that it is joined to, on this system."""
     try:
         os.fsencode(path)
     except UnicodeError:

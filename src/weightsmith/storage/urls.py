@@ -72,16 +72,16 @@ class Url:
         return posixpath.splitext(self.name)[1]
 
     def follow(self, path: str) -> "Url":
-        """Where `path` leads from this folder. No number of `..` leaves the store."""
+        """Return where `path` leads from this folder. No number of `..` leaves the store."""
         target = posixpath.normpath(posixpath.join(self._plain_path, path))
         return replace(self, path="") / target.lstrip("/")
 
     def route_from(self, folder: "Url") -> str | None:
-        """The relative path from `folder` to here, if both are in one store."""
+        """Return the relative path from `folder` to here, if both are in one store."""
         return posixpath.relpath(self._plain_path, folder._plain_path) if self.store == folder.store else None
 
     def scrub(self, text: str) -> str:
-        """`text`, from a library that was given this URL, without credentials in any spelling."""
+        """Return `text`, from a library that was given this URL, without credentials in any spelling."""
         text = redact(text)
         values = [value for value in re.findall(r"=([^&]+)", self.query) if len(value) >= 8]
         for secret in filter(None, (self.login[:-1].split(":", 1)[-1], *values)):
@@ -94,7 +94,7 @@ class Url:
 
 
 def redact(text: str) -> str:
-    """`text` with the logins and queries of its URLs left out."""
+    """Return `text` with the logins and queries of its URLs left out."""
     return _URL_IN_TEXT.sub(_without_credentials, text) if "://" in text else text
 
 

@@ -68,7 +68,7 @@ def temporary_workspace() -> Iterator[Workspace]:
 
 @contextmanager
 def workspace_for(output: Place, work: str) -> Iterator[Workspace]:
-    """Hidden beside a local output, else in TMPDIR. What an earlier run left serves only the same `work`.
+    """Open a folder beside a local output, else in TMPDIR, with what a run of the same `work` left.
 
     It is removed once the work is done, or has proved impossible.
     """
