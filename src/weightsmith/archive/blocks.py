@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from weightsmith.archive.bases import Reference
-from weightsmith.archive.index import Codec, TensorEntry
+from weightsmith.archive.index import Codec, CodedTensor
 from weightsmith.codecs.blocks import block_layout, coded_as
 from weightsmith.codecs.grid import Snapped, encode_snapped, read_snapped
 from weightsmith.codecs.gridded import GridTensor
@@ -79,7 +79,7 @@ def encode_range(
 
 def decode_range(
     data: Array,
-    entry: TensorEntry,
+    entry: CodedTensor,
     start: int,
     stop: int,
     base: Reference | None,

@@ -56,7 +56,7 @@ class Position:
 
 
 @dataclass(frozen=True, slots=True)
-class TensorEntry:
+class CodedTensor:
     """A tensor in a file, as consecutive blocks. Tensors that repeat share theirs."""
 
     name: str
@@ -91,7 +91,7 @@ class FileIdentity:
 
 @dataclass(frozen=True)
 class FileEntry(FileIdentity):
-    tensors: list[TensorEntry]
+    tensors: list[CodedTensor]
     skeleton: list[int]  # the blocks that hold the bytes outside the tensors
 
 
@@ -117,7 +117,7 @@ class Index:
         return hash_of([json.dumps([[file.path, file.hash] for file in self.files]).encode()])
 
     @cached_property
-    def tensors(self) -> dict[Position, TensorEntry]:
+    def tensors(self) -> dict[Position, CodedTensor]:
         return {Position(n, each.offset): each for n, file in enumerate(self.files) for each in file.tensors}
 
     def to_json(self) -> bytes:
@@ -133,7 +133,7 @@ def _plain(value: Any) -> object:
         for name, field in value.__dataclass_fields__.items()
         if field.default is not None or getattr(value, name) is not None
     }
-    if isinstance(value, TensorEntry) and value.base and value.base.dtype is not None:
+    if isinstance(value, CodedTensor) and value.base and value.base.dtype is not None:
         fields["codec"] += _CAST
     return fields
 
@@ -227,7 +227,7 @@ def _file(fields: Any, base: BaseLink | None, block_count: int) -> FileEntry:
     return FileEntry(identity.path, identity.size, identity.hash, tensors, skeleton)
 
 
-def _tensor(fields: Any, base: BaseLink | None, block_count: int) -> TensorEntry:
+def _tensor(fields: Any, base: BaseLink | None, block_count: int) -> CodedTensor:
     match fields:
         case {
             "name": str(name),
@@ -255,7 +255,7 @@ def _tensor(fields: Any, base: BaseLink | None, block_count: int) -> TensorEntry
         span = replace(span, dtype=other)
     guide = _position(fields.get("guide")) if kind == Codec.GUIDED else None
     record = _record(fields["record"]) if "record" in fields else None
-    entry = TensorEntry(name, offset, dtype, tuple(shape), Codec(kind), first_block, span, guide, record)
+    entry = CodedTensor(name, offset, dtype, tuple(shape), Codec(kind), first_block, span, guide, record)
     _require(entry.blocks.stop <= block_count, f"the size of {name!r}")
     return entry
 

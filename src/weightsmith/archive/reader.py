@@ -12,7 +12,7 @@ from weightsmith.archive.bases import Reference
 from weightsmith.archive.blocks import Held, decode_range, values_of
 from weightsmith.archive.container import damaged, read_contents
 from weightsmith.archive.identity import Hasher
-from weightsmith.archive.index import SKELETON_BLOCK_BYTES, BaseLink, FileEntry, TensorEntry
+from weightsmith.archive.index import SKELETON_BLOCK_BYTES, BaseLink, CodedTensor, FileEntry
 from weightsmith.archive.stretches import Stretches
 from weightsmith.codecs import zstd
 from weightsmith.codecs.blocks import CorruptError, crc32c, decode_checked
@@ -65,7 +65,7 @@ class Archive(Tree):
         block_size = min(SKELETON_BLOCK_BYTES, size - start + skipped)
         return self._recent_skeleton(entry.skeleton[number], block_size)[skipped : skipped + stop - start]
 
-    def tensor_bytes(self, entry: TensorEntry, start: int, stop: int, room: Array) -> Array:
+    def tensor_bytes(self, entry: CodedTensor, start: int, stop: int, room: Array) -> Array:
         """Return bytes from `start` of a tensor: up to `stop`, or to the end of their block.
 
         A whole block may be decoded into the start of `room`.
@@ -84,7 +84,7 @@ class Archive(Tree):
         records = self._blocks[first : first + len(shapes)].view(np.uint32)
         return decode_checked(self.file.array(int(start), int(stop - start)), records, shapes, room)
 
-    def held(self, entry: TensorEntry, number: int) -> Held:
+    def held(self, entry: CodedTensor, number: int) -> Held:
         """Return one of a tensor's blocks, as its codec holds it."""
         return self._decoded(entry, number)[0]
 
@@ -103,10 +103,10 @@ class Archive(Tree):
         except CorruptError as error:
             raise damaged(self.label, f"outside its tensors, {error}") from None
 
-    def _tensor_block(self, entry: TensorEntry, number: int, room: Array | None = None) -> Array:
+    def _tensor_block(self, entry: CodedTensor, number: int, room: Array | None = None) -> Array:
         return self._decoded(entry, number, room)[1]
 
-    def _decoded(self, entry: TensorEntry, number: int, room: Array | None = None) -> tuple[Held, Array]:
+    def _decoded(self, entry: CodedTensor, number: int, room: Array | None = None) -> tuple[Held, Array]:
         """Return a block as its codec holds it, and as the bytes that it stands for."""
         block, step = entry.first_block + number, entry.block_size // entry.dtype.itemsize
         start = number * step

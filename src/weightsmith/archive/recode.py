@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from weightsmith.archive.blocks import RecordTensor
-from weightsmith.archive.index import Codec, FileEntry, Position, TensorEntry
+from weightsmith.archive.index import Codec, CodedTensor, FileEntry, Position
 from weightsmith.archive.reader import Archive
 from weightsmith.archive.writer import ArchiveContents, Base, Part
 from weightsmith.codecs.blocks import block_layout
@@ -61,7 +61,7 @@ def contents_of(archive: Archive, base: Base | None) -> ArchiveContents:
 class _KeptGrid(GridTensor):
     """Only whole blocks are asked for as integers, and each has its own part of the grid."""
 
-    def __init__(self, archive: Archive, entry: TensorEntry, values: Tensor) -> None:
+    def __init__(self, archive: Archive, entry: CodedTensor, values: Tensor) -> None:
         super().__init__(entry.dtype, entry.shape, Grid(block_layout(entry.shape)[1]))
         self._archive, self._entry, self._values = archive, entry, values
 
@@ -75,7 +75,7 @@ class _KeptGrid(GridTensor):
 
 
 class _KeptGuided(GuidedTensor):
-    def __init__(self, archive: Archive, entry: TensorEntry, values: Tensor, guide: Tensor) -> None:
+    def __init__(self, archive: Archive, entry: CodedTensor, values: Tensor, guide: Tensor) -> None:
         super().__init__(guide)
         self._archive, self._entry, self._values = archive, entry, values
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from weightsmith.archive.index import Codec, TensorEntry
+from weightsmith.archive.index import Codec, CodedTensor
 from weightsmith.codecs.blocks import block_layout
 from weightsmith.core.blob import CHUNK_BYTES
 from weightsmith.core.dtypes import Array
@@ -14,7 +14,7 @@ from weightsmith.core.dtypes import Array
 class Stretches:
     """Of the tensors that the native coder decodes by itself: lossless, with no base and no records."""
 
-    def __init__(self, tensors: Iterable[TensorEntry]) -> None:
+    def __init__(self, tensors: Iterable[CodedTensor]) -> None:
         self._starts: list[int] = []  # of each block, in the file
         self._stops: list[int] = []
         self._breaks: list[int] = []  # where in those lists each stretch begins

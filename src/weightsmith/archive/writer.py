@@ -17,11 +17,11 @@ from weightsmith.archive.index import (
     BaseLink,
     BaseRange,
     Codec,
+    CodedTensor,
     FileEntry,
     FileIdentity,
     Index,
     Position,
-    TensorEntry,
 )
 from weightsmith.archive.reader import Archive
 from weightsmith.archive.repeats import Repeats
@@ -121,7 +121,7 @@ class _File:
     path: str
     size: int = 0
     hasher: Hasher = field(default_factory=Hasher)
-    tensors: list[TensorEntry] = field(default_factory=list)
+    tensors: list[CodedTensor] = field(default_factory=list)
     skeleton: list[int] = field(default_factory=list)
 
 
@@ -153,7 +153,7 @@ class _Planner:
         self._contents = contents
         self._files: list[_File] = []
         self._blocks = 0
-        self._seen: Repeats[TensorEntry] = Repeats()
+        self._seen: Repeats[CodedTensor] = Repeats()
         self._matcher = contents.base.tensors.matcher() if contents.base else None
         self._base_paths: dict[str, int] = {}
         self._positions: dict[Hashable, tuple[Position, Tensor]] = {}  # each keeps its tensor, and so its id
@@ -198,7 +198,7 @@ class _Planner:
             contents.name, contents.entry, lossy, link, files, contents.empty_folders, contents.is_run_top
         )
 
-    def _completed(self, entry: TensorEntry) -> TensorEntry:
+    def _completed(self, entry: CodedTensor) -> CodedTensor:
         """Return the entry with its guide's position, which is known only once all tensors are placed."""
         if entry.codec is not Codec.GUIDED:
             return entry
@@ -220,7 +220,7 @@ class _Planner:
         reference = self._reference(file.path, name, tensor)
         self._positions[_identity(tensor)] = Position(len(self._files) - 1, file.size), tensor
         tensor = as_real(tensor)
-        entry = TensorEntry(
+        entry = CodedTensor(
             name,
             file.size,
             tensor.dtype,
@@ -256,7 +256,7 @@ class _Planner:
     def _code(
         self,
         tensor: Tensor,
-        entry: TensorEntry,
+        entry: CodedTensor,
         start: int,
         stop: int,
         reference: Reference | None,

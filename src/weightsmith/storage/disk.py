@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from weightsmith.core.errors import OutputError
 from weightsmith.storage.durability import FlowingFile, sync_file, sync_folders
-from weightsmith.storage.rules import Chunks, Rules, taken, write_chunks
+from weightsmith.storage.rules import Chunks, OutputRules, taken, write_chunks
 
 # A file or folder until it is whole: by the first 40 characters of its name.
 SCRATCH_NAME = re.compile(r"\.(.{1,40})\.[0-9a-f]{8}\.partial", re.DOTALL)
@@ -24,7 +24,7 @@ SCRATCH_NAME = re.compile(r"\.(.{1,40})\.[0-9a-f]{8}\.partial", re.DOTALL)
 @dataclass(frozen=True)
 class DiskWriter:
     path: Path
-    rules: Rules
+    rules: OutputRules
     durable: bool
 
     def check(self) -> None:

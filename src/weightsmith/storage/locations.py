@@ -13,7 +13,7 @@ from weightsmith.storage.hub import open_hub
 from weightsmith.storage.hub_address import is_hub
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.remote import open_remote
-from weightsmith.storage.stores import Store
+from weightsmith.storage.stores import RemoteStore
 from weightsmith.storage.tree import Tree
 from weightsmith.storage.urls import Url, redact
 
@@ -93,7 +93,7 @@ def is_within(location: Location, outer: Location) -> bool:
 def is_folder(place: Place) -> bool:
     if isinstance(place, Path):
         return place.is_dir()
-    status = Store(place).status(place)
+    status = RemoteStore(place).status(place)
     return status is not None and status.is_folder
 
 
@@ -102,7 +102,7 @@ def exists(location: str) -> bool:
     if is_hub(location):
         return True
     place = place_of(location)
-    return place.exists() if isinstance(place, Path) else Store(place).status(place) is not None
+    return place.exists() if isinstance(place, Path) else RemoteStore(place).status(place) is not None
 
 
 def locate(location: Location) -> tuple[Tree, str | None]:

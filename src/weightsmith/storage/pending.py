@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.core.errors import OutputError
-from weightsmith.storage.stores import Store
+from weightsmith.storage.stores import RemoteStore
 from weightsmith.storage.urls import Url
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _AZURE = ("abfs", "abfss", "az")
 class PendingFile(io.RawIOBase):
     """Write, `finish` and `publish`. Nothing is left of a file that is closed before that."""
 
-    def __init__(self, store: Store, url: Url, expected_bytes: int) -> None:
+    def __init__(self, store: RemoteStore, url: Url, expected_bytes: int) -> None:
         self._store = store
         self._url = url
         self._key = store.key(url)
@@ -133,6 +133,6 @@ class _HiddenFile(PendingFile):
         self._store.fs.rm_file(self._hidden)
 
 
-def pending_file(store: Store, url: Url, expected_bytes: int) -> PendingFile:
+def pending_file(store: RemoteStore, url: Url, expected_bytes: int) -> PendingFile:
     kinds = {"s3": _Multipart, "gs": _Transaction, **dict.fromkeys(_AZURE, _BlockList)}
     return kinds.get(url.store[0], _HiddenFile)(store, url, expected_bytes)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from weightsmith.core.blob import CHUNK_BYTES, Blob
 from weightsmith.core.errors import InputError
-from weightsmith.storage.stores import Status, Store
+from weightsmith.storage.stores import RemoteStore, Status
 from weightsmith.storage.tree import Tree, is_safe_path
 from weightsmith.storage.urls import Url
 
@@ -38,7 +38,7 @@ _WINDOWS: deque[_Window] = deque(maxlen=16)
 class RemoteBlob(Blob):
     """A large read is one request. Small ones share a window, which grows while they follow one another."""
 
-    def __init__(self, store: Store, url: Url, status: Status) -> None:
+    def __init__(self, store: RemoteStore, url: Url, status: Status) -> None:
         if status.size is None:
             raise InputError(f"{url} cannot be read by ranges, as its server gives no size. Download it.")
         super().__init__(str(url), status.size)
@@ -114,7 +114,7 @@ class RemoteBlob(Blob):
 class RemoteTree(Tree):
     """A folder of a store. It is listed only if all its files are asked for."""
 
-    def __init__(self, store: Store, root: Url) -> None:
+    def __init__(self, store: RemoteStore, root: Url) -> None:
         self.root = root
         self.label = str(root)
         self._store = store
@@ -168,7 +168,7 @@ class RemoteTree(Tree):
 
 def open_remote(url: Url) -> tuple[RemoteTree, str | None]:
     """Return the folder that `url` names, or the folder and name of the file that it names."""
-    store = Store(url)
+    store = RemoteStore(url)
     status = store.status(url)
     if status is None:
         raise InputError(f"{url} does not exist.")

@@ -14,7 +14,7 @@ Chunks: TypeAlias = Iterable[bytes | Array]  # arrays are flat uint8
 
 
 @dataclass(frozen=True)
-class Rules:
+class OutputRules:
     """Nothing is replaced or removed without `force`, and nothing in `inputs` ever is."""
 
     force: bool

@@ -33,7 +33,7 @@ class Status:
         return Status(info["type"] == "directory", info.get("size"), str(version).strip('"'))
 
 
-class Store:
+class RemoteStore:
     """The store that holds a URL. Its failures are raised as `error`."""
 
     def __init__(self, url: Url, error: type[InputError | OutputError] = InputError) -> None:

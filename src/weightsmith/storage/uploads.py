@@ -8,8 +8,8 @@ from typing import BinaryIO, cast
 
 from weightsmith.core.errors import OutputError, UsageError
 from weightsmith.storage.pending import pending_file
-from weightsmith.storage.rules import Chunks, Rules, write_chunks
-from weightsmith.storage.stores import Store
+from weightsmith.storage.rules import Chunks, OutputRules, write_chunks
+from weightsmith.storage.stores import RemoteStore
 from weightsmith.storage.urls import Url
 
 _READ_ONLY = ("hf", "http", "https")
@@ -18,12 +18,12 @@ _LAST = (".index.json", ".onnx")
 
 
 class StoreWriter:
-    def __init__(self, url: Url, rules: Rules) -> None:
+    def __init__(self, url: Url, rules: OutputRules) -> None:
         if url.scheme in _READ_ONLY:
             raise UsageError(f"{url} can only be read. Write to a bucket or a local file, then upload it.")
         self._url = url
         self._rules = rules
-        self._store = Store(url, OutputError)
+        self._store = RemoteStore(url, OutputError)
         self.expected_bytes = 0  # roughly, as the size of an upload's parts is settled at its start
 
     def check(self) -> None:
