@@ -114,7 +114,7 @@ def test_the_decoder_written_from_the_specification_agrees_in_every_mode():
         base_bytes = None if base is None else base.tobytes()
         decoded = reference.decode_block(block, False, array.dtype, array.size, array.shape[1], base_bytes)
         assert decoded == array.tobytes()
-    assert set(range(9)) == reference.MODES_SEEN
+    assert {*range(9), 12} == reference.MODES_SEEN
 
 
 @given(
