@@ -12,14 +12,16 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers import pre_tokenizers as pre
 
 from tests.storage.fixtures import require_program
+from weightsmith.formats.gguf import families
 
 TEXT = (
     "The café's naïve owner didn't sell 1234567 crêpes in 2024, so she'll try   again.\n\n"
     "def area(width, height):\n        return width * height  # in m², 100% SURE/maybe\n"
     "Über 42 Straßen führen nach Köln. 你好, привет, and a smile 🙂 for the HTTPServer.\t(The end.)\n"
 )
-# Each family with the tokenizer that it comes with.
-FAMILIES = {
+# One model_type for each family. A family that has no line in TOKENIZERS fails its tests.
+FAMILIES = list({family: name for name, family in families.FAMILIES.items()}.values())
+TOKENIZERS = {
     "llama": "llama-bpe",
     "mistral": "sentencepiece",
     "mixtral": "sentencepiece",
@@ -53,7 +55,7 @@ def make_model(
     **settings,
 ):
     """Saves a random model with its tokenizer, and returns it. `settings` go to its config."""
-    tokens = make_tokenizer(tokenizer or FAMILIES[family])
+    tokens = make_tokenizer(tokenizer or TOKENIZERS[family])
     tokens.save_pretrained(folder)
     config = {
         "vocab_size": len(tokens) + 3,  # embeddings are often padded

@@ -42,7 +42,7 @@ _FLATTENED = re.compile(r"(^|[._])(grad|grads|gradients?|flat|flattened|updates?
 
 
 def role_of(name: str, tensor: Tensor) -> Role:
-    """The role that the format gave the tensor, or else the likeliest one."""
+    """Return the role that the format gave the tensor, or else the likeliest one."""
     if tensor.usage.role is not None:
         return tensor.usage.role
     parts = parts_of(name)
@@ -69,12 +69,12 @@ def role_of(name: str, tensor: Tensor) -> Role:
 
 
 def parts_of(name: str) -> tuple[str, ...]:
-    """The modules in a name and then its leaf, in lower case, however the framework joins them."""
+    """Return the modules in a name and then its leaf, in lower case, however the framework joins them."""
     return tuple(name.lower().replace("/", ".").removesuffix(":0").split("."))
 
 
 def is_parameter(parts: tuple[str, ...]) -> bool:
-    """Whether the name is that of a module's plain weight."""
+    """Return whether the name is that of a module's plain weight."""
     return _PARAMETER.fullmatch(parts[-1]) is not None
 
 
@@ -87,12 +87,12 @@ def is_counter(name: str, tensor: Tensor) -> bool:
 
 
 def rank_of(tensor: Tensor) -> int:
-    """Without the axes of length one."""
+    """Return the number of axes that are longer than one."""
     return sum(n > 1 for n in tensor.shape)
 
 
 def _is_quantized(leaf: str, is_plain: bool, tensor: Tensor) -> bool:
-    """Whether the tensor holds a quantised weight's codes, or the scales that go with them."""
+    """Return whether the tensor holds a quantised weight's codes, or the scales that go with them."""
     if _QUANTIZER.fullmatch(leaf) or tensor.dtype == DTYPES["float8_e8m0fnu"]:
         return True
     if is_float(tensor.dtype):

@@ -1,38 +1,59 @@
-"""The JSON files beside a model's weights, and what several readers need to know of its config."""
+"""The files beside a model's weights: its config, its tokenizer and its generation settings."""
 
 import json
 import posixpath
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError
 from weightsmith.core.limits import MAX_HEADER_BYTES, check_limit
+from weightsmith.formats.model import Model
 from weightsmith.storage.tree import Tree
 
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+_SPECIAL_TOKENS, _TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
+_MORE_TEMPLATES = "additional_chat_templates"
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    TOKENIZER_CONFIG,
+    _SPECIAL_TOKENS,
+    _TEMPLATE,
+    "merges.txt",
+    "added_tokens.json",
+)
+DTYPE_KEYS = ("dtype", "torch_dtype")
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")  # the last is MLX's
+_LOCAL_PATH = re.compile(r"[/\\~.]|[A-Za-z]:")
 _WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """Where a model's config and tokenizer lie."""
+    """The folder of a tree that describes a model. Its files are read and parsed here alone."""
 
     tree: Tree
-    path: str
+    path: str = ""
+
+    @staticmethod
+    def beside(model: Model) -> "ModelFiles":
+        return ModelFiles(model.tree, posixpath.dirname(model.path))
 
     def has(self, name: str) -> bool:
         return self.tree.has(posixpath.join(self.path, name))
 
-    def label_of(self, name: str) -> str:
-        return self.tree.blob(posixpath.join(self.path, name)).label if self.has(name) else name
+    def blob(self, name: str) -> Blob:
+        return self.tree.blob(posixpath.join(self.path, name))
 
-    def names_in(self, subfolder: str = "") -> list[str]:
-        inner = posixpath.join(self.path, subfolder).removesuffix("/")
-        return [posixpath.basename(path) for path in self.tree.paths() if posixpath.dirname(path) == inner]
+    def label_of(self, name: str) -> str:
+        return self.blob(name).label if self.has(name) else name
 
     def text(self, name: str) -> str:
-        blob = self.tree.blob(posixpath.join(self.path, name))
+        blob = self.blob(name)
         check_limit(blob.size, MAX_HEADER_BYTES, "size", blob.label)
         try:
             return blob.read(0, blob.size).decode("utf-8-sig")
@@ -40,7 +61,7 @@ class ModelFiles:
             raise InputError(f"{blob.label} is not UTF-8 text. The file is probably damaged.") from None
 
     def fields(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Return the object in a JSON file, or an empty one if there is no such file."""
         try:
             fields = json.loads(self.text(name)) if self.has(name) else {}
         except (ValueError, RecursionError) as error:
@@ -49,9 +70,51 @@ class ModelFiles:
             raise InputError(f"{self.label_of(name)} must hold a JSON object.")
         return fields
 
+    def tokenizer_settings(self) -> dict[str, Any]:
+        return self.fields(_SPECIAL_TOKENS) | self.fields(TOKENIZER_CONFIG)
+
+    def chat_template(self) -> Any:
+        """Return a template, a list of named ones, or None. As in transformers, files outrank settings."""
+        paths = {"default": _TEMPLATE} if self.has(_TEMPLATE) else {}
+        for folder, name in map(posixpath.split, self.tree.paths()):
+            if folder == posixpath.join(self.path, _MORE_TEMPLATES) and name.endswith(".jinja"):
+                paths[name.removesuffix(".jinja")] = f"{_MORE_TEMPLATES}/{name}"
+        named = [{"name": name, "template": self.text(path)} for name, path in paths.items()]
+        inline = self.tokenizer_settings().get("chat_template")
+        return named or inline or self.fields("chat_template.json").get("chat_template")
+
+    def generation_setting(self, *keys: str) -> Any:
+        """Return the first of these settings that the generation config gives, or else the config."""
+        configs = self.fields(GENERATION_CONFIG), *reversed(text_parts(self.fields(CONFIG)))
+        return next((each[key] for each in configs for key in keys if each.get(key) is not None), None)
+
+    def stop_tokens(self) -> list[int]:
+        """Return the tokens at which transformers stops generating."""
+        ids = self.generation_setting("eos_token_id")
+        return [] if ids is None else list(dict.fromkeys(ids)) if isinstance(ids, list) else [ids]
+
+
+def objects_in(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the config and each object within it, at any depth."""
+    pending: list[Any] = [config]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            yield value
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+
+
+def encode_config(config: dict[str, Any]) -> bytes:
+    """Return a config as a new file, after taking out transformers' record of any local folder."""
+    for part in objects_in(config):
+        if _LOCAL_PATH.match(str(part.get("_name_or_path"))):
+            del part["_name_or_path"]
+    return json.dumps(config, indent=2).encode() + b"\n"
+
 
 def text_parts(config: Mapping[str, Any]) -> list[Any]:
-    """The config, after that of its language model if that is one part of it."""
+    """Return the config, preceded by that of its language model if that is one part of it."""
     return [each for each in (config.get("text_config"), config) if isinstance(each, Mapping)]
 
 
@@ -60,6 +123,6 @@ def text_setting(config: Mapping[str, Any], *keys: str) -> Any:
 
 
 def stores_inputs_first(config: Mapping[str, Any], name: str) -> bool:
-    """Whether a tensor belongs to transformers' Conv1D, whose weight is [inputs, outputs]."""
+    """Return whether a tensor belongs to transformers' Conv1D, whose weight is [inputs, outputs]."""
     layer = name.rpartition(".")[0].rpartition(".")[2]
     return config.get("model_type") in _WITH_CONV1D and layer.startswith(("c_", "q_attn"))

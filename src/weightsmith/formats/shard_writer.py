@@ -17,7 +17,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE |
 
 
 def parse_size(size: int | str) -> int:
-    """A number of bytes. As on the Hub, 5GB is decimal and 5GiB binary."""
+    """Return a number of bytes. As on the Hub, 5GB is decimal and 5GiB binary."""
     if found := _SIZE.fullmatch(str(size).strip()):
         number, prefix, binary = found.groups(default=" ")
         count: int = round(
@@ -29,7 +29,7 @@ def parse_size(size: int | str) -> int:
 
 
 def write_shards(checkpoint: Checkpoint, stem: str, most_bytes: float, *, always_index: bool) -> Files:
-    """Files that each hold at most `most_bytes` of tensors, or else one tensor, in the checkpoint's order.
+    """Return files that each hold at most `most_bytes` of tensors, or else one, in the checkpoint's order.
 
     A model that fits in one is just STEM.safetensors, unless `always_index`.
     """

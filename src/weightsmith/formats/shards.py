@@ -40,14 +40,14 @@ def is_index(head: bytes, blob: Blob) -> bool:
 
 
 def is_stale(tree: Tree, path: str) -> bool:
-    """Whether reading the file would raise `StaleIndexError`."""
+    """Return whether reading the file would raise `StaleIndexError`."""
     with suppress(InputError):  # whoever opens it reports this
         return _are_gone(tree, path, set(_weight_map(tree.blob(path)).values()))
     return False
 
 
 def read_index(tree: Tree, path: str, read_shard: Callable[[Tree, str], Model]) -> Model:
-    """A model that has lost some of its shards is an error. An index that has lost them all is stale."""
+    """Read a sharded model. Raises `StaleIndexError` if all its shards are gone, and `InputError` if some."""
     label = tree.blob(path).label
     weight_map = _weight_map(tree.blob(path))
     files = sorted(set(weight_map.values()))
@@ -69,7 +69,7 @@ def read_index(tree: Tree, path: str, read_shard: Callable[[Tree, str], Model]) 
 
 
 def join_shards(tree: Tree, path: str, parts: Sequence[Model]) -> ShardedModel:
-    """The parts as one model. `path` is their index, or one of them."""
+    """Join the parts into one model. `path` is their index, or one of them."""
     tensors: dict[str, Tensor] = {}
     flaws = [part.flaw for part in parts if part.flaw]
     for part in parts:

@@ -67,9 +67,8 @@ def export(
     source = replace(_open(os.fspath(src)), adapter=None if adapter is None else _open(os.fspath(adapter)))
     usual = beside(source, "onnx", "") if cache else beside(source, suffix=ONNX.suffix)
     path = usual if dst is None else destination_of(dst)
-    output = Output(
-        path, force, tuple(file for file in source.inputs() if not _is_earlier(file, path, cache))
-    )
+    inputs = tuple(file for file in source.inputs() if not _is_earlier(file, path, cache))
+    output = Output(path, force, inputs, dst=dst)
     with replacing(output, [path], threads):
         report = export_pretrained(
             source, output, settings, shapes=shapes, cache=cache, trust_remote_code=trust_remote_code
@@ -80,7 +79,7 @@ def export(
 
 
 def _is_earlier(file: Place, path: Place, cache: bool) -> bool:
-    """An earlier export may lie in the model's folder, and is no input."""
+    """Return whether a file is from an earlier export, which may lie in the model's folder."""
     if not cache:
         return path.suffix.lower() == ONNX.suffix and file.name in (path.name, f"{path.name}.data")
     return file.parent.name == path.name and not {DECODER_ALONE, DECODER}.isdisjoint(names_in(file.parent))

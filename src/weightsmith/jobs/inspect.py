@@ -72,7 +72,7 @@ def inspect(
     shape: Shapes | None = None,
     threads: int | None = None,
 ) -> InspectReport:
-    """The tensors of `src` and their totals. Values are read only for `stats`.
+    """List the tensors of `src` and their totals. Values are read only for `stats`.
 
     An ONNX model's cost is for inputs of `shape`, as "NAME=1x3x224x224" or as a mapping.
     """
@@ -151,7 +151,7 @@ def _summaries(model: Model, threads: int | None) -> dict[str, Summary]:
 
 
 def _dtype_totals(entries: list[TensorEntry]) -> list[DtypeTotal]:
-    """The dtype with the most bytes comes first."""
+    """Return each dtype's totals, starting with the one that has the most bytes."""
     counts: Counter[str] = Counter()
     parameters: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
@@ -168,7 +168,7 @@ def _dtype_totals(entries: list[TensorEntry]) -> list[DtypeTotal]:
 def _graph(
     model: Model, shapes: dict[str, tuple[int, ...]], notes: list[str]
 ) -> tuple[Interface | None, list[LayerCost]]:
-    """A graph that cannot be costed gives only a note, unless `shapes` show that its cost is wanted."""
+    """Return a graph's interface and cost. A failure is only a note, unless `shapes` were given."""
     try:
         require_extra("onnx", "Counting multiply-accumulates")
         from weightsmith.onnx.graph.files import load_graph

@@ -11,7 +11,7 @@ from weightsmith.storage.locations import Location
 
 
 def open(src: Location, *, member: str | None = None, base: Location | None = None) -> Checkpoint:
-    """The tensors of a file, folder, archive or Hub model. Nothing is decoded until a tensor is read."""
+    """Open the tensors of a file, folder, archive or Hub model. Nothing is decoded until one is read."""
     checkpoint = open_source(src, base).model(member).checkpoint
     mark_origin(checkpoint.values(), src, base)
     return checkpoint
@@ -25,7 +25,7 @@ def load(
     base: Location | None = None,
     threads: int | None = None,
 ) -> dict[str, Any]:
-    """Every tensor of a source, in memory. Tied weights share one array."""
+    """Load every tensor of a source, in memory. Tied weights share one array."""
     if framework not in ("numpy", "torch"):
         raise UsageError(f"framework must be 'numpy' or 'torch', not {framework!r}.")
     checkpoint = open(src, member=member, base=base)

@@ -4,7 +4,7 @@ import posixpath
 from dataclasses import dataclass
 
 from weightsmith.core.errors import InputError
-from weightsmith.formats.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Settings
+from weightsmith.formats.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterConfig
 from weightsmith.formats.configs import ModelFiles
 from weightsmith.formats.model import Model
 from weightsmith.sources.pretrained import WEIGHTS
@@ -16,11 +16,11 @@ class Adapter:
     label: str
     weights: Model
     files: ModelFiles
-    settings: Settings
+    settings: AdapterConfig
 
 
 def adapter_for(source: Source, member: str | None) -> Adapter | None:
-    """As in transformers, an adapter beside a model belongs to it. Naming one file takes that file alone."""
+    """Return the adapter that was named, or else the one in the model's folder, as transformers does."""
     if source.adapter:
         return _adapter_in(source.adapter, "")
     files = ModelFiles(source.tree, member or "")
@@ -34,7 +34,7 @@ def is_adapter(model: Model) -> bool:
     return posixpath.basename(model.path).startswith("adapter_model.")
 
 
-def settings_of(model: Model) -> Settings | None:
+def settings_of(model: Model) -> AdapterConfig | None:
     return _settings_in(ModelFiles(model.tree, posixpath.dirname(model.path))) if is_adapter(model) else None
 
 
@@ -55,7 +55,7 @@ def _adapter_in(source: Source, folder: str) -> Adapter:
     return Adapter(source.label, weights, files, settings)
 
 
-def _settings_in(files: ModelFiles) -> Settings | None:
+def _settings_in(files: ModelFiles) -> AdapterConfig | None:
     if not files.has(ADAPTER_CONFIG):
         return None
-    return Settings(files.label_of(ADAPTER_CONFIG), files.fields(ADAPTER_CONFIG))
+    return AdapterConfig(files.label_of(ADAPTER_CONFIG), files.fields(ADAPTER_CONFIG))

@@ -15,7 +15,7 @@ _GLIMPSE = 1024  # values, which nearly always settle a comparison
 
 
 def is_copy(other: Model, model: Model) -> bool:
-    """Whether loaders take the two for one model, or `other` holds most of the values of `model`.
+    """Return whether loaders take the two for one model, or `other` holds most of the values of `model`.
 
     A checkpoint in which any of the model's tensors has other values is no copy, however many are frozen.
     """
@@ -51,7 +51,7 @@ def _floats(model: Model) -> dict[str, Tensor]:
 
 
 def _by_ending(tensors: dict[str, Tensor]) -> dict[str, list[str]]:
-    """The names under each of their dotted endings, as wrappers and keys add prefixes."""
+    """Return the names under each of their dotted endings, as wrappers and keys add prefixes."""
     endings = defaultdict(list)
     for name in tensors:
         parts = name.split(".")
@@ -61,12 +61,12 @@ def _by_ending(tensors: dict[str, Tensor]) -> dict[str, list[str]]:
 
 
 def _start(tensor: Tensor) -> tuple[int, bytes]:
-    """The size and roughly the first value, which neither a transpose nor a cast changes."""
+    """Return the size and roughly the first value, which neither a transpose nor a cast changes."""
     return tensor.size, round_to(tensor.read(0, 1), DTYPES["bfloat16"]).tobytes()
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
-    """Whether the narrower of the two is a cast of the other, as it is or transposed."""
+    """Return whether the narrower of the two is a cast of the other, as it is or transposed."""
     narrow, wide = sorted((a, b), key=lambda tensor: tensor.dtype.itemsize)
 
     def agrees(tensor: Tensor) -> bool:

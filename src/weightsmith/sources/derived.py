@@ -1,6 +1,5 @@
 """A model as it computes, and not as it is stored: with codes rebuilt as floats, and its adapter merged."""
 
-import json
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,10 +15,9 @@ from weightsmith.core.units import plural
 from weightsmith.formats import quantized
 from weightsmith.formats.adapters.merge import Merged, merge
 from weightsmith.formats.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from weightsmith.formats.configs import QUANTIZATION_KEYS, ModelFiles, text_parts, text_setting
+from weightsmith.formats.configs import QUANTIZATION_KEYS, ModelFiles, encode_config, text_parts, text_setting
 from weightsmith.formats.model import Files, Model
 from weightsmith.sources.adapters import Adapter, adapter_for, is_adapter, settings_of
-from weightsmith.sources.companions import without_local_path
 from weightsmith.sources.pretrained import CONFIG, description_of, weights_of
 from weightsmith.sources.source import Source
 from weightsmith.storage.tree import OverlayTree
@@ -160,7 +158,7 @@ def derived_model(
         notes += [*merged.notes, *([] if source.adapter else [f"The adapter in {source.label} was applied."])]
     rounded = {name: cast(name, checkpoint[name], usual) for name in wide}
     overlay = _overlay(
-        files, ModelFiles(model.tree, folder), _renewed(config, merged, bool(rebuilt)), adapter, notes
+        files, ModelFiles(model.tree, folder), _renewed(files, merged, bool(rebuilt)), adapter, notes
     )
     blobs = {posixpath.join(folder, name): blob for name, blob in overlay.items()}
     return DerivedModel(
@@ -210,21 +208,22 @@ def _usual_dtype(checkpoint: Checkpoint, config: Mapping[str, Any]) -> DType:
     return next(each for each in dtypes if each is not None and is_float(each) and bits_of(each) >= 16)
 
 
-def _renewed(config: Mapping[str, Any], merged: Merged | None, is_rebuilt: bool) -> dict[str, Any] | None:
-    """None if the config stays as it is."""
-    renewed: dict[str, Any] = json.loads(json.dumps(config), object_hook=without_local_path)
+def _renewed(files: ModelFiles, merged: Merged | None, is_rebuilt: bool) -> bytes | None:
+    """Return the config that goes with the new tensors, or None if it stays as it is."""
+    config, renewed = files.fields(CONFIG), files.fields(CONFIG)
     for part in text_parts(renewed):
         for key in QUANTIZATION_KEYS if is_rebuilt else ():
             part.pop(key, None)
         changes = merged.config if merged else {}
         part |= {key: value for key, value in changes.items() if key != "vocab_size" or key in part}
-    return renewed if config and renewed != config else None
+    encoded = encode_config(renewed)
+    return encoded if config and renewed != config else None
 
 
 def _overlay(
     files: ModelFiles,
     beside: ModelFiles,
-    config: dict[str, Any] | None,
+    config: bytes | None,
     adapter: Adapter | None,
     notes: list[str],
 ) -> dict[str, Blob | None]:
@@ -236,7 +235,7 @@ def _overlay(
     overlay = {} if files == beside else blobs(files, (CONFIG, "generation_config.json", *_TOKENIZER))
     overlay |= dict.fromkeys((ADAPTER_CONFIG, *ADAPTER_WEIGHTS, quantized.SIDECAR))
     if config:
-        overlay[CONFIG] = BytesBlob(files.label_of(CONFIG), json.dumps(config, indent=2).encode() + b"\n")
+        overlay[CONFIG] = BytesBlob(files.label_of(CONFIG), config)
     # A fine-tune that adds tokens or a chat template saves its tokenizer with the adapter.
     if adapter and adapter.files != files and (own := blobs(adapter.files, _TOKENIZER)):
         overlay |= dict.fromkeys(_TOKENIZER if own.keys() & _VOCABULARIES else ()) | own

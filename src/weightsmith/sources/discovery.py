@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from weightsmith.core.errors import InputError, UnfamiliarError
+from weightsmith.core.shard_names import is_index_name
 from weightsmith.formats.model import Model
-from weightsmith.formats.part_names import is_index_name, may_name_others, may_own_others
+from weightsmith.formats.part_names import may_name_others, may_own_others
 from weightsmith.formats.registry import format_of, is_foreign_model, is_index, read_as, read_model
 from weightsmith.formats.shards import StaleIndexError
 from weightsmith.formats.table import AMBIGUOUS_SUFFIXES, SURE_SUFFIXES
@@ -18,7 +19,7 @@ class Findings:
 
 
 def find_models(tree: Tree) -> Findings:
-    """Each model once: its shards and data files are not models of their own.
+    """Return each model once: its shards and data files are not models of their own.
 
     A file that is named like weights and is damaged is an error. Any other damaged file is no model.
     """
@@ -37,7 +38,7 @@ def find_models(tree: Tree) -> Findings:
 
 
 def find_model(tree: Tree, entry: str) -> Findings:
-    """As `find_models`, for the one model whose main file is `entry`."""
+    """Return the one model whose main file is `entry`, or else why it cannot be read."""
     try:
         return Findings([read_model(tree, entry)])
     except UnfamiliarError as error:
@@ -50,7 +51,7 @@ def find_model(tree: Tree, entry: str) -> Findings:
 
 
 def is_hidden(path: str) -> bool:
-    """Such as Git's own copy of each large file, and the `._` twin that macOS gives a file."""
+    """Return whether a path is hidden, as are Git's copies of large files and macOS's `._` twins."""
     return any(part.startswith(".") for part in path.split("/"))
 
 

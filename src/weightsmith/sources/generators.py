@@ -50,7 +50,7 @@ class Pair(Model):
 
 
 def pair_in(source: Source, member: str | None) -> Pair | None:
-    """None unless the source is a folder with both graphs, and `member` picks neither."""
+    """Return the encoder and decoder of a folder that has both, unless `member` picks one."""
     if (
         source.entry
         or source.adapter
@@ -82,23 +82,23 @@ def with_prefixes(encoder: T, decoder: T) -> list[tuple[str, T]]:
 
 
 def prefixed(encoders: Mapping[str, T], decoders: Mapping[str, T]) -> dict[str, T]:
-    """What each graph of a pair has by its own names, by those of the pair."""
+    """Join two mappings, giving each name its graph's prefix."""
     parts = with_prefixes(encoders, decoders)
     return {prefix + name: value for prefix, part in parts for name, value in part.items()}
 
 
 def under(prefix: str, named: Mapping[str, T]) -> dict[str, T]:
-    """One graph's share of what `prefixed` gives."""
+    """Return one graph's share of what `prefixed` gives."""
     return {name.removeprefix(prefix): named[name] for name in named if name.startswith(prefix)}
 
 
 def is_generating_folder(source: Source, model: Model) -> bool:
-    """Whether the model is a pair, or a decoder whose folder `export --cache` wrote."""
+    """Return whether the model is a pair, or a decoder whose folder `export --cache` wrote."""
     is_ours = source.entry is None and model.path == DECODER_ALONE and MARK in model.checkpoint.metadata
     return is_ours or isinstance(model, Pair)
 
 
 def write_generator(output: Output, files: Mapping[str, Chunks]) -> int:
-    """An earlier export's graphs count as replaced, since a client might take them for the new ones."""
+    """Write the folder, replacing any earlier export's graphs, which a client might take for the new."""
     graphs = {name + suffix for name in (DECODER_ALONE, ENCODER, DECODER) for suffix in ("", ".data")}
     return output.write_folder(files, stale=sorted(graphs.intersection(names_in(output.path)) - files.keys()))

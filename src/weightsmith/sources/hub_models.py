@@ -1,9 +1,9 @@
 """Telling a Hub repository's models by their names, since to open a file there is to download it."""
 
 import posixpath
-import re
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.shard_names import ShardName
 from weightsmith.core.units import some_of
 from weightsmith.formats.table import INDEX_SUFFIX, PYTORCH, SAFETENSORS, format_by_suffix
 from weightsmith.sources.discovery import is_hidden
@@ -11,12 +11,11 @@ from weightsmith.sources.folders import is_training_state
 from weightsmith.storage.hub import HubTree
 from weightsmith.storage.hub_copies import MAIN_MODEL
 
-_LATER_PART = re.compile(r".*-(?!0*1-)\d+-of-\d+\.\w+")
 _LEAST_PICKLE = 1 << 20  # a smaller one may hold only settings
 
 
 def named_models(tree: HubTree) -> list[str]:
-    """The main file of each model that is sure to be one. Opening the other files may find more."""
+    """Return the main file of each model that is sure to be one. Opening other files may find more."""
     paths = [path for path in tree.paths() if not is_hidden(path) and not is_training_state(path)]
     indexes = [path for path in paths if path.endswith(INDEX_SUFFIX) and _kind(path)[1]]
     sharded = set(map(_kind, indexes))
@@ -24,13 +23,13 @@ def named_models(tree: HubTree) -> list[str]:
 
 
 def main_model(tree: HubTree) -> str | None:
-    """The model that transformers would load, if all others are in other formats."""
+    """Return the model that transformers would load, if all others are in other formats."""
     own = [path for path in named_models(tree) if _kind(path)[1] == SAFETENSORS.name]
     return own[0] if len(own) == 1 and own[0] in MAIN_MODEL else None
 
 
 def model_under(tree: HubTree, folder: str) -> str | None:
-    """The one model in a folder. None if only opening the files can tell."""
+    """Return the one model in a folder, or None if only opening the files can tell."""
     models = named_models(tree)
     inside = [path for path in models if path.startswith(f"{folder}/")]
     is_folder = any(path.startswith(f"{folder}/") for path in tree.paths())
@@ -43,14 +42,14 @@ def model_under(tree: HubTree, folder: str) -> str | None:
 
 
 def _kind(path: str) -> tuple[str, str]:
-    """The folder and format, which an index shares with its shards."""
+    """Return the folder and format, which an index shares with its shards."""
     format = format_by_suffix(path.removesuffix(INDEX_SUFFIX))
     return posixpath.dirname(path), format.name if format else ""
 
 
 def _is_model(tree: HubTree, path: str) -> bool:
-    format = format_by_suffix(path)
-    if format is None or _LATER_PART.fullmatch(path):
+    format, shard = format_by_suffix(path), ShardName.of(path)
+    if format is None or (shard and int(shard.number) != 1):
         return False
     # Any file at all may be a .bin.
     return format is not PYTORCH or (tree.listed_size(path) >= _LEAST_PICKLE and not path.endswith(".bin"))

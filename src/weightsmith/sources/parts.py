@@ -4,16 +4,16 @@ import posixpath
 import re
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.shard_names import ShardName
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Model
-from weightsmith.formats.part_names import ShardName
 
 # As Meta's releases, Megatron and DeepSpeed number the slices of a model-parallel checkpoint.
 _RANK = re.compile(r"(?:(?<=consolidated\.)|(?<=mp_rank_))\d\d(?!\d)")
 
 
 def part_notes(model: Model) -> list[str]:
-    """A note if the model is not whole, with what is missing or how to get it."""
+    """Return a note if the model is not whole, with what is missing or how to get it."""
     part = model.part or (None if model.keeps_names else _shard(model) or _rank(model))
     return [f"{model.label} {part}"] if part else []
 
@@ -37,7 +37,7 @@ def _shard(model: Model) -> str | None:
 
 
 def _rank(model: Model) -> str | None:
-    """A model that was not divided has rank 0 alone."""
+    """Describe a file that is one rank's slices. A model that was not divided has rank 0 alone."""
     found = _RANK.search(model.path)
     if found is None or (found[0] == "00" and not model.tree.has(_RANK.sub("01", model.path, count=1))):
         return None

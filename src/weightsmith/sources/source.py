@@ -42,16 +42,16 @@ class Source:
 
     @property
     def models(self) -> list[Model]:
-        """All that can be listed and packed. To read their values, use `usable_models` or `model`."""
+        """Return all that can be listed and packed. To read their values, use `usable_models` or `model`."""
         return self._found.models
 
     @property
     def own_models(self) -> list[Model]:
-        """Without those in hidden files and folders, which are only ever packed as they are."""
+        """Return the models that are not hidden. Hidden ones are only ever packed as they are."""
         return [model for model in self.models if self.entry or not is_hidden(model.path)]
 
     def usable_models(self, *, parts: bool = False) -> list[Model]:
-        """Its own models, for a job that reads the values of all. Weights that it would miss are an error.
+        """Return its own models, for a job that reads them all. Raises if it would miss any weights.
 
         So is a part of a model in a folder, unless `parts` allows it. Training state beside a model may be
         one rank's.
@@ -66,11 +66,11 @@ class Source:
 
     @property
     def hub_folder(self) -> HubTree | None:
-        """The tree, if the source is all of a folder on the Hub."""
+        """Return the tree, if the source is all of a folder on the Hub."""
         return self.tree if self.entry is None and isinstance(self.tree, HubTree) else None
 
     def without(self, paths: Collection[str] | None) -> "Source":
-        """A folder, less some of the files and folders in it."""
+        """Return the source without some of its files and folders."""
         return replace(self, tree=TreeWithout(self.tree, paths)) if paths and self.entry is None else self
 
     def check(self) -> None:
@@ -78,7 +78,7 @@ class Source:
         _ = self.models
 
     def packing_notes(self) -> list[str]:
-        """What is odd about files that can be packed all the same."""
+        """Return what is odd about files that can be packed all the same."""
         odd = [*self._found.unread.values(), *(model.flaw for model in self.own_models if model.flaw)]
         notes = [f"Packed as it is: {why}" for why in odd]
         notes += [note for model in self.own_models for note in part_notes(model)]
@@ -87,7 +87,7 @@ class Source:
         return notes
 
     def paths(self) -> list[str]:
-        """Every file that travels with the source."""
+        """Return every file that travels with the source."""
         if self.entry is None or isinstance(self.tree, LinkedArchive):
             return self.tree.paths()
         return sorted(self.models[0].storages) if self.models else [self.entry]
@@ -100,7 +100,7 @@ class Source:
         return sum(self.tree.blob(path).size for path in self.paths())
 
     def inputs(self) -> tuple[Place, ...]:
-        """What a job must not replace, here or in a store. An archive's bases count."""
+        """Return what a job must not replace, here or in a store. An archive's bases count."""
         bases = self.tree.places_of_bases() if isinstance(self.tree, LinkedArchive) else ()
         own = filter(None, map(self.tree.place, self.paths()))
         return (
@@ -111,13 +111,13 @@ class Source:
         )
 
     def beside(self, name: str) -> Path:
-        """Where an output goes by default: beside a local source, else in the working folder."""
+        """Return where an output goes by default: beside a local source, else in the working folder."""
         if self.local is None:
             return Path(name)
         return (self.local if self.local.name not in ("", "..") else self.local.resolve()).with_name(name)
 
     def model(self, member: str | None = None, *, is_named: bool = True) -> Model:
-        """The one checkpoint here, or the one whose file or folder `member` names.
+        """Return the one checkpoint here, or the one whose file or folder `member` names.
 
         Training state beside a model is passed over, and the model's notes say so. A part of a model is
         refused unless the user named that very file, and `is_named` says whether `member` is the user's.
@@ -131,7 +131,7 @@ class Source:
         return model
 
     def listed_model(self, member: str | None = None) -> Model:
-        """As `model`, but it may have a flaw, or be a part."""
+        """Return the same checkpoint as `model`, even if it has a flaw or is a part."""
         model = self._choose(member)
         notes = part_notes(model) + model.notes
         # Where the choice needed no search, as on the Hub, none is made for the sake of a note.
@@ -174,7 +174,7 @@ class Source:
         )
 
     def whole_model(self, member: str) -> Model:
-        """As `model`, but a shard stands for the model that it belongs to."""
+        """Return the model that `member` names, or whose shard it is."""
         path = self._member(member).path
         return self._usable(next(model for model in self.models if path in model.storages), member)
 
@@ -193,13 +193,13 @@ class Source:
 
 
 def open_source(location: Location, base: Location | None = None, adapter: Location | None = None) -> Source:
-    """`base` says where an archive's base is, if that is not where it was."""
+    """Open a file, a folder or an archive. `base` says where an archive's base is, if it has moved."""
     source = source_of(location, *open_location(location, base))
     return source if adapter is None else replace(source, adapter=open_source(adapter))
 
 
 def source_of(location: Location, tree: Tree, entry: str | None) -> Source:
-    """The source at a location that has been opened."""
+    """Return the source at a location that has been opened."""
     label = label_of(location)
     local = None if is_remote(location) else local_path(location)
     if isinstance(tree, LinkedArchive):
@@ -218,7 +218,7 @@ def require_whole_at(location: Location, member: str | None = None) -> None:
 
 
 def unused_base(base: Location | None, *sources: Source) -> list[str]:
-    """A note if `base` was given, and none of the sources has any use for it."""
+    """Return a note if `base` was given, and none of the sources has any use for it."""
     if base is None or any(isinstance(s.tree, LinkedArchive) and s.tree.index.base for s in sources):
         return []
     return [

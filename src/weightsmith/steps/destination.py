@@ -15,7 +15,6 @@ from weightsmith.formats.pieces import chunks_of
 from weightsmith.formats.registry import write_as
 from weightsmith.formats.shard_writer import parse_size, write_shards
 from weightsmith.formats.table import (
-    ARCHIVE_SUFFIX,
     INDEX_SUFFIX,
     SAFETENSORS,
     WRITABLE,
@@ -34,6 +33,7 @@ from weightsmith.storage.locations import (
     label_of,
 )
 from weightsmith.storage.outputs import Output
+from weightsmith.storage.rules import ARCHIVE_SUFFIX
 
 SCALE_KEY = "weightsmith.scale"  # of fixed-point integers, which mean nothing without it
 _INDEX_SUFFIX = SAFETENSORS.suffix + INDEX_SUFFIX
@@ -104,7 +104,7 @@ class Destination:
                 "Only safetensors is written as a folder or in shards. Name one file and leave out "
                 "--max-shard-size, or write safetensors."
             )
-        return Destination(Output(path, force, inputs, is_archive=is_archive), chosen, as_folder, shard_bytes)
+        return Destination(Output(path, force, inputs, is_archive, dst), chosen, as_folder, shard_bytes)
 
     def write(
         self, checkpoint: Checkpoint, threads: int | None, companions: Files | None = None, origin: str = ""

@@ -8,13 +8,11 @@ import posixpath
 import re
 from collections.abc import Collection
 
+from weightsmith.core.shard_names import unsharded
+
 MAIN_MODEL = ("model.safetensors", "model.safetensors.index.json")
 
-# STEM[.VARIANT][-00001-of-00002].SUFFIX[.index[.VARIANT].json], as transformers and diffusers write it.
-_WEIGHTS = re.compile(
-    r"(?P<stem>.+?)(?:-\d+-of-\d+)?\.(?P<suffix>safetensors|bin|h5|msgpack|ot)"
-    r"(?:\.index(?P<variant>\.\w+)?\.json)?"
-)
+_SUFFIXES = (".safetensors", ".bin", ".h5", ".msgpack", ".ot")
 _FRAMEWORK = re.compile(r"^(pytorch|tf|flax|rust)_(?=model(\.|$))")
 _PRECISION = r"(O\d|b?fp?\d+|u?int\d|q\d\w*|qu?int8\w*|bnb4|quantized)"
 _EXPORT = re.compile(
@@ -41,7 +39,7 @@ def _is_safetensors(file: str) -> bool:
 
 
 def _model_in(file: str) -> tuple[str, str] | None:
-    """The folder and name of the model that a file is part of, whichever framework it is for."""
-    folder, name = posixpath.split(file)
-    parts = _WEIGHTS.fullmatch(name)
-    return parts and (folder, _FRAMEWORK.sub("", parts["stem"]) + (parts["variant"] or ""))
+    """Return the folder and name of the model that a file is part of, whichever framework it is for."""
+    folder, name = posixpath.split(unsharded(file))
+    stem, suffix = posixpath.splitext(name)
+    return (folder, _FRAMEWORK.sub("", stem)) if suffix in _SUFFIXES else None

@@ -15,7 +15,7 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.tensor import RowTensor, Tensor, rows_of
 from weightsmith.core.units import some_of
 from weightsmith.formats.adapters.modules import TOKENS, Change, Names, changes_in
-from weightsmith.formats.adapters.settings import Settings
+from weightsmith.formats.adapters.settings import AdapterConfig
 from weightsmith.formats.adapters.ties import tie_in
 from weightsmith.formats.adapters.update import Update, UpdatedTensor
 from weightsmith.formats.configs import stores_inputs_first, text_setting
@@ -37,10 +37,10 @@ def merge(
     base: Checkpoint,
     config: Mapping[str, Any],
     adapter: Checkpoint,
-    settings: Settings,
+    settings: AdapterConfig,
     dtype_for: Callable[[str, Tensor], DType],
 ) -> Merged:
-    """`dtype_for` says what a float that changes is rounded to, given what the base has for it."""
+    """Return the base with the adapter applied. `dtype_for` gives the dtype of each float that changes."""
     settings.require_plain()
     tie, tensors, aliases = tie_in(base, config), dict(base), dict(base.aliases)
     changes = _by_base_names(adapter, settings, Names([*base, *([tie.head] if tie else [])]))
@@ -80,7 +80,7 @@ def merge(
     return Merged(Checkpoint(tensors, base.metadata, aliases), updated, replaced, altered, notes)
 
 
-def _by_base_names(adapter: Checkpoint, settings: Settings, names: Names) -> dict[str, Change]:
+def _by_base_names(adapter: Checkpoint, settings: AdapterConfig, names: Names) -> dict[str, Change]:
     changes = {}
     for name, change in changes_in(adapter, settings.label).items():
         found = names.find(name)
@@ -93,9 +93,9 @@ def _by_base_names(adapter: Checkpoint, settings: Settings, names: Names) -> dic
 
 
 def _require_every_block(
-    changes: Mapping[str, Change], base: Checkpoint, config: Mapping[str, Any], settings: Settings
+    changes: Mapping[str, Change], base: Checkpoint, config: Mapping[str, Any], settings: AdapterConfig
 ) -> None:
-    """An adapter for a shallower model of the same width fits every tensor that it names."""
+    """Refuse an adapter for a shallower model of the same width, though all its tensors fit."""
     targets, depth = (
         settings.fields.get("target_modules"),
         text_setting(config, "num_hidden_layers", "n_layer"),
@@ -115,7 +115,7 @@ def _require_every_block(
             raise _misfit(settings, f"has nothing for {last!r}")
 
 
-def _misfit(settings: Settings, what: str) -> InputError:
+def _misfit(settings: AdapterConfig, what: str) -> InputError:
     trained_on = settings.facts.base or "another model"
     return InputError(
         f"The adapter of {settings.label} {what}. It was trained on {trained_on}: give that as the base."
@@ -124,13 +124,13 @@ def _misfit(settings: Settings, what: str) -> InputError:
 
 class _Merger:
     def __init__(
-        self, settings: Settings, config: Mapping[str, Any], dtype_for: Callable[[str, Tensor], DType]
+        self, settings: AdapterConfig, config: Mapping[str, Any], dtype_for: Callable[[str, Tensor], DType]
     ) -> None:
         self._settings, self._config, self._dtype_for = settings, config, dtype_for
         self._recall = lru_cache(_RECALLED)(lambda make: make())
 
     def merged(self, name: str, own: Tensor | None, change: Change) -> Tensor:
-        """`own` is the base's tensor, if it has one."""
+        """Return a tensor with its change applied. `own` is the base's, if it has one."""
         tensor, parts = change.whole or own, dict(change.parts)
         assert tensor
         if own and (
@@ -194,7 +194,7 @@ class _Merger:
         return Update(partial(self._recall, factors), lengths, "columns" if is_turned else "rows")
 
     def _is_turned(self, name: str, shape: tuple[int, ...], product: tuple[int, ...]) -> bool:
-        """PEFT sets `fan_in_fan_out` anew for each layer and saves the last, so shapes come first."""
+        """Return whether a weight is [inputs, outputs]. Shapes outrank PEFT's flag, which is one layer's."""
         if len(shape) != 2 or shape[0] != shape[1]:
             return len(shape) == 2 and shape != product
         return bool(self._settings.fields.get("fan_in_fan_out")) or stores_inputs_first(self._config, name)

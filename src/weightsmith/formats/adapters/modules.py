@@ -50,7 +50,7 @@ class Names:
             self._by_tail[name.partition(".")[2]].append(name)
 
     def find(self, name: str) -> str | None:
-        """One of the two may have a prefix, or have the first two parts of a name the other way round."""
+        """Return the base's name for a tensor, allowing for a prefix or for the first two parts swapped."""
         first, _, tail = name.partition(".")
         second, _, rest = tail.partition(".")
         longer = self._by_tail[name] if len(self._by_tail[name]) == 1 else []

@@ -39,7 +39,7 @@ class AdapterFacts:
 
 
 @dataclass(frozen=True)
-class Settings:
+class AdapterConfig:
     label: str
     fields: Mapping[str, Any]
 
@@ -58,7 +58,7 @@ class Settings:
         )
 
     def require_plain(self) -> None:
-        """Raise unless it only adds a product to the base, and perhaps rescales that as DoRA does."""
+        """Raise unless the adapter only adds a product to the base, perhaps rescaled as in DoRA."""
         if (kind := self.fields.get("peft_type")) != "LORA":
             raise self._refused(f"peft_type {kind!r}")
         if (start := self.fields.get("init_lora_weights")) not in _PLAIN_STARTS:
@@ -76,11 +76,11 @@ class Settings:
         return list(map(str, value if isinstance(value, list) else [value] if value else []))
 
     def is_saved_whole(self, name: str) -> bool:
-        """Whether the tensor belongs to a module of which the adapter has its own copy."""
+        """Return whether the tensor belongs to a module of which the adapter has its own copy."""
         return any(f"{module}." in name for module in self.names("modules_to_save"))
 
     def scale_of(self, module: str, rank: int | None = None) -> float:
-        """Checks the `rank` that the module's tensors have."""
+        """Return the factor of a module's update. Raises if its tensors' `rank` is not the declared one."""
         declared, alpha = (
             self._setting(module, *keys) for keys in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern"))
         )
@@ -107,7 +107,7 @@ class Settings:
 
     @cached_property
     def _patterns(self) -> dict[str, list[tuple[re.Pattern[str], Any]]]:
-        """A key is a regular expression for the end of a module's name, from a dot or from its start."""
+        """Compile the keys, each of which matches the end of a module's name, from a dot or the start."""
         patterns = {}
         for key in ("rank_pattern", "alpha_pattern"):
             try:

@@ -11,7 +11,7 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.roles import role_of
 from weightsmith.core.tensor import Role, Tensor
 from weightsmith.formats.adapters.modules import TOKENS, Change
-from weightsmith.formats.adapters.settings import Settings
+from weightsmith.formats.adapters.settings import AdapterConfig
 from weightsmith.formats.configs import text_setting
 
 _HEAD = "lm_head.weight"
@@ -25,8 +25,8 @@ class Tie:
     head: str  # which the base may not store
     can_part: bool  # untying T5 also drops a scale, and the heads of encoders have names of their own
 
-    def is_broken_by(self, changes: Mapping[str, Change], settings: Settings) -> bool:
-        """PEFT keeps the tie for a resized table, for trained rows, and when it is asked to."""
+    def is_broken_by(self, changes: Mapping[str, Change], settings: AdapterConfig) -> bool:
+        """Return whether the tables come apart. PEFT keeps them tied if resized, given rows, or asked to."""
         broken = not settings.fields.get("ensure_weight_tying") and any(
             changes[name].parts.keys() - {TOKENS} or settings.is_saved_whole(f"{changes[name].module}.")
             for name in (self.embedding, self.head)
@@ -39,8 +39,8 @@ class Tie:
             )
         return broken
 
-    def applied(self, changes: Mapping[str, Change], settings: Settings) -> dict[str, Change]:
-        """What holds for both uses is given to both, or if they stay tied, to the embedding."""
+    def applied(self, changes: Mapping[str, Change], settings: AdapterConfig) -> dict[str, Change]:
+        """Return the changes, with a shared one given to both tables, or to the embedding if still tied."""
         own = {name: changes[name] for name in (self.embedding, self.head) if name in changes}
         others = {name: change for name, change in changes.items() if name not in own}
         if not own:

@@ -31,7 +31,7 @@ class Survival:
 
     @staticmethod
     def of(tensors: Iterable["UpdatedTensor"]) -> "Survival":
-        """Over all that has been read of them."""
+        """Measure the updates, over all that has been read of them."""
         update, error, same, count = sum((each.tallies.sum(axis=0) for each in tensors), np.zeros(4))
         return Survival(
             survived=float(max(0, 1 - error / (update or 1))), unchanged=float(same / (count or 1))
@@ -39,7 +39,7 @@ class Survival:
 
 
 class UpdatedTensor(RowTensor):
-    """It is computed in float32, or in float64 if the base is, and rounded once."""
+    """A weight plus its update, computed in float32, or in float64 if the base is, and rounded once."""
 
     def __init__(self, name: str, base: Tensor, update: Update, dtype: DType) -> None:
         super().__init__(dtype, base.shape)
@@ -90,6 +90,6 @@ def _squares(matrix: Array) -> Array:
 
 
 def _ratios(lengths: Array, squares: Array) -> Array:
-    """A vector of zeros stays so."""
+    """Return the factor that gives each vector its length. A vector of zeros stays so."""
     ratios: Array = lengths / np.sqrt(np.where(squares > 0, squares, 1))
     return ratios

@@ -1,4 +1,4 @@
-"""The JSON files that describe a model, with each value checked as it is read."""
+"""A model's settings, each checked as it is read against what a GGUF file can hold."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -17,6 +17,10 @@ class Config:
 
     label: str
     fields: Mapping[str, Any]
+
+    @staticmethod
+    def read(files: ModelFiles, name: str) -> "Config":
+        return Config(files.label_of(name), files.fields(name))
 
     def get(self, key: str) -> Any:
         return self.fields.get(key)
@@ -49,9 +53,3 @@ class Config:
     def refusal(self, key: str, wanted: str) -> InputError:
         found = json.dumps(self.get(key), ensure_ascii=False)[:200] if key in self.fields else "missing"
         return InputError(f"{self.label}: {key} is {found}. To write GGUF, it must be {wanted}.")
-
-
-class Folder(ModelFiles):
-    def config(self, name: str) -> Config:
-        """Empty if there is no such file."""
-        return Config(self.label_of(name), self.fields(name))

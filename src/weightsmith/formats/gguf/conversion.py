@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gguf import MODEL_TENSOR, TENSOR_NAMES, GGUFValue, GGUFWriter
+from gguf import TENSOR_NAMES, GGUFValue, GGUFWriter
 
 from weightsmith.core.checkpoint import Checkpoint
+from weightsmith.core.errors import InputError
 from weightsmith.core.tensor import ArrayTensor
-from weightsmith.formats.gguf.config import Folder
+from weightsmith.formats.configs import CONFIG, ModelFiles
+from weightsmith.formats.gguf.config import Config
 from weightsmith.formats.gguf.families import family_of
-from weightsmith.formats.gguf.rope import add_rope
-from weightsmith.formats.gguf.settings import add_settings, sizes_of
-from weightsmith.formats.gguf.tensors import Converted, TensorMapper
-from weightsmith.formats.gguf.vocabulary import add_tokenizer
-from weightsmith.storage.tree import Tree
+from weightsmith.formats.gguf.parts import Converted
+from weightsmith.formats.gguf.tensors import TensorMapper
+from weightsmith.formats.gguf.tokenizers.vocabulary import add_tokenizer
 
 __all__ = ["Conversion", "Converted", "convert_to_gguf"]
 
@@ -27,20 +27,23 @@ class Conversion:
     metadata: Mapping[str, GGUFValue]
 
 
-def convert_to_gguf(checkpoint: Checkpoint, tree: Tree, folder: str, label: str) -> Conversion:
-    """Reads the config and the tokenizer in `folder`, and no weights. Raises if llama.cpp would differ."""
-    files = Folder(tree, folder)
-    family, config = family_of(files.config("config.json"))
-    sizes = sizes_of(family, config)
+def convert_to_gguf(checkpoint: Checkpoint, files: ModelFiles, label: str) -> Conversion:
+    """Return the model as llama.cpp wants it, reading no weights. Raises if it would run wrongly there."""
+    if not files.has(CONFIG):
+        raise InputError(
+            f"{label} has no {CONFIG} beside its weights. GGUF is written from a transformers model, "
+            "with its config and its tokenizer."
+        )
     notes: list[str] = []
+    family = family_of(Config.read(files, CONFIG), notes)
     writer = GGUFWriter(None, family.architecture)  # it only gathers the metadata
-    add_settings(writer, family, config, sizes, notes)
+    family.add_metadata(writer)
+    computed = family.add_rope(writer)
 
-    mapper = TensorMapper(checkpoint, family, config, sizes, label)
+    mapper = TensorMapper(checkpoint, family, label)
     tensors = mapper.tensors()
+    for target, values in computed.items():
+        tensors[f"{TENSOR_NAMES[target]}.weight"] = Converted(ArrayTensor(values), ())
     left_out = mapper.left_out(notes)
-    if family.rope_types and (divisors := add_rope(writer, family, config, sizes)) is not None:
-        name = f"{TENSOR_NAMES[MODEL_TENSOR.ROPE_FREQS]}.weight"
-        tensors[name] = Converted(ArrayTensor(divisors), (), None, False)
-    add_tokenizer(writer, files, sizes.vocabulary, label, notes)
+    add_tokenizer(writer, files, family.vocabulary, label, notes)
     return Conversion(family.architecture, tensors, notes, left_out, writer.kv_data[0])

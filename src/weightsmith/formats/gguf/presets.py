@@ -18,7 +18,7 @@ _FOR_OTHER_ROWS = {
 
 
 def preset_type(preset: str, name: str, conversion: Conversion) -> GgufType:
-    """The type that llama-quantize gives a matrix, whose rows are multiples of 32."""
+    """Return the type that llama-quantize gives a matrix, whose rows are multiples of 32."""
     tensors, plain = conversion.tensors, preset if preset in TYPES else preset[:4]
     if plain == "Q8_0":
         return TYPES[plain]

@@ -70,7 +70,7 @@ def recognises(head: bytes, blob: Blob) -> bool:
 
 
 def read(tree: Tree, path: str) -> Model:
-    """A part of a split model stands for all of its parts that lie beside it."""
+    """Read a model. A part of a split one stands for all the parts that lie beside it."""
     header, name = _Header(tree.blob(path)), split_name(path)
     if name is None or header.split is None or path not in name.paths():
         model = _read_file(tree, path, header, header.shapes)
@@ -179,7 +179,7 @@ class _Header:
         self.data_start = reader.position + -reader.position % int(alignment)
 
     def _take_split(self) -> tuple[int, int, int | None] | None:
-        """This part's number from 1, the number of parts, and that of their tensors, if there are several.
+        """Return this part's number from 1 and the counts of parts and tensors, or None if it is whole.
 
         They are taken out of the metadata, as they describe the files and not the model.
         """
@@ -188,7 +188,7 @@ class _Header:
         return ((index or 0) + 1, parts, tensors) if parts and parts > 1 else None
 
     def _size(self) -> int:
-        """A count of things that follow in the header, each a byte or more."""
+        """Read a count of things that follow in the header, each of a byte or more."""
         size = self._reader.integer(self._size_code)
         self._blob.require(self._reader.position, size)
         check_limit(self._reader.position + size, MAX_HEADER_BYTES, "header size", self._blob.label)
@@ -210,7 +210,7 @@ class _Header:
         return str(np.float32(value) if _SCALARS[kind] == "f" else value).lower()
 
     def _array(self, depth: int) -> tuple[int, ...] | None:
-        """The values, if they could be a shape. Any other array is passed over."""
+        """Return an array's values if they could be a shape, and else pass over them."""
         check_limit(depth, MAX_NESTING, "nesting", self._blob.label)
         kind, count = self._reader.integer("I"), self._size()
         if kind == _STRING:

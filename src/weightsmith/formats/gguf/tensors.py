@@ -1,90 +1,75 @@
 """A checkpoint's tensors under llama.cpp's names, and in its layouts."""
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from gguf import MODEL_TENSOR, TENSOR_NAMES
 
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.dtypes import Array, as_float32, bits_of, is_float, name_of
+from weightsmith.core.dtypes import DTYPES, Array, as_float32, bits_of, is_float, name_of
 from weightsmith.core.errors import InputError
-from weightsmith.core.joined import JoinedTensor, split
-from weightsmith.core.strided import StridedTensor, contiguous_strides, transpose
+from weightsmith.core.joined import JoinedTensor
+from weightsmith.core.strided import StridedTensor, contiguous_strides
 from weightsmith.core.tensor import ComputedTensor, Tensor, map_values
 from weightsmith.core.units import plural, some_of
-from weightsmith.formats.gguf.config import Config
-from weightsmith.formats.gguf.families import HEAD, STACKS, Family, Part
-from weightsmith.formats.gguf.settings import Sizes
+from weightsmith.formats.gguf.family import Family
+from weightsmith.formats.gguf.parts import Converted, Part
 
-# Older checkpoints hold these, though the model computes them from its config.
-_BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
-_ONLY_FLOAT32 = (MODEL_TENSOR.POS_EMBD, MODEL_TENSOR.FFN_GATE_INP)
-
-
-@dataclass(frozen=True)
-class Converted:
-    """As llama.cpp wants it: a matrix is [outputs, inputs], and experts [experts, outputs, inputs]."""
-
-    tensor: Tensor
-    sources: tuple[str, ...]  # its names in the checkpoint: one, one for each expert, or none
-    rows: Array | None  # row i is the source's output rows[i]; None if they are the same
-    is_matrix: bool  # llama.cpp can run it quantised; vectors, routers and position tables stay float32
-    is_transposed: bool = False  # the source is [inputs, outputs]
+_ONLY_FLOAT32 = (MODEL_TENSOR.POS_EMBD, MODEL_TENSOR.FFN_GATE_INP)  # llama.cpp runs these in no other type
+_HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 
 
 class TensorMapper:
-    """Takes from a checkpoint each tensor that its family and config call for, and checks its shape."""
+    """Takes from a checkpoint each tensor that its family calls for, and checks its shape."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, family: Family, config: Config, sizes: Sizes, label: str
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, family: Family, label: str) -> None:
         self._checkpoint = checkpoint
         self._family = family
-        self._config = config
-        self._sizes = sizes
         self._label = label
         self._untaken = dict.fromkeys(checkpoint)
         # What comes before the names depends on the class that saved the model.
-        first = f"{family.blocks_name}.0.{family.block[0].module}.weight"
+        first = f"{family.blocks_name}.0.{next(family.block(0)).source}"
         self._prefix = next((n.removesuffix(first) for n in checkpoint if f".{n}".endswith(f".{first}")), "")
 
     def tensors(self) -> dict[str, Converted]:
-        """By their GGUF names, in the order in which the model uses them."""
+        """Return the tensors by their GGUF names, in the order in which the model uses them."""
+        family = self._family
         embedding, head = self._embedding_and_head()
-        tensors = {_name(self._family.ends[0]): embedding}
-        for block in range(self._sizes.blocks):
-            prefix = f"{self._prefix}{self._family.blocks_name}.{block}."
-            for part in self._family.block:
-                tensors.update(self._module(part, prefix, block))
-        for part in self._family.ends[1:]:
-            tensors.update(self._module(part, self._prefix))
-        return tensors | ({_name(HEAD): head} if head else {})
+        tensors = {"token_embd.weight": embedding}
+        for block in range(family.blocks):
+            prefix = f"{self._prefix}{family.blocks_name}.{block}."
+            tensors |= {_name(part, block): self._convert(part, prefix) for part in family.block(block)}
+        tensors |= {_name(part): self._convert(part, self._prefix) for part in family.outside_blocks()}
+        return tensors | ({"output.weight": head} if head else {})
 
     def left_out(self, notes: list[str]) -> list[str]:
-        """What `tensors` did not take. Raises if the language model may need any of it."""
-        if unknown := [n for n in self._untaken if not (_BUFFER.fullmatch(n) or _VISION.fullmatch(n))]:
+        """Return the names that `tensors` did not take. Raises if the language model may need any."""
+        family = self._family
+        vision = {n for n in self._untaken if n.removeprefix("model.").split(".")[0] in family.vision_modules}
+        buffers = tuple(f".{name}" for name in family.buffers)
+        if unknown := [name for name in self._untaken if name not in vision and not name.endswith(buffers)]:
             raise InputError(
                 f"{self._label} has {plural(len(unknown), 'tensor')} with no place in llama.cpp's "
-                f"{self._family.architecture}, as its config describes it: {some_of(unknown, 4)}. "
+                f"{family.architecture}, as its config describes it: {some_of(unknown, 4)}. "
                 "If the model runs without them, leave them out with convert --exclude."
             )
-        if any(map(_VISION.fullmatch, self._untaken)):
+        if vision:
             notes.append("Only the language model was written. The file takes text, and no images.")
         return list(self._untaken)
 
     def _embedding_and_head(self) -> tuple[Converted, Converted | None]:
-        """With no head in the file, llama.cpp uses the embedding."""
-        part = self._family.ends[0]
-        own = f"{self._prefix}{part.module}.weight"
-        heads = [f"{prefix}{HEAD.module}.weight" for prefix in ("", "language_model.")]
-        head = next((name for name in heads if name in self._checkpoint), heads[0])
-        if not self._config.get("tie_word_embeddings"):
-            return self._weight(part, own), self._weight(HEAD, head)
+        """Return no head if it is tied, since llama.cpp then uses the embedding."""
+
+        def table(name: str) -> Converted:
+            return Converted(self._take(name, (family.vocabulary, family.width)), (name,), is_matrix=True)
+
+        family = self._family
+        own = f"{self._prefix}{family.embedding_name}.weight"
+        head = next((name for name in _HEADS if name in self._checkpoint), _HEADS[0])
+        if not family.config.get("tie_word_embeddings"):
+            return table(own), table(head)
         names = [name for name in (own, head) if name in self._checkpoint] or [own]
-        embedding, *copies = (self._weight(part, name) for name in names)
+        embedding, *copies = map(table, names)
         if len({self._checkpoint.aliases.get(name, name) for name in names}) > 1:
             problem = (
                 f"{self._label}: its config ties {head!r} to {own!r}, but their values differ. "
@@ -93,49 +78,14 @@ class TensorMapper:
             embedding = replace(embedding, tensor=_equal_to(embedding.tensor, copies[0].tensor, problem))
         return embedding, None
 
-    def _module(self, part: Part, prefix: str, block: int | None = None) -> Iterator[tuple[str, Converted]]:
-        source = f"{prefix}{part.module}"
-        if part.target in STACKS and prefix + STACKS[part.target][0] in self._checkpoint:
-            yield _name(part, block), self._band_of_stack(part, prefix)
-        elif len(part.axes) == 3:
-            yield _name(part, block), self._stacked(part, f"{source}.weight")
-        else:
-            yield _name(part, block), self._weight(part, f"{source}.weight")
-        if self._config.get(part.bias) if isinstance(part.bias, str) else part.bias:
-            bias = replace(part, axes=part.axes[:1], is_transposed=False)
-            yield _name(part, block, "bias"), self._weight(bias, f"{source}.bias")
-
-    def _weight(self, part: Part, name: str) -> Converted:
-        shape = self._shape(part)
-        tensor = (
-            transpose(self._take(name, shape[::-1]), (1, 0))
-            if part.is_transposed
-            else self._take(name, shape)
-        )
-        rows = None
-        if part.is_interleaved:
-            tensor, rows = _interleaved(tensor, self._sizes.head_size)
-        if (offset := self._family.norm_offset) and tensor.ndim == 1:
-            tensor = map_values(tensor, lambda values: as_float32(values) + offset, np.dtype(np.float32))
-        return Converted(tensor, (name,), rows, _is_matrix(part), part.is_transposed)
-
-    def _stacked(self, part: Part, pattern: str) -> Converted:
-        experts, *shape = self._shape(part)
-        names = tuple(pattern.format(expert) for expert in range(experts))
-        matrices = [self._take(name, tuple(shape)) for name in names]
-        if len({matrix.dtype for matrix in matrices}) > 1:
-            matrices = [map_values(matrix, as_float32, np.dtype(np.float32)) for matrix in matrices]
-        return Converted(_reshaped(JoinedTensor(matrices, 0), (experts, *shape)), names, None, True)
-
-    def _band_of_stack(self, part: Part, prefix: str) -> Converted:
-        name, band, bands = STACKS[part.target]
-        experts, height, *rest = self._shape(part)
-        stack = self._take(prefix + name, (experts, bands * height, *rest))
-        rows = np.arange(band * height, (band + 1) * height) if bands > 1 else None
-        return Converted(split(stack, [height] * bands, 1)[band], (prefix + name,), rows, _is_matrix(part))
-
-    def _shape(self, part: Part) -> tuple[int, ...]:
-        return tuple(getattr(self._sizes, axis) for axis in part.axes)
+    def _convert(self, part: Part, prefix: str) -> Converted:
+        if part.otherwise and prefix + part.source not in self._checkpoint:
+            return self._convert(part.otherwise, prefix)
+        names = tuple(prefix + part.source.format(expert) for expert in range(part.experts or 1))
+        tensors = [self._take(name, part.shape) for name in names]
+        tensor = _stack(tensors) if part.experts else tensors[0]
+        converted = Converted(tensor, names, is_matrix=tensor.ndim > 1 and part.target not in _ONLY_FLOAT32)
+        return part.transform(converted) if part.transform else converted
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._checkpoint:
@@ -157,28 +107,19 @@ class TensorMapper:
         return tensor
 
 
-def _name(part: Part, block: int | None = None, kind: str = "weight") -> str:
-    return f"{TENSOR_NAMES[part.target].format(bid=block)}.{kind}"
+def _name(part: Part, block: int | None = None) -> str:
+    return TENSOR_NAMES[part.target].format(bid=block) + part.suffix
 
 
-def _is_matrix(part: Part) -> bool:
-    return len(part.axes) > 1 and part.target not in _ONLY_FLOAT32
-
-
-def _reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return StridedTensor(tensor, 0, shape, contiguous_strides(shape))
-
-
-def _interleaved(tensor: Tensor, head_size: int) -> tuple[Tensor, Array]:
-    """Each head's first half of rows alternates with its second. Also returns where each row came from."""
-    count = tensor.shape[0]
-    halves = (count // head_size, 2, head_size // 2)
-    pairs = transpose(_reshaped(tensor, (*halves, tensor.size // count)), (0, 2, 1, 3))
-    return _reshaped(pairs, tensor.shape), np.arange(count).reshape(halves).swapaxes(1, 2).reshape(-1)
+def _stack(matrices: list[Tensor]) -> Tensor:
+    if len({matrix.dtype for matrix in matrices}) > 1:
+        matrices = [map_values(matrix, as_float32, DTYPES["float32"]) for matrix in matrices]
+    shape = (len(matrices), *matrices[0].shape)
+    return StridedTensor(JoinedTensor(matrices, 0), 0, shape, contiguous_strides(shape))
 
 
 def _equal_to(tensor: Tensor, copy: Tensor, problem: str) -> Tensor:
-    """`tensor`, but reading it raises where `copy` differs."""
+    """Return a view of `tensor` that raises when it is read where `copy` differs."""
 
     def read(start: int, stop: int) -> Array:
         values = tensor.read(start, stop)

@@ -45,7 +45,7 @@ class Stored:
 
 
 def as_floats(converted: Converted, dtype: DType) -> Stored:
-    """A matrix in `dtype`, which is one of `FLOATS`, and anything else in float32."""
+    """Return a matrix in `dtype`, which is one of `FLOATS`, and anything else in float32."""
     dtype = dtype if converted.is_matrix else DTYPES["float32"]
     name = ", ".join(converted.sources[:1])
     tensor = casts.cast(name, converted.tensor, dtype, "Choose bfloat16 or float32.")
@@ -55,7 +55,7 @@ def as_floats(converted: Converted, dtype: DType) -> Stored:
 def write_gguf(
     conversion: Conversion, stored: Mapping[str, Stored], file_type: LlamaFileType
 ) -> Iterator[bytes | Array]:
-    """Calls the `chunks` of each of the conversion's tensors once, in order."""
+    """Yield the file's bytes, calling the `chunks` of each tensor once, in order."""
     yield _header(conversion, stored, file_type)
     for name in conversion.tensors:
         size = 0
@@ -68,7 +68,7 @@ def write_gguf(
 
 
 def header_bytes(conversion: Conversion) -> int:
-    """All that the file holds besides its tensors' bytes, but for under 32 of padding after each."""
+    """Return the file's size without its tensors, or the padding of under 32 bytes after each."""
     stored = {name: as_floats(each, DTYPES["float32"]) for name, each in conversion.tensors.items()}
     return len(_header(conversion, stored, LlamaFileType.ALL_F32))
 

@@ -14,7 +14,7 @@ Scales: TypeAlias = tuple[Array, Array | None, Array | None]  # the scales, zero
 
 
 class DecodedTensor(RowTensor):
-    """[outputs, inputs], of which `height` outputs share their scales. `scales` is called for each read."""
+    """A matrix of which each `height` outputs share their scales. `scales` is called for each read."""
 
     def __init__(
         self,

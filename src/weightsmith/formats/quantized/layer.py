@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Layer:
+class QuantizedLayer:
     prefix: str  # of its tensors' names
     tensors: Mapping[str, Tensor]  # of the whole model
     settings: Mapping[str, Any]  # the `quantization_config`
@@ -21,7 +21,7 @@ class Layer:
     taken: set[str] = field(default_factory=set)
 
     def find(self, *leaves: str) -> Tensor | None:
-        """The first of these that it has."""
+        """Return the first of these tensors that the layer has."""
         name = next((self.prefix + leaf for leaf in leaves if self.prefix + leaf in self.tensors), None)
         if name is None:
             return None
@@ -31,7 +31,7 @@ class Layer:
     def take(
         self, *leaves: str, shape: Iterable[int | None] | None = None, dtype: str | None = None
     ) -> Tensor:
-        """As `find`, but it must be there. A length of None is any but zero."""
+        """Return the first of these tensors, which must exist and fit. A length of None is any but zero."""
         if (tensor := self.find(*leaves)) is None:
             raise self.unfit(f"lacks {self.prefix + leaves[0]!r}")
         wanted = list(tensor.shape if shape is None else shape)
@@ -43,7 +43,7 @@ class Layer:
         return tensor
 
     def cached(self, make: Callable[[], T]) -> Callable[[], T]:
-        """Kept while this layer is being read, and not for the whole model."""
+        """Return `make`, cached while this layer is being read, and not for the whole model."""
         return partial(self.recall, make)
 
     def unfit(self, what: str) -> InputError:

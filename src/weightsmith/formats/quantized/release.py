@@ -15,7 +15,7 @@ from weightsmith.core.roles import role_of
 from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import Role, Tensor
 from weightsmith.formats.configs import QUANTIZATION_KEYS, stores_inputs_first, text_parts
-from weightsmith.formats.quantized.layer import Layer
+from weightsmith.formats.quantized.layer import QuantizedLayer
 from weightsmith.formats.quantized.scaled import SCALES, packed_codes, plain_codes
 from weightsmith.formats.quantized.words import awq_codes, gptq_codes
 
@@ -56,20 +56,20 @@ class Dequantized:
 
 
 def settings_in(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A model's `quantization_config`, or nothing."""
+    """Return a model's `quantization_config`, which is empty if it has none."""
     found = (part.get(key) for part in text_parts(config) for key in QUANTIZATION_KEYS)
     return next((each for each in found if each and isinstance(each, dict)), {})
 
 
 def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Mapping[str, Any]) -> Dequantized:
-    """Raises `UnfamiliarError` if any codes would be left. Scaled FP8 needs no settings."""
+    """Return the checkpoint as floats, or raise `UnfamiliarError`. Only scaled FP8 needs no settings."""
     method = _method_of(settings)
     recall = lru_cache(_RECALLED)(lambda make: make())
     rebuilt: dict[str, tuple[str, Tensor]] = {}
     taken: set[str] = set()
     for name, tensor in checkpoint.items():
         leaf = name.rpartition(".")[2]
-        layer = Layer(name.removesuffix(leaf), checkpoint, settings, recall, taken)
+        layer = QuantizedLayer(name.removesuffix(leaf), checkpoint, settings, recall, taken)
         if scheme := _scheme_of(layer, leaf, tensor, method):
             weight, is_turned = (
                 f"{layer.prefix}weight",
@@ -113,8 +113,8 @@ def _method_of(settings: Mapping[str, Any]) -> str | None:
 
 
 def _scheme_of(
-    layer: Layer, leaf: str, tensor: Tensor, method: str | None
-) -> Callable[[Layer], Tensor] | None:
+    layer: QuantizedLayer, leaf: str, tensor: Tensor, method: str | None
+) -> Callable[[QuantizedLayer], Tensor] | None:
     is_fp8 = is_float(tensor.dtype) and bits_of(tensor.dtype) == 8
     if leaf == "qweight":
         return {"gptq": gptq_codes, "awq": awq_codes}.get(method or "")
@@ -127,6 +127,6 @@ def _scheme_of(
 
 
 def _is_left_over(name: str, tensor: Tensor, method: str | None) -> bool:
-    """Such as a stack of experts in FP8, whose scales have names of their own."""
+    """Return whether a tensor is codes or scales that no layer took, such as a stack of FP8 experts."""
     is_narrow = is_float(tensor.dtype) and bits_of(tensor.dtype) <= 8
     return role_of(name, tensor) is Role.QUANTIZED or (is_narrow and method is not None)

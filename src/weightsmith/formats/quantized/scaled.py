@@ -10,7 +10,7 @@ import numpy as np
 from weightsmith.core.dtypes import DTYPES, Array, as_float32, is_float
 from weightsmith.core.tensor import Tensor, rows_of
 from weightsmith.formats.quantized.codes import DecodedTensor, Rows, Scales
-from weightsmith.formats.quantized.layer import Layer
+from weightsmith.formats.quantized.layer import QuantizedLayer
 from weightsmith.quant.packing import unpack_bits, words_for
 from weightsmith.quant.schemes.floating import FloatingScheme
 from weightsmith.quant.schemes.integer import IntegerScheme
@@ -21,15 +21,15 @@ _USUAL_BLOCK = 128
 _FP4 = DTYPES["float4_e2m1fn"]
 
 
-def plain_codes(layer: Layer) -> Tensor:
-    """`weight` is FP8 or int8."""
+def plain_codes(layer: QuantizedLayer) -> Tensor:
+    """Decode a layer whose `weight` is FP8 or int8."""
     codes = layer.take("weight", shape=(None, None))
     scheme = FloatingScheme(codes.dtype) if is_float(codes.dtype) else IntegerScheme(-128, 127)
     return _decoded(layer, codes.shape, scheme, partial(rows_of, codes))
 
 
-def packed_codes(layer: Layer) -> Tensor:
-    """`weight_packed` is FP4 in bytes, or integers in words of 32 bits."""
+def packed_codes(layer: QuantizedLayer) -> Tensor:
+    """Decode a layer whose `weight_packed` is FP4 in bytes, or integers in words of 32 bits."""
     packed = layer.take("weight_packed", shape=(None, None))
     outputs, words = packed.shape
     if packed.dtype == np.uint8:
@@ -57,13 +57,13 @@ def packed_codes(layer: Layer) -> Tensor:
 
 
 def _decoded(
-    layer: Layer,
+    layer: QuantizedLayer,
     shape: tuple[int, ...],
     scheme: Scheme,
     codes: Rows,
     unpack: Callable[[Array], Array] | None = None,
 ) -> Tensor:
-    """Zero points may be packed too, down their columns."""
+    """Return the codes under the layer's scales. `unpack` reads zero points that are packed by column."""
     scales, zeros = layer.take(*SCALES), layer.find("weight_zero_point")
     divisor, groups = layer.find("weight_global_scale"), layer.find("weight_g_idx")
     grid = (*scales.shape, 1, 1)[:2]
@@ -93,14 +93,14 @@ def _decoded(
     return DecodedTensor(shape, scheme, codes, layer.cached(by_group), height)
 
 
-def _exponents(layer: Layer, scales: Array) -> Array:
+def _exponents(layer: QuantizedLayer, scales: Array) -> Array:
     if scales.dtype != np.uint8:
         raise layer.unfit(f"has scales of {scales.dtype}")
     return scales.view(DTYPES["float8_e8m0fnu"])
 
 
-def _block_length(layer: Layer, axis: int, size: int, count: int) -> int:
-    """The last block may be short, so the number of blocks alone does not give their length."""
+def _block_length(layer: QuantizedLayer, axis: int, size: int, count: int) -> int:
+    """Return the length of a block. The last may be short, so their number alone does not give it."""
     blocks = [layer.settings.get("weight_block_size")]
     for each in _weight_settings(layer.settings):
         blocks += [each.get("block_structure"), [1, each.get("group_size")]]

@@ -5,15 +5,15 @@ import numpy as np
 from weightsmith.core.dtypes import Array, as_float32
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.quantized.codes import DecodedTensor, Scales
-from weightsmith.formats.quantized.layer import Layer
+from weightsmith.formats.quantized.layer import QuantizedLayer
 from weightsmith.quant.packing import unpack_bits, words_for
 from weightsmith.quant.schemes.integer import IntegerScheme
 
 _AWQ_NIBBLES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # the nibble of a word that holds each of its outputs
 
 
-def gptq_codes(layer: Layer) -> Tensor:
-    """Codes are packed along the inputs. Each layer may have its own width, which its shapes give."""
+def gptq_codes(layer: QuantizedLayer) -> Tensor:
+    """Decode a GPTQ layer, which is packed along the inputs, in as many bits as its shapes show."""
     scales = layer.take("scales", shape=(None, None))
     count, outputs = scales.shape
     packed = layer.take("qweight", shape=(None, outputs), dtype="int32")
@@ -41,8 +41,8 @@ def gptq_codes(layer: Layer) -> Tensor:
     )
 
 
-def awq_codes(layer: Layer) -> Tensor:
-    """The GEMM layout: four bits, packed along the outputs."""
+def awq_codes(layer: QuantizedLayer) -> Tensor:
+    """Decode an AWQ layer in the GEMM layout: four bits, packed along the outputs."""
     packed = layer.take("qweight", shape=(None, None), dtype="int32")
     inputs, outputs = packed.shape[0], 8 * packed.shape[1]
     scales = layer.take("scales", shape=(None, outputs))
@@ -64,8 +64,8 @@ def awq_codes(layer: Layer) -> Tensor:
     return DecodedTensor((outputs, inputs), IntegerScheme(0, 15), codes, layer.cached(by_group))
 
 
-def _in_order(layer: Layer, inputs: int, count: int) -> Array:
-    """The group of each input, if they were not reordered."""
+def _in_order(layer: QuantizedLayer, inputs: int, count: int) -> Array:
+    """Return the group of each input, if they were not reordered."""
     size = layer.settings.get("group_size")
     if not isinstance(size, int) or size < 1 or -(-inputs // size) != count:
         size = inputs // count
@@ -74,7 +74,7 @@ def _in_order(layer: Layer, inputs: int, count: int) -> Array:
     return np.arange(inputs) // size
 
 
-def _by_group(layer: Layer, scales: Tensor, zeros: Array, groups: Array) -> Scales:
+def _by_group(layer: QuantizedLayer, scales: Tensor, zeros: Array, groups: Array) -> Scales:
     if groups.ndim != 1 or groups.dtype.kind not in "iu" or groups.min() < 0 or groups.max() >= len(zeros):
         raise layer.unfit("has groups that its scales lack")
     return as_float32(scales.numpy().T.copy()), zeros.T.copy(), groups

@@ -24,7 +24,7 @@ class MergeReport(Survival):
 
     @staticmethod
     def of_model(model: DerivedModel) -> "MergeReport | None":
-        """Call this once the tensors have been written."""
+        """Report on the model's adapter, if any. Its tensors must have been written first."""
         if not model.adapter or not model.merged:
             return None
         written = [each for each in model.merged.updated if each.tallies.any()]

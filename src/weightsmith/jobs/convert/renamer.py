@@ -11,7 +11,7 @@ from weightsmith.core.joined import JoinedTensor, split
 from weightsmith.core.patterns import matches
 from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import Tensor
-from weightsmith.jobs.convert.rules import Rule, Rules
+from weightsmith.jobs.convert.rules import RenameRules, Rule
 from weightsmith.jobs.convert.templates import Blanks, Template
 from weightsmith.jobs.convert.wrappers import Tensors
 
@@ -31,8 +31,8 @@ class _Use:
     numbers: Numbers  # of the layer, outermost first
 
 
-def apply_rules(rules: Rules, tensors: Tensors) -> tuple[Tensors, list[str]]:
-    """The tensors under their new names and in their new order, and the names that were dropped."""
+def apply_rules(rules: RenameRules, tensors: Tensors) -> tuple[Tensors, list[str]]:
+    """Return the tensors under their new names and in their new order, and the names that were dropped."""
     dropped = [name for name in tensors if any(matches(pattern, name) for pattern in rules.drops)]
     gone = set(dropped)
     kept = {name: tensor for name, tensor in tensors.items() if name not in gone}
@@ -58,8 +58,8 @@ def apply_rules(rules: Rules, tensors: Tensors) -> tuple[Tensors, list[str]]:
     return renamed, dropped
 
 
-def _match(rules: Rules, names: Iterable[str]) -> list[_Use]:
-    """Each name goes to the first rule that covers it."""
+def _match(rules: RenameRules, names: Iterable[str]) -> list[_Use]:
+    """Give each name to the first rule that covers it."""
     templates = [(place, source) for place, rule in enumerate(rules.rules) for source in rule.sources]
     # Generated files have a rule for each tensor, which are looked up rather than tried in turn.
     exact = {source.text: place for place, source in reversed(templates) if not source.keys}
@@ -94,7 +94,7 @@ def _first_match(
 
 
 def _missing(rules: Sequence[Rule], uses: Sequence[_Use], tensors: Tensors) -> Iterator[str]:
-    """The names that a join lacks, and those that one layer of a stack has and another lacks."""
+    """Yield the names that a join lacks, and those that one layer of a stack has and another lacks."""
     depths: Depths = defaultdict(lambda: 1)
     # For each rule and each filling of its wildcards, the layers that have such a tensor.
     found: list[dict[tuple[tuple[str, str], ...], set[Numbers]]] = [defaultdict(set) for _ in rules]
@@ -125,7 +125,7 @@ def _layers(stacks: Sequence[str], depths: Depths, outer: Numbers = ()) -> Itera
 
 
 def _in_order(rules: Sequence[Rule], uses: Iterable[_Use]) -> list[_Use]:
-    """In the rules' order, but a run of rules for one stack is gone through once for each layer."""
+    """Sort the uses by rule, but go through a run of rules for one stack once for each layer."""
     runs: list[list[int]] = []  # for each rule, the place at which its run starts, at each level
     previous: list[str] = []
     for place, rule in enumerate(rules):
@@ -140,7 +140,7 @@ def _in_order(rules: Sequence[Rule], uses: Iterable[_Use]) -> list[_Use]:
 
 
 def _reshape(rule: Rule, names: Sequence[str], tensors: Tensors) -> list[Tensor]:
-    """A tensor for each target. Transposing comes last, so `axis` counts the axes as the source has them."""
+    """Return a tensor for each target. Transposing comes last, so `axis` counts the source's axes."""
     parts = [tensors[name] for name in names]
     if len(rule.sources) == len(rule.targets) and rule.transpose is False:
         return parts
@@ -180,6 +180,6 @@ def _split(tensor: Tensor, rule: Rule, axis: int, described: str) -> list[Tensor
 
 
 def _some(names: Iterable[str]) -> str:
-    """The first few. There may be no end to them: one stray layer 999999999 makes all before it missing."""
+    """List the first few names. There may be no end to them, as after a stray layer 999999999."""
     first = list(islice(names, _MOST_SHOWN + 1))
     return ", ".join(map(repr, first[:_MOST_SHOWN])) + (" and more" if len(first) > _MOST_SHOWN else "")

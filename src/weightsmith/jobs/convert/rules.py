@@ -31,7 +31,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Rules:
+class RenameRules:
     label: str
     drops: tuple[str, ...]  # name patterns
     rules: tuple[Rule, ...]
@@ -49,7 +49,7 @@ def preset_text(name: str) -> str:
     return (_PRESETS / f"{name}.toml").read_text(encoding="utf-8")
 
 
-def load_rules(rename: Location) -> Rules:
+def load_rules(rename: Location) -> RenameRules:
     """Read the rules of a preset or a file."""
     label = label_of(rename)
     is_preset = label in preset_names() or not (place_of(rename).suffix or exists(os.fspath(rename)))
@@ -75,7 +75,7 @@ def load_rules(rename: Location) -> Rules:
                 rules.append(_rule(table))
         except ValueError as error:
             raise InputError(f"{label}, rule {number}: {error}") from None
-    return Rules(label, tuple(drops), tuple(rules))
+    return RenameRules(label, tuple(drops), tuple(rules))
 
 
 def _read_text(location: Location) -> str:

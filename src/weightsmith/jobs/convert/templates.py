@@ -52,14 +52,14 @@ class Template:
         return found.groupdict() if found else None
 
     def wildcards(self, blanks: Blanks) -> tuple[tuple[str, str], ...]:
-        """The blanks that are not numbers."""
+        """Return the blanks that are not numbers."""
         return tuple((key, blanks[key]) for key in self.keys if key in blanks and key not in self.stacks)
 
     def stacks_for(self, blanks: Blanks) -> list[str]:
-        """`stacks` with their wildcards filled, as `*.layers.` may stand for several of different depths."""
+        """Return `stacks` with wildcards filled, as `*.layers.` may stand for several of different depths."""
         return [stack.format_map(defaultdict(lambda: "*", blanks)) for stack in self.stacks.values()]
 
     def fill(self, blanks: Blanks) -> str:
-        """The name with these blanks filled, and `*` in any other."""
+        """Return the name with these blanks filled, and `*` in any other."""
         filled = (blanks.get(key, "*") + text for key, text in zip(self.keys, self.literals[1:], strict=True))
         return self.literals[0] + "".join(filled)

@@ -19,7 +19,7 @@ _MOST_KEYS_SHOWN = 10
 
 
 def names_under(key: str | None, names: Collection[str]) -> list[str]:
-    """The names at or below the dotted path `key`."""
+    """Return the names at or below the dotted path `key`."""
     if key is None:
         return list(names)
     prefix = _as_prefix(key)
@@ -32,7 +32,7 @@ def names_under(key: str | None, names: Collection[str]) -> list[str]:
 
 
 def strip_key(tensors: Tensors, key: str | None) -> Tensors:
-    """Names from `key` down. A tensor at the key itself keeps its name."""
+    """Remove `key` from the start of each name. A tensor at the key itself keeps its name."""
     return tensors if key is None else _renamed(tensors, lambda name: name.removeprefix(_as_prefix(key)))
 
 
@@ -66,13 +66,13 @@ def _outer_wrapper(names: Collection[str]) -> str | None:
 
 
 def masked_names(tensors: Tensors) -> list[str]:
-    """Each NAME that torch.nn.utils.prune has replaced with NAME_orig and NAME_mask."""
+    """Return each NAME that torch.nn.utils.prune has replaced with NAME_orig and NAME_mask."""
     stems = (name.removesuffix("_orig") for name in tensors if name.endswith("_orig"))
     return [stem for stem in stems if f"{stem}_mask" in tensors]
 
 
 def fold_masks(tensors: Tensors, notes: list[str]) -> Tensors:
-    """Each masked pair as its product, under the name that the plain model uses."""
+    """Replace each masked pair by its product, under the name that the plain model uses."""
     stems = {f"{stem}_orig": stem for stem in masked_names(tensors)}
     masks = {f"{stem}_mask" for stem in stems.values()}
     folded = {

@@ -18,7 +18,7 @@ _WIDE = 2.0**14  # the top decile of magnitudes over the bottom one, which is 13
 
 
 def codes_and_scales(tensors: Mapping[str, Tensor], roles: Mapping[str, Role], declared: bool) -> set[str]:
-    """The tensors that mean something only together, to the bit. `roles` are those that each has alone.
+    """Return the tensors that mean something only together, given the `roles` that each has alone.
 
     Some values are read, so give each tensor in its file's order. If the model's configuration has
     `declared` it quantised, less evidence will do.
@@ -38,7 +38,7 @@ def codes_and_scales(tensors: Mapping[str, Tensor], roles: Mapping[str, Role], d
         codes |= marked
 
     def is_spare(name: str) -> bool:
-        """Whether it could be a scale: a layer's bias vector is added after the codes are decoded."""
+        """Return whether a tensor could be a scale. A bias vector is added after the codes are decoded."""
         tensor = tensors[name]
         is_added = is_bias(paths[name]) and rank_of(tensor) <= 1
         return is_float(tensor.dtype) and name not in codes and not is_added
@@ -66,7 +66,7 @@ def codes_and_scales(tensors: Mapping[str, Tensor], roles: Mapping[str, Role], d
 
 
 def _may_be_codes(path: _Path, tensor: Tensor, role: Role, declared: bool) -> bool:
-    """Ordinary models have integers too, but as masks, counters, vectors, or int64 tables of indices."""
+    """Return whether a tensor could be codes, and is no mask, counter, vector or int64 table of indices."""
     if role in (Role.MASK, Role.OPTIMIZER) or is_bias(path) or tensor.size <= 1:
         return False
     if tensor.usage.role is Role.QUANTIZED:
@@ -79,7 +79,7 @@ def _may_be_codes(path: _Path, tensor: Tensor, role: Role, declared: bool) -> bo
 
 
 def _is_packed_bits(tensor: Tensor) -> bool:
-    """Integers that are read as floats have every sign and exponent, as nothing trained does."""
+    """Return whether floats have every sign and exponent, as packed integers do and trained values do not."""
     with np.errstate(invalid="ignore"):
         values = tensor.read(0, min(tensor.size, _SAMPLE)).astype(np.float64)
     values = values[np.isfinite(values) & (values != 0)]
@@ -94,19 +94,19 @@ def _is_narrow_float(tensor: Tensor) -> bool:
 
 
 def _is_setting(path: _Path, role: Role) -> bool:
-    """Neither a layer's own parameter nor a statistic of normalisation."""
+    """Return whether a tensor is neither a layer's own parameter nor a statistic of normalisation."""
     if role is Role.NORMALIZATION:
         return path[-1] == "scale" and "norm" not in "".join(path[-2:])
     return role not in (*WEIGHT_ROLES, Role.OPTIMIZER, Role.MASK) and not is_parameter(path)
 
 
 def _fits(scale: Tensor, codes: list[Tensor], fewest: int = _FEWEST_FOR_A_SCALE) -> bool:
-    """Whether it has one value for each of some equal groups of codes."""
+    """Return whether `scale` has one value for each of some equal groups of codes."""
     return scale.size > 0 and any(c.size >= fewest * scale.size and not c.size % scale.size for c in codes)
 
 
 def _layers(paths: Mapping[str, _Path], quantized: set[str]) -> dict[_Path, list[str]]:
-    """The tensors of each module. One with no weight of its own is part of a quantised module above it."""
+    """Return the tensors of each module. One with no weight is part of a quantised module above it."""
     owners = {name: _owner(path) for name, path in paths.items()}
     hosts = {owners[name] for name in quantized} - {()}
     whole = hosts | {owners[name] for name, path in paths.items() if is_parameter(path)}
@@ -118,7 +118,7 @@ def _layers(paths: Mapping[str, _Path], quantized: set[str]) -> dict[_Path, list
 
 
 def _owner(path: _Path) -> _Path:
-    """The parts of a tensor subclass lie below the weight's name, and belong to its module."""
+    """Return a tensor's module. The parts of a tensor subclass lie below its weight, and belong to it."""
     return path[: path.index("weight")] if "weight" in path else path[:-1]
 
 
@@ -127,7 +127,7 @@ def _above(path: _Path) -> Iterator[_Path]:
 
 
 def _namesakes(paths: Mapping[str, _Path]) -> Iterator[list[str]]:
-    """Tensors of one full name under different keys, as when scales have a dictionary to themselves."""
+    """Yield tensors of one name under different keys, as when scales have a dictionary to themselves."""
     groups = defaultdict(list)
     for name, path in paths.items():
         if len(path) > 2:

@@ -38,7 +38,7 @@ _SKEWED = 1.5  # the mean over the median, which is 2.2 for the squares of norma
 
 
 def moments_among(tensors: Mapping[str, Tensor], roles: Mapping[str, Role]) -> set[str]:
-    """Second moments, which are never negative, and the first moments that go with them.
+    """Return the second moments, which are never negative, and the first moments that go with them.
 
     What a few matrices show holds for all the tensors that are named in the same way, biases' included.
     """
@@ -66,7 +66,7 @@ def moments_among(tensors: Mapping[str, Tensor], roles: Mapping[str, Role]) -> s
 
 
 def _mirrors(tensors: Mapping[str, Tensor]) -> Iterator[list[_Mirror]]:
-    """In groups that differ by the same words."""
+    """Yield the mirrors, in groups that differ by the same words."""
     mirrors: defaultdict[object, _Mirror] = defaultdict(dict)
     for name, tensor in tensors.items():
         if is_float(tensor.dtype) and tensor.size:
@@ -82,7 +82,7 @@ def _mirrors(tensors: Mapping[str, Tensor]) -> Iterator[list[_Mirror]]:
 
 
 def _moments_of(mirror: _Mirror, sample: Callable[[str], Array]) -> list[str]:
-    """Their words. The weight may be in the mirror too, and is larger than its first moment."""
+    """Return the words of a mirror's moments. It may hold the weight too, which exceeds its first moment."""
     signed = [word for word, name in mirror.items() if sample(name).min() < 0]
     second = [word for word, name in mirror.items() if signed and _is_squares(sample(name))]
     others = [word for word in signed if word not in ("", "weight")]
@@ -91,14 +91,14 @@ def _moments_of(mirror: _Mirror, sample: Callable[[str], Array]) -> list[str]:
 
 
 def _is_squares(values: Array) -> bool:
-    """A mask of zeros and ones is never negative either."""
+    """Return whether values look like squares, and not like a mask, which is never negative either."""
     if values.size < _FEWEST_VALUES or values.min() < 0 or np.unique(values).size <= 2:
         return False
     return bool(values.mean() < _SMALL or values.mean() > _SKEWED * np.median(values))
 
 
 def adam_pairs(names: Collection[str]) -> dict[str, str | None]:
-    """Each second moment of Adam and its kin, with its first. AMSGrad's greatest second moment has none."""
+    """Map each second moment of Adam and its kin to its first. AMSGrad's greatest one has none."""
     pairs: dict[str, str | None] = {}
     for name in names:
         parts = re.split(r"([./:])", name)
@@ -110,7 +110,7 @@ def adam_pairs(names: Collection[str]) -> dict[str, str | None]:
 
 
 def keep_mantissa(values: Array, bits: int) -> Array:
-    """Floats that are finite and not negative, rounded to so many bits after the leading one.
+    """Round floats that are finite and not negative to so many bits after the leading one.
 
     So the relative error is at most `2 ** -(bits + 1)`. Subnormals and the very largest stay.
     """

@@ -1,23 +1,18 @@
 """The roles of a whole model's tensors, from all that can be seen: names, neighbours, values and files."""
 
-import json
-import posixpath
-
 from weightsmith.core.errors import InputError
-from weightsmith.core.limits import MAX_HEADER_BYTES
 from weightsmith.core.roles import role_of
 from weightsmith.core.tensor import Role
-from weightsmith.formats.configs import QUANTIZATION_KEYS
+from weightsmith.formats.configs import CONFIG, QUANTIZATION_KEYS, ModelFiles, objects_in
 from weightsmith.formats.model import Model
 from weightsmith.sources.folders import is_training_state
-from weightsmith.sources.pretrained import CONFIG
 from weightsmith.steps.selection.codes import codes_and_scales
 from weightsmith.steps.selection.optimizer_state import moments_among
 from weightsmith.steps.selection.transforms import is_fixed_transform
 
 
 def roles_in(model: Model, *, transforms: bool) -> dict[str, Role]:
-    """The role of each distinct tensor. To find fixed `transforms`, a few values of each weight are read."""
+    """Return each distinct tensor's role. Finding fixed `transforms` reads a few values of each weight."""
     checkpoint = model.checkpoint
     roles = {name: role_of(name, tensor) for name, tensor in checkpoint.items()}
     stored = {name: model.as_stored(name, tensor) for name, tensor in checkpoint.distinct().items()}
@@ -41,18 +36,9 @@ def roles_in(model: Model, *, transforms: bool) -> dict[str, Role]:
 
 
 def _declares_quantization(model: Model) -> bool:
-    """Whether the configuration beside the weights says so, for the model or for any part of it."""
-    path = posixpath.join(posixpath.dirname(model.path), CONFIG)
-    declared = False
-
-    def look(fields: dict[str, object]) -> dict[str, object]:
-        nonlocal declared
-        declared |= any(fields.get(key) for key in QUANTIZATION_KEYS)
-        return fields
-
+    """Return whether the config beside the weights says that the model, or any part of it, is quantised."""
     try:
-        if model.tree.has(path) and (blob := model.tree.blob(path)).size <= MAX_HEADER_BYTES:
-            json.loads(blob.read(0, blob.size), object_hook=look)
-    except (InputError, ValueError, RecursionError):
+        config = ModelFiles.beside(model).fields(CONFIG)
+    except InputError:
         return False  # it is no input of the job, which the tensors' own evidence still guards
-    return declared
+    return any(part.get(key) for part in objects_in(config) for key in QUANTIZATION_KEYS)

@@ -60,7 +60,7 @@ def select_tensors(
     strict: bool = True,
     other_names: Mapping[str, Collection[str]] | None = None,
 ) -> Selection:
-    """A verb adds its own reasons: for tensors `spared` unless --also names them, and for the `unfit`.
+    """Choose the tensors to change. A verb's `spared` stay unless --also names them, and its `unfit` always.
 
     Without `strict`, a pattern may match nothing, as it may be meant for another checkpoint. A pattern
     may also match `other_names`, such as a container's own, which each stand for some tensors.
@@ -108,7 +108,7 @@ def select_tensors(
 
 
 def overruled_notes(overruled: Mapping[str, Role]) -> list[str]:
-    """Evidence can mislead, so a report says what it was taken to show."""
+    """Return notes that say what the evidence was taken to show, since it can mislead."""
     return [
         f"Left exact: {plural(len(names), 'tensor')}, such as {names[0]!r}, taken for {evidence}. "
         "--also changes them all the same."
@@ -123,7 +123,7 @@ def named_by(
     strict: bool = True,
     other_names: Mapping[str, Collection[str]] | None = None,
 ) -> set[str]:
-    """The distinct tensors that the patterns match, under any name of a tie.
+    """Return the distinct tensors that the patterns match, under any name of a tie.
 
     A pattern that matches no tensor may match a graph's nodes, and then stands for the tensors that they
     read.
@@ -140,7 +140,7 @@ def named_by(
 
 
 def nodes_named_by(model: Model, patterns: Iterable[str]) -> set[str]:
-    """The nodes that those patterns match which match no tensor."""
+    """Return the nodes that are matched by a pattern that matches no tensor."""
     spare = [pattern for pattern in patterns if not any(matches(pattern, name) for name in model.checkpoint)]
     return {
         node
@@ -150,7 +150,7 @@ def nodes_named_by(model: Model, patterns: Iterable[str]) -> set[str]:
 
 
 def _is_stray_counter(checkpoint: Checkpoint, name: str, patterns: Iterable[str]) -> bool:
-    """Whether it is a counter, and each pattern that matches it would match any tensor in its place."""
+    """Return whether a tensor is a counter, and each pattern for it would match any tensor in its place."""
     if not is_counter(name, checkpoint[name]):
         return False
     other = "".join(name.rpartition(".")[:2]) + "\0"
@@ -158,5 +158,5 @@ def _is_stray_counter(checkpoint: Checkpoint, name: str, patterns: Iterable[str]
 
 
 def _is_decoded(model: Model, tensor: Tensor) -> bool:
-    """GGUF's blocks and torch's quantised tensors are read as the values that they stand for."""
+    """Return whether codes are read as their values, as GGUF's blocks and torch's quantised tensors are."""
     return tensor.usage.role is Role.QUANTIZED and not model.format.has_graph

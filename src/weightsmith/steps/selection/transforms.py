@@ -11,7 +11,7 @@ _TOLERANCE = 0.02  # several times the rounding of bfloat16
 
 
 def is_fixed_transform(tensor: Tensor) -> bool:
-    """Whether it is a Fourier or cosine basis under any window, or a bank of filters such as mel's.
+    """Return whether a tensor is a Fourier or cosine basis under any window, or a bank of filters.
 
     The frequencies may run along either axis. One small read dismisses a trained weight.
     """
@@ -36,13 +36,13 @@ def is_fixed_transform(tensor: Tensor) -> bool:
 
 
 def _are_harmonics(waves: Array) -> bool:
-    """Sinusoids of many frequencies. A constant or a ramp is a sinusoid too, but of one."""
+    """Return whether the rows are sinusoids of many frequencies. A constant or a ramp has only one."""
     cosines = _cosines(waves)
     return cosines is not None and cosines.size > 0 and bool(np.ptp(cosines) > 0.25)
 
 
 def _cosines(waves: Array) -> Array | None:
-    """If each row is a sinusoid, or two interleaved, the cosine of the frequency of each that is not zero.
+    """Return the cosine of each nonzero row's frequency, if all are sinusoids, or two interleaved.
 
     Whatever its amplitude and phase, a sinusoid has x[k - 1] + x[k + 1] = 2 cos(frequency) x[k].
     """
@@ -57,7 +57,7 @@ def _cosines(waves: Array) -> Array | None:
 
 
 def _are_bands(rows: Array) -> bool:
-    """Whether each row is one short run of positive values, of some shape, further along than the last."""
+    """Return whether each row is one short, shaped run of positive values, further along than the last."""
     runs = [run for run in map(np.flatnonzero, rows) if run.size]
     if len(runs) < _ROWS // 3 or not (rows >= 0).all() or np.unique(rows).size <= _ROWS // 3:
         return False

@@ -8,27 +8,27 @@ from gguf import GGUFWriter, TokenType
 
 from weightsmith.core.errors import InputError
 from weightsmith.core.units import plural, some_of
-from weightsmith.formats.gguf.config import Config, Folder
-from weightsmith.formats.gguf.special_tokens import SETTINGS, add_special_tokens
-from weightsmith.formats.gguf.tokenizer_rules import SPACE, Rules, rules_of
+from weightsmith.formats.configs import TOKENIZER, TOKENIZER_CONFIG, ModelFiles
+from weightsmith.formats.gguf.config import Config
+from weightsmith.formats.gguf.tokenizers.rules import SPACE, Builtin, rules_of
+from weightsmith.formats.gguf.tokenizers.special_tokens import add_special_tokens
 
-_TOKENIZER = "tokenizer.json"
 _SAVE_AGAIN = "Load the tokenizer with transformers and save it again."
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
-def add_tokenizer(writer: GGUFWriter, folder: Folder, rows: int, label: str, notes: list[str]) -> None:
-    """llama.cpp wants one token for each of the embedding's `rows`."""
-    if not folder.has(_TOKENIZER):
+def add_tokenizer(writer: GGUFWriter, files: ModelFiles, rows: int, label: str, notes: list[str]) -> None:
+    """Write the tokenizer, with one token for each of the embedding's `rows`, as llama.cpp wants."""
+    if not files.has(TOKENIZER):
         raise InputError(
-            f"{label} has no {_TOKENIZER} beside its config, and a GGUF file holds the tokenizer. "
+            f"{label} has no {TOKENIZER} beside its config, and a GGUF file holds the tokenizer. "
             "transformers writes one: AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
         )
-    tokenizer = folder.config(_TOKENIZER)
+    tokenizer = Config.read(files, TOKENIZER)
     try:
         rules = rules_of(tokenizer)
         notes += filter(None, [rules.caveat])
-        added = _added_tokens(tokenizer, folder.config(SETTINGS), rules, rows, notes)
+        added = _added_tokens(tokenizer, Config.read(files, TOKENIZER_CONFIG), rules, rows, notes)
         tokens, kinds = _tokens(tokenizer, added, rules, rows)
         writer.add_tokenizer_model(rules.model)
         writer.add_tokenizer_pre(rules.pre_tokenizer)
@@ -43,7 +43,7 @@ def add_tokenizer(writer: GGUFWriter, folder: Folder, rows: int, label: str, not
             notes += _unlisted_merges(normal, merges)
         else:
             writer.add_token_merges([f"{left} {right}".encode() for left, right in _merges(tokenizer)])
-        add_special_tokens(writer, folder, tokenizer, tokens, notes)
+        add_special_tokens(writer, files, tokenizer, tokens, notes)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{tokenizer.label}, or a tokenizer file beside it, is not laid out as transformers writes it "
@@ -52,9 +52,9 @@ def add_tokenizer(writer: GGUFWriter, folder: Folder, rows: int, label: str, not
 
 
 def _added_tokens(
-    tokenizer: Config, settings: Config, rules: Rules, rows: int, notes: list[str]
+    tokenizer: Config, settings: Config, rules: Builtin, rows: int, notes: list[str]
 ) -> list[dict[str, Any]]:
-    """Those that have a row. transformers also adds the ones that only the settings list."""
+    """Return the added tokens that have a row. As in transformers, those in the settings count too."""
     own = tokenizer.get("added_tokens") or []
     further = [
         token | {"id": int(id)} for id, token in settings.section("added_tokens_decoder").fields.items()
@@ -75,7 +75,7 @@ def _added_tokens(
 
 
 def _tokens(
-    tokenizer: Config, added: list[dict[str, Any]], rules: Rules, rows: int
+    tokenizer: Config, added: list[dict[str, Any]], rules: Builtin, rows: int
 ) -> tuple[list[str], list[TokenType]]:
     learnt: dict[str, int] = tokenizer.fields["model"]["vocab"]
     if (needed := max(learnt.values()) + 1) > rows:
@@ -116,14 +116,14 @@ def _merges(tokenizer: Config) -> list[tuple[str, ...]]:
 
 
 def _require_bytes(tokens: set[str], label: str) -> None:
-    """llama.cpp spells an unknown character in bytes, and stops dead at one that has no token."""
+    """Require a token for each byte: llama.cpp spells unknown characters in bytes, and aborts without one."""
     for byte in range(256):
         if f"<0x{byte:02X}>" not in tokens and not (byte < 128 and chr(byte) in tokens):
             raise InputError(f"{label} has no token <0x{byte:02X}>, and llama.cpp needs one for each byte.")
 
 
 def _scores(tokens: list[str], merges: list[tuple[str, ...]]) -> list[float]:
-    """SentencePiece first makes the token of the highest score, where BPE takes the earliest merge."""
+    """Return scores by which SentencePiece, taking the highest first, merges in the order of BPE."""
     ranks: dict[str, int] = {}
     for rank, (left, right) in enumerate(merges):
         ranks.setdefault(left + right, rank)
@@ -131,7 +131,7 @@ def _scores(tokens: list[str], merges: list[tuple[str, ...]]) -> list[float]:
 
 
 def _unlisted_merges(tokens: set[str], merges: list[tuple[str, ...]]) -> Iterator[str]:
-    """A tokenizer that came from SentencePiece lists every pair that makes a token. Others may not."""
+    """Yield a note if a pair that makes a token is not a merge, as every such pair is in SentencePiece."""
     listed = set(merges)
     pairs = ((text[:cut], text[cut:]) for text in tokens for cut in range(1, len(text)))
     count = sum(pair not in listed and tokens.issuperset(pair) for pair in pairs)

@@ -15,7 +15,9 @@ SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes one
 
 
 @dataclass(frozen=True)
-class Rules:
+class Builtin:
+    """One of llama.cpp's built-in tokenizers."""
+
     model: str  # llama.cpp's names: "gpt2" for byte-level BPE, "llama" for SentencePiece
     pre_tokenizer: str
     adds_space: bool = False
@@ -62,20 +64,20 @@ _MORE_SPACES = (
 )
 
 # The steps of the normalizer, then those of the pre-tokenizer, then the model's options.
-_KNOWN: list[tuple[list[dict[str, Any]], Rules]] = [
-    ([_bytes(use_regex=True), _BPE], Rules("gpt2", "gpt-2")),
-    ([_DIGITS, _bytes(use_regex=True), _BPE], Rules("gpt2", "smollm")),
-    ([*_LLAMA3, _WHOLE_WORDS], Rules("gpt2", "llama-bpe")),
-    ([*_LLAMA3, _BPE], Rules("gpt2", "smaug-bpe")),
-    ([*_TEKKEN, _WHOLE_WORDS], Rules("gpt2", "tekken")),
-    ([*_QWEN2, _BPE], Rules("gpt2", "qwen2")),
-    ([{"type": "NFC"}, *_QWEN2, _BPE], Rules("gpt2", "qwen2", caveat=_NO_NFC)),
-    ([{"type": "Prepend", "prepend": SPACE}, _MARK_SPACES, _FALLBACK], Rules("llama", "default", True)),
-    ([_metaspace("first"), _FALLBACK], Rules("llama", "default", True, _MORE_SPACES)),
-    ([_metaspace("always"), _FALLBACK], Rules("llama", "default", True, _MORE_SPACES)),
-    ([_metaspace("never"), _FALLBACK], Rules("llama", "default")),
-    ([_MARK_SPACES, _FALLBACK], Rules("llama", "default")),
-    ([_MARK_SPACES, _IDLE_SPLIT, _FALLBACK], Rules("llama", "default")),
+_KNOWN: list[tuple[list[dict[str, Any]], Builtin]] = [
+    ([_bytes(use_regex=True), _BPE], Builtin("gpt2", "gpt-2")),
+    ([_DIGITS, _bytes(use_regex=True), _BPE], Builtin("gpt2", "smollm")),
+    ([*_LLAMA3, _WHOLE_WORDS], Builtin("gpt2", "llama-bpe")),
+    ([*_LLAMA3, _BPE], Builtin("gpt2", "smaug-bpe")),
+    ([*_TEKKEN, _WHOLE_WORDS], Builtin("gpt2", "tekken")),
+    ([*_QWEN2, _BPE], Builtin("gpt2", "qwen2")),
+    ([{"type": "NFC"}, *_QWEN2, _BPE], Builtin("gpt2", "qwen2", caveat=_NO_NFC)),
+    ([{"type": "Prepend", "prepend": SPACE}, _MARK_SPACES, _FALLBACK], Builtin("llama", "default", True)),
+    ([_metaspace("first"), _FALLBACK], Builtin("llama", "default", True, _MORE_SPACES)),
+    ([_metaspace("always"), _FALLBACK], Builtin("llama", "default", True, _MORE_SPACES)),
+    ([_metaspace("never"), _FALLBACK], Builtin("llama", "default")),
+    ([_MARK_SPACES, _FALLBACK], Builtin("llama", "default")),
+    ([_MARK_SPACES, _IDLE_SPLIT, _FALLBACK], Builtin("llama", "default")),
 ]
 _MODEL_OPTIONS = (
     "byte_fallback",
@@ -86,7 +88,7 @@ _MODEL_OPTIONS = (
 )
 
 
-def rules_of(tokenizer: Config) -> Rules:
+def rules_of(tokenizer: Config) -> Builtin:
     model = tokenizer.section("model")
     kind = model.get("type") or ("BPE" if "merges" in model.fields else None)  # early files name none
     steps = [
@@ -105,7 +107,7 @@ def rules_of(tokenizer: Config) -> Rules:
 
 
 def steps_of(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """A stage of a tokenizer as a flat list, less what has no effect on the tokens."""
+    """Return a stage of a tokenizer as a flat list of steps, less what has no effect on the tokens."""
     if not stage:
         return []
     if stage["type"] == "Sequence":

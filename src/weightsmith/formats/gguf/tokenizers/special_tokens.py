@@ -8,12 +8,10 @@ from gguf import GGUFWriter, SpecialVocab
 
 from weightsmith.core.errors import InputError
 from weightsmith.core.units import some_of
-from weightsmith.formats.gguf.config import Config, Folder
-from weightsmith.formats.gguf.tokenizer_rules import steps_of
+from weightsmith.formats.configs import CONFIG, TOKENIZER, TOKENIZER_CONFIG, ModelFiles
+from weightsmith.formats.gguf.config import Config
+from weightsmith.formats.gguf.tokenizers.rules import steps_of
 
-SETTINGS = "tokenizer_config.json"
-_TEMPLATE = "chat_template.jinja"
-_MORE_TEMPLATES = "additional_chat_templates"
 # llama.cpp stops at these whatever the file says.
 _KNOWN_STOPS = frozenset(
     ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
@@ -21,9 +19,9 @@ _KNOWN_STOPS = frozenset(
 
 
 def add_special_tokens(
-    writer: GGUFWriter, folder: Folder, tokenizer: Config, tokens: list[str], notes: list[str]
+    writer: GGUFWriter, files: ModelFiles, tokenizer: Config, tokens: list[str], notes: list[str]
 ) -> None:
-    special = _special_vocab(folder, tokens)
+    special = _special_vocab(files, tokens)
     ids = special.special_token_ids
     # Both flags are always written: the defaults of llama.cpp depend on the pre-tokenizer.
     for role, added in zip(("bos", "eos"), _added_around(tokenizer), strict=True):
@@ -34,11 +32,11 @@ def add_special_tokens(
                 f"text. llama.cpp can add only the {role}_token there."
             )
 
-    stops = [id for id in _stops(folder) if 0 <= id < len(tokens)]
+    stops = [id for id in files.stop_tokens() if 0 <= id < len(tokens)]
     if "eos" not in ids and not stops:
         raise InputError(
             f"{tokenizer.label} comes with no token that ends a text, and llama.cpp would pick one. "
-            f"Set eos_token in {SETTINGS}."
+            f"Set eos_token in {TOKENIZER_CONFIG}."
         )
     if "eos" not in ids:
         ids["eos"] = stops[0]
@@ -51,36 +49,26 @@ def add_special_tokens(
     special.add_to_gguf(writer, quiet=True)
 
 
-def _special_vocab(folder: Folder, tokens: list[str]) -> SpecialVocab:
-    """The gguf package reads only a local folder, so it gets one with just what it should go by."""
-    settings = folder.config(SETTINGS).over(folder.config("special_tokens_map.json").fields)
+def _special_vocab(files: ModelFiles, tokens: list[str]) -> SpecialVocab:
+    """Return the special tokens and chat templates, as the gguf package reads them from a scratch folder."""
+    settings = files.tokenizer_settings()
     roles = {key: settings.get(key) for key in ("bos_token", "eos_token", "unk_token", "pad_token")}
-    config = folder.config("config.json")
+    config = Config.read(files, CONFIG)
     fallbacks = config.over(config.section("text_config").fields)
-    files = {
+    contents = {
         # It looks for special tokens only among the added ones, though any token can be one.
-        "tokenizer.json": {"added_tokens": [{"id": id, "content": text} for id, text in enumerate(tokens)]},
-        SETTINGS: roles | {"chat_template": _chat_template(folder, settings)},
-        "config.json": {key: id for key, id in fallbacks.fields.items() if type(id) is int and id >= 0},
+        TOKENIZER: {"added_tokens": [{"id": id, "content": text} for id, text in enumerate(tokens)]},
+        TOKENIZER_CONFIG: roles | {"chat_template": files.chat_template()},
+        CONFIG: {key: id for key, id in fallbacks.fields.items() if type(id) is int and id >= 0},
     }
     with TemporaryDirectory() as scratch:
-        for name, fields in files.items():
+        for name, fields in contents.items():
             Path(scratch, name).write_text(json.dumps(fields))
         return SpecialVocab(scratch, special_token_types=("bos", "eos", "unk", "pad"), n_vocab=len(tokens))
 
 
-def _chat_template(folder: Folder, settings: Config) -> object:
-    """As in transformers, a file of its own wins over the one in the settings."""
-    paths = {"default": _TEMPLATE} if folder.has(_TEMPLATE) else {}
-    for name in folder.names_in(_MORE_TEMPLATES):
-        if name.endswith(".jinja"):
-            paths[name.removesuffix(".jinja")] = f"{_MORE_TEMPLATES}/{name}"
-    named = [{"name": name, "template": folder.text(path)} for name, path in paths.items()]
-    return named or settings.get("chat_template") or folder.config("chat_template.json").get("chat_template")
-
-
 def _added_around(tokenizer: Config) -> tuple[list[int], list[int]]:
-    """The tokens that the tokenizer puts before a text, and after it."""
+    """Return the tokens that the tokenizer puts before a text, and those that it puts after."""
     before: list[int] = []
     after: list[int] = []
     for step in steps_of(tokenizer.get("post_processor")):
@@ -94,12 +82,3 @@ def _added_around(tokenizer: Config) -> tuple[list[int], list[int]]:
             else:
                 side += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
     return before, after
-
-
-def _stops(folder: Folder) -> list[int]:
-    """Where transformers stops generating."""
-    config = folder.config("config.json")
-    for each in (folder.config("generation_config.json"), config, config.section("text_config")):
-        if (ids := each.get("eos_token_id")) is not None:
-            return list(dict.fromkeys(ids)) if isinstance(ids, list) else [ids]
-    return []

@@ -1,0 +1,73 @@
+"""What a family of models tells the converter. Each family is one file in `families/`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from gguf import MODEL_TENSOR, GGUFWriter
+
+from weightsmith.core.dtypes import Array
+from weightsmith.core.limits import MAX_TENSORS, check_limit
+from weightsmith.formats.gguf.config import Config
+from weightsmith.formats.gguf.parts import Part
+
+TANH_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")  # transformers' names for llama.cpp's GELU
+
+
+class Family(ABC):
+    """A model of one family. It refuses a config that llama.cpp would run otherwise than transformers."""
+
+    architecture: ClassVar[str]  # llama.cpp's name
+    defaults: ClassVar[dict[str, Any]]  # transformers' values for what a config leaves out
+    fixed: ClassVar[dict[str, Any]]  # for each setting that llama.cpp does not read, the values that it runs
+    setting_names: ClassVar[dict[str, str]] = {}  # where they are not transformers' usual ones
+    embedding_name = "embed_tokens"
+    blocks_name = "layers"
+    buffers: tuple[str, ...] = ()  # older checkpoints hold these, though the model computes them
+    vision_modules: tuple[str, ...] = ()
+
+    def __init__(self, config: Config, notes: list[str]) -> None:
+        self.config = config.over({key: values[0] for key, values in self.fixed.items()} | self.defaults)
+        self.notes = notes
+        for key, values in self.fixed.items():
+            self.config.require(key, values)
+
+        def count(key: str, default: int | None = None) -> int:
+            return self.config.count(self.setting_names.get(key, key), default)
+
+        self.vocabulary = count("vocab_size")
+        self.context = count("max_position_embeddings")
+        self.blocks = count("num_hidden_layers")
+        self.width = count("hidden_size")
+        self.inner = count("intermediate_size", 4 * self.width)
+        self.heads = count("num_attention_heads")
+        self.key_value_heads = count("num_key_value_heads", self.heads)
+        self.head_size = count("head_dim", self.width // self.heads)
+        check_limit(self.blocks, MAX_TENSORS, "count of layers", config.label)
+
+    @abstractmethod
+    def block(self, number: int) -> Iterator[Part]:
+        """Yield the parts of one block, named from within it."""
+
+    @abstractmethod
+    def outside_blocks(self) -> Iterator[Part]:
+        """Yield the other parts, but for the token embedding and the head."""
+
+    def context_length(self) -> int:
+        """Return the number of tokens up to which llama.cpp gives the model's outputs."""
+        return self.context
+
+    def add_metadata(self, writer: GGUFWriter) -> None:
+        writer.add_vocab_size(self.vocabulary)
+        writer.add_context_length(self.context_length())
+        writer.add_block_count(self.blocks)
+        writer.add_embedding_length(self.width)
+        writer.add_feed_forward_length(self.inner)
+        writer.add_head_count(self.heads)
+        writer.add_head_count_kv(self.key_value_heads)
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+
+    def add_rope(self, writer: GGUFWriter) -> dict[MODEL_TENSOR, Array]:
+        """Write any rotary embedding's metadata, and return what llama.cpp takes of it as tensors."""
+        return {}

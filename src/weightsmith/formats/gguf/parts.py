@@ -1,0 +1,63 @@
+"""The parts of a model: where each tensor lies in a checkpoint, and how llama.cpp wants it changed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from gguf import MODEL_TENSOR
+
+from weightsmith.core.dtypes import Array
+from weightsmith.core.tensor import RowTensor, Tensor, rows_of
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A tensor as llama.cpp wants it: a matrix is [outputs, inputs], and experts add a first axis."""
+
+    tensor: Tensor
+    sources: tuple[str, ...]  # its names in the checkpoint: one, one for each expert, or none
+    is_matrix: bool = False  # llama.cpp can run it quantised
+    rows: Array | None = None  # row i is the source's output rows[i]; None if they are the same
+    is_transposed: bool = False  # the source is [inputs, outputs]
+
+
+# One that moves a matrix's values records how, so that its statistics can follow them.
+Transform = Callable[[Converted], Converted]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor of a GGUF file, and its source in the checkpoint."""
+
+    source: str  # with {} for the number, if each of `experts` has a tensor of its own
+    target: MODEL_TENSOR
+    shape: tuple[int, ...]  # in the checkpoint
+    transform: Transform | None = None
+    suffix: str = ".weight"  # of the name in the GGUF file
+    experts: int = 0
+    otherwise: "Part | None" = None  # stands in if the checkpoint lacks `source`
+
+
+def layer(
+    module: str, target: MODEL_TENSOR, *shape: int, bias: bool = False, transform: Transform | None = None
+) -> list[Part]:
+    """Return the parts of a linear layer or a norm: its weight, and its bias if it has one."""
+    weight = Part(f"{module}.weight", target, shape, transform)
+    return [weight, Part(f"{module}.bias", target, shape[:1], transform, ".bias")] if bias else [weight]
+
+
+def permute_rows(converted: Converted, rows: Array) -> Converted:
+    """Return a matrix or a bias whose row i is its old row `rows[i]`."""
+    return replace(converted, tensor=_PermutedRows(converted.tensor, rows), rows=rows)
+
+
+class _PermutedRows(RowTensor):
+    _AT_ONCE = 1 << 22  # many heads, since each read also takes the rows between those that it needs
+
+    def __init__(self, source: Tensor, order: Array) -> None:
+        super().__init__(source.dtype, source.shape)
+        self._source, self._order = source, order
+
+    def rows(self, first: int, last: int) -> Array:
+        wanted = self._order[first:last]
+        lowest = int(wanted.min())
+        return rows_of(self._source, lowest, int(wanted.max()) + 1).take(wanted - lowest, axis=0)

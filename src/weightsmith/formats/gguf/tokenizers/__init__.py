@@ -1,0 +1,1 @@
+"""A transformers tokenizer as GGUF metadata."""
