@@ -81,14 +81,14 @@ def test_include_narrows_the_layers_and_must_leave_one(files):
         weightsmith.quantize(files[0], precision="int8", include=bias)
 
 
-def test_a_tighter_budget_keeps_more_layers_wide(tmp_path):
+def test_a_tighter_budget_keeps_more_layers_in_higher_precision(tmp_path):
     model, inputs = perceptron((64,) * 7, output="embedding"), correlated(80, 64)
     loose, _ = lower(tmp_path, model, "int4", "error=0.9", x=inputs)
-    limit = 0.7 * loose.outputs[0].relative_error
+    limit = 0.7 * loose.run.outputs[0].relative_error
     tight, _ = lower(tmp_path, model, "int4", f"error={limit}", x=inputs)
     assert not any(layer.reason for layer in loose.layers)
     assert 0 < sum(layer.reason is not None for layer in tight.layers) < 6
-    assert tight.outputs[0].relative_error <= limit
+    assert tight.run.outputs[0].relative_error <= limit
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])

@@ -149,9 +149,9 @@ def test_the_runtimes_own_operators_stay_in_float32_and_the_rest_goes_on(tmp_pat
 def test_a_tight_budget_widens_only_part_of_the_graph(tmp_path):
     model = perceptron((64,) * 7, output="hidden")
     plain = lower(tmp_path, model, "float16", x=X)[0]
-    limit = 0.6 * plain.outputs[0].relative_error
+    limit = 0.6 * plain.run.outputs[0].relative_error
     tight = lower(tmp_path, model, "float16", f"error={limit}", x=X)[0]
-    assert tight.outputs[0].relative_error <= limit
+    assert tight.run.outputs[0].relative_error <= limit
     assert tight.float32_nodes
     assert plain.output_bytes <= tight.output_bytes < tight.source_bytes
 

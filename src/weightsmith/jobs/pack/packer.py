@@ -60,7 +60,7 @@ class Packer:
     def write(
         self, changes: Changes, originals: Changes, keep: Callable[[Packed], bool] | None = None
     ) -> Attempt:
-        """Add the nodes that find peaks, and return the name of each value's peak in this graph."""
+        """Write the archive. It gets its name only if `keep` says so."""
 
         def check(packed: Packed) -> None:
             if keep and not keep(packed):

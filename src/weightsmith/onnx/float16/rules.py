@@ -149,7 +149,7 @@ def _measured(survey: Survey, extents: Mapping[str, ValueRange]) -> Iterator[tup
 
 
 def _expected(survey: Survey) -> Iterator[tuple[str, str]]:
-    """Return the values that are out of range by nature: masks, and the sums of a normalisation."""
+    """Return the values that are out of range by nature: masks, and a normalisation's squares and sums."""
     yield from survey.unfit_tensors.items()
     too_large = {name: why for name, why in survey.unfit_tensors.items() if why == _TOO_LARGE}
     for node in survey.nodes.values():
@@ -175,7 +175,7 @@ def _expected(survey: Survey) -> Iterator[tuple[str, str]]:
 
 
 def _counting(survey: Survey) -> Iterator[tuple[str, str]]:
-    """Find lengths and positions, which float16 holds only up to 2,048, and what comes of them."""
+    """Find lengths and positions, which float16 holds exactly only up to 2,048, and what comes of them."""
     counts, fixed = set[str](), set(survey.tensors)
     for node in survey.nodes.values():
         operator, floats = operator_of(node), [name for name in node.input if name in survey.floats]

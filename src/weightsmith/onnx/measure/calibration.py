@@ -52,7 +52,7 @@ def _calibrate(
 def calibrate_graph(
     model: Model, session: Session, batches: Iterable[Batch], samples: int
 ) -> tuple[dict[str, LayerStatistics], list[str]]:
-    """Yield statistics by weight, from batches of so many `samples` in all, and notes for the report."""
+    """Return statistics by weight, from batches of so many `samples` in all, and notes for the report."""
     graph = load_graph(model)
     probed: list[Batch] = []
 
