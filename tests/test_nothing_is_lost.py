@@ -164,7 +164,7 @@ class User(RuleBasedStateMachine):
         for bits, stop, force, auto_base in runs:
             names = [path.relative_to(store).as_posix().removesuffix(".wsz") for path in store.rglob("*")]
             job = partial(ws.run_batch, "pack", store, packed, bits=bits, auto_base=auto_base)
-            targets = [packed / f"{name}.wsz" for name in (*names, "run/final-model")]
+            targets = [packed / f"{name}.wsz" for name in (*names, "run/top-level")]
             self.run(job, stop, force, targets, targets if bits else ())
 
     @rule(keeps_last=st.booleans())

@@ -47,13 +47,14 @@ def test_packing_deleting_and_training_on_needs_no_flag_and_loses_nothing():
         None,
         *(f"checkpoint-{n}" for n in (2, 4, 10)),
     ]
-    assert bases["final-model"] == "checkpoint-12"
+    assert bases["top-level"] == "checkpoint-12"
     assert ws.run_batch("unpack", "packed", "restored").failures == []
     restored = contents("restored")
     assert state.items() <= restored.items()
     assert vouched.keys() <= set(restored.values())
     assert (
-        contents("restored/final-model-1")["model.safetensors"] == restored["checkpoint-4/model.safetensors"]
+        contents("restored/top-level.earlier-1")["model.safetensors"]
+        == restored["checkpoint-4/model.safetensors"]
     )
 
 
@@ -64,8 +65,8 @@ def test_a_run_stays_one_when_all_its_checkpoints_are_deleted(force):
     shutil.rmtree("runs/a/step-0")
     model(Path("runs/a"), floats(2))
     pack("runs", "packed", force=force)
-    assert sorted(bases_in(Path("packed"))) == ["a/final-model", "a/final-model-1", "a/step-0"]
-    assert contents(ws.unpack("packed/a/final-model-1.wsz", "out").output)["model.safetensors"] == first
+    assert sorted(bases_in(Path("packed"))) == ["a/step-0", "a/top-level", "a/top-level.earlier-1"]
+    assert contents(ws.unpack("packed/a/top-level.earlier-1.wsz", "out").output)["model.safetensors"] == first
 
 
 def test_verify_passes_only_if_all_that_is_left_could_be_deleted():
@@ -98,10 +99,59 @@ def test_a_batch_never_replaces_an_archive_that_holds_what_its_source_has_lost()
     Path("run/step-0/config.json").write_text("[]")
     (failure,) = ws.run_batch("pack", "run", "packed", force=True).failures
     assert "holds vocab.json, which run/step-0 no longer has" in failure.error
-    model(Path("next/step-0"), floats(7))
-    (failure,) = ws.run_batch("pack", "next", "packed", force=True).failures
-    assert "holds another model" in failure.error
     assert contents("packed/step-0.wsz") == before
+
+
+@pytest.mark.parametrize("has_receipts", [True, False])
+def test_the_archive_of_another_model_is_set_aside(has_receipts):
+    pack(run_of(Path("run"), 1), "packed")
+    before = contents("packed/step-0.wsz")
+    if not has_receipts:
+        shutil.rmtree("packed/.weightsmith")
+    after = contents(model(Path("next/step-0"), floats(7)))
+    assert "--force" in ws.run_batch("pack", "next", "packed").failures[0].error
+    pack("next", "packed", force=True)
+    assert contents("packed/step-0.earlier-1.wsz") == before
+    assert contents(ws.unpack("packed/step-0.wsz", "out").output) == after
+
+
+def test_a_run_that_starts_again_in_its_old_folder_loses_neither():
+    first = contents(model(Path("run/step-0"), floats(1)))
+    pack("run", "packed")
+    shutil.rmtree("run")
+    second = contents(model(Path("run/step-0"), floats(2)))
+    pack("run", "packed")
+    ws.run_batch("unpack", "packed", "out")
+    assert (contents("out/step-0.earlier-1"), contents("out/step-0")) == (first, second)
+
+
+def test_logs_and_a_final_folder_are_packed_and_a_log_that_grows_keeps_no_earlier_copy():
+    model(run_of(Path("run"), 1) / "final", floats(1))
+    for _ in range(3):
+        with open("run/train.log", "a") as log:
+            log.write("loss 1.0\n")
+        pack("run", "packed")
+    assert sorted(bases_in(Path("packed"))) == ["final", "step-0", "top-level"]
+    assert ws.run_batch("verify", "packed", against="run").passed
+    assert ws.run_batch("unpack", "packed", "out").failures == []
+    assert contents("run").items() <= contents("out").items()
+
+
+def test_verify_sees_a_model_where_a_file_was():
+    (model(Path("run/m"), floats(1)) / "best").write_text("1")
+    pack("run", "packed")
+    os.remove("run/m/best")
+    model(Path("run/m/best"), floats(3))
+    assert not ws.run_batch("verify", "packed", against="run").passed
+
+
+def test_the_archive_of_a_renamed_folder_keeps_what_that_has_lost():
+    before = contents(ws.pack(model(run_of(Path("run"), 1), floats(1)), "run.wsz").output)
+    shutil.rmtree("run/step-0")
+    os.rename("run", "renamed")
+    with pytest.raises(ws.WeightsmithError, match="no longer has"):
+        ws.pack("renamed", "run.wsz", force=True)
+    assert contents("run.wsz") == before
 
 
 @pytest.mark.parametrize("force", [False, True])

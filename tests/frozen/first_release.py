@@ -120,6 +120,7 @@ def command(line, status=0):
 
 
 def by_command(verb, sources, options):
+    options = {name.replace("_", "-"): value for name, value in options.items()}
     flags = (f"--{name}" if value is True else f"--{name} {value}" for name, value in options.items())
     return command(" ".join([verb, sources, *flags]))
 

@@ -66,12 +66,19 @@ def base_named_by_a_link():
     return "here/base.wsz", ws.pack("models/b/tuned", "far/away/deep/tuned.wsz", base="latest.wsz").output
 
 
+def base_moved_without_its_records():
+    base, dependant = by_hand("store/base.wsz", "project/deep/tuned.wsz")
+    os.renames(base, "store/old/base.wsz")
+    return "store/old/base.wsz", dependant
+
+
 STORES = {
     "later": base_packed_later,
     "later, next door": lambda: base_packed_later("bases/base.wsz"),
     "renamed": subfolder_renamed,
     "linked": subfolder_linked,
     "moved": moved_without_hidden_files,
+    "base moved": base_moved_without_its_records,
     "siblings": lambda: by_hand("store/base/m.wsz", "store/tuned/m.wsz"),
     "far apart": lambda: by_hand("one/two/base.wsz", "three/four/tuned.wsz"),
     "named by a link": base_named_by_a_link,
@@ -104,6 +111,29 @@ def test_an_archive_stands_in_for_a_base_that_training_has_overwritten(expected)
     _, dependant = base_packed_later()
     shutil.copy(model(Path("next"), floats(5)) / "model.safetensors", "models/a/base")
     assert_unpacks(dependant, expected)
+
+
+def test_an_archive_next_door_stays_of_use_when_training_has_overwritten_its_original(expected):
+    base, dependant = base_packed_later("bases/base.wsz")
+    shutil.copy(model(Path("next"), floats(5)) / "model.safetensors", "models/a/base")
+    ws.remove(base)
+    assert_unpacks(dependant, expected)
+
+
+def test_two_archives_never_come_to_need_each_other(expected):
+    base, dependant = by_hand("packed/base.wsz", "packed/tuned.wsz")
+    with pytest.raises(ws.WeightsmithError, match="which needs it"):
+        ws.pack("models/a/base", base, base="models/b/tuned", force=True)
+    shutil.rmtree("models")
+    assert_unpacks(dependant, expected)
+
+
+def test_a_batch_that_replaces_a_plain_base_recodes_its_dependants(expected):
+    ws.run_batch("convert", "models/a", "plain")
+    ws.pack("models/b/tuned", "plain/tuned.wsz", base="plain/base/model.safetensors")
+    shutil.copy(model(Path("next"), floats(5)) / "model.safetensors", "models/a/base")
+    assert ws.run_batch("convert", "models/a", "plain", force=True).done == 1
+    assert_unpacks("plain/tuned.wsz", expected)
 
 
 @pytest.mark.parametrize("way", ["remove", "pack"])

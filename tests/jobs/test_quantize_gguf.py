@@ -28,8 +28,8 @@ def kl(expected, found):
     return (p.exp() * (p - q)).sum(-1).mean().item()
 
 
-def llama_kl(path, model):
-    tokens, logits = llama_logits(path)
+def llama_kl(path, model, text=TEXT * 3):
+    tokens, logits = llama_logits(path, text)
     return kl(transformers_logits(model, tokens), logits)
 
 
@@ -41,10 +41,13 @@ def tensor_bytes(path):
     return sum(each.n_bytes for each in gguf.GGUFReader(path).tensors)
 
 
+def shuffled(seed, words=500):
+    return " ".join(np.random.default_rng(seed).choice(TEXT.split(" "), words))
+
+
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
-    words, path = TEXT.split(" "), tmp_path_factory.mktemp("text") / "text.txt"
-    path.write_text(" ".join(np.random.default_rng(0).choice(words, 500)))
+    (path := tmp_path_factory.mktemp("text") / "text.txt").write_text(shuffled(seed=0))
     return path
 
 
@@ -59,15 +62,16 @@ def wide(tmp_path_factory, text):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_runs_and_loses_what_the_report_says(tmp_path, text, family):
     model = make_model(tmp_path / "model", family)
-    fine = ws.quantize(tmp_path / "model", tmp_path / "fine.gguf", precision="q8_0", text=text, blend=False)
+    # One window, so that the report and llama.cpp see the same tokens.
+    (other := tmp_path / "other.txt").write_text(unseen := shuffled(seed=1, words=80))
+    options = {"calibration": ws.calibrate(tmp_path / "model", text=text, blend=False).output, "text": other}
+    fine = ws.quantize(tmp_path / "model", tmp_path / "fine.gguf", precision="q8_0", **options)
     assert fine.uncalibrated == {}
-    assert llama_kl(tmp_path / "fine.gguf", model) < (
-        0.02 if family == "mixtral" else 0.003
-    )  # routing may flip
-    coarse = ws.quantize(
-        tmp_path / "model", tmp_path / "coarse.gguf", precision="q4_0", text=text, blend=False
-    )
-    assert llama_kl(tmp_path / "coarse.gguf", model) == pytest.approx(coarse.run.outputs[0].kl, rel=0.6)
+    limit = 0.02 if family == "mixtral" else 0.003  # routing may flip
+    assert llama_kl(tmp_path / "fine.gguf", model) < limit
+    coarse = ws.quantize(tmp_path / "model", tmp_path / "coarse.gguf", precision="q4_0", **options)
+    found = llama_kl(tmp_path / "coarse.gguf", model, unseen)
+    assert found == pytest.approx(coarse.run.outputs[0].kl, rel=0.1)
 
 
 def test_every_type_is_used_throughout_and_more_bits_lose_less(wide, tmp_path):
@@ -107,9 +111,7 @@ def test_bits_count_all_tensor_bytes_over_all_weights(wide, tmp_path, bits):
 def test_a_budget_is_met_narrowly_or_nothing_is_written(wide, tmp_path):
     with pytest.raises(ws.WeightsmithError, match="was calibrated on"):
         ws.quantize(wide[0], tmp_path / "a.gguf", budget="kl=0.01", **wide[2])
-    (other := tmp_path / "other.txt").write_text(
-        " ".join(np.random.default_rng(1).choice(TEXT.split(" "), 500))
-    )
+    (other := tmp_path / "other.txt").write_text(shuffled(seed=1))
     options = wide[2] | {"text": other}
     report = ws.quantize(wide[0], tmp_path / "a.gguf", budget="kl=0.01", **options)
     assert 0.006 < report.run.outputs[0].kl <= 0.01

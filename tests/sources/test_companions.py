@@ -65,11 +65,11 @@ IN_KIND = {
     "prune": lambda source, out, **more: ws.prune(source, out, sparsity=0.5, **more),
     "quantize": lambda source, out, **more: ws.quantize(source, out, scale=256, **more),
 }
+WITH_STATE = IN_KIND | {"pack the optimiser": lambda source, out: packed(source, out, optimizer_bits=5)}
 VERBS = IN_KIND | {
     "convert": ws.convert,
     "pack at a scale": lambda source, out: packed(source, out, scale=256),
     "pack to a size that needs no loss": lambda source, out: packed(source, out, bits=40),
-    "pack the optimiser": lambda source, out: packed(source, out, optimizer_bits=5),
 }
 
 
@@ -118,6 +118,17 @@ def test_copies_of_the_weights_stay_behind_and_other_checkpoints_go(folder, tmp_
     assert all(contents(folder / name) == contents(tmp_path / "out" / name) for name in others)
 
 
+def test_an_archive_with_no_moments_to_round_is_whole(folder):
+    assert ws.verify(ws.pack(folder, optimizer_bits=5).output, against=folder).passed
+
+
+def test_a_training_scripts_config_and_a_checkpoint_of_the_same_weights_stay_behind(folder, tmp_path):
+    write(folder, {"config.yaml": SECRET, "checkpoint-9/trainer_state.json": "{}"})
+    shutil.copy(folder / "model.safetensors", folder / "checkpoint-9")
+    ws.prune(folder, tmp_path / "out", sparsity=0.5)
+    assert files_in(tmp_path / "out") == {"model.safetensors", *NEEDED}
+
+
 def test_a_copy_that_no_pattern_matches_is_not_packed_exact(folder, tmp_path):
     ws.save({f"w{i}": each for i, each in enumerate(weights().values())}, folder / "renamed.npz")
     packed(folder, tmp_path / "out", bits=5, include="layers")
@@ -138,13 +149,14 @@ def test_a_graph_leaves_the_weights_that_it_was_exported_from(tmp_path):
 
 
 @pytest.mark.parametrize("token", [None, "dummy"])
-@pytest.mark.parametrize("verb", [*IN_KIND, "pack the optimiser"])
+@pytest.mark.parametrize("verb", WITH_STATE)
 def test_training_state_goes_unless_it_holds_a_token(folder, tmp_path, verb, token):
-    torch.save({"state": {0: {"exp_avg": torch.ones(8)}}}, folder / "optimizer.pt")
+    gradient = torch.randn(64, 48, generator=torch.Generator().manual_seed(0))
+    torch.save({"state": {0: {"exp_avg": gradient, "exp_avg_sq": gradient**2 + 1}}}, folder / "optimizer.pt")
     torch.save({"last_epoch": 100}, folder / "scheduler.pt")
     torch.save(argparse.Namespace(hub_token=token), folder / "training_args.bin")
     write(folder, {"trainer_state.json": "{}", "latest": "global_step1"})
-    VERBS[verb](folder, tmp_path / "out")
+    WITH_STATE[verb](folder, tmp_path / "out")
     state = {"optimizer.pt", "scheduler.pt", "trainer_state.json", "latest"}
     assert files_in(tmp_path / "out") - {"training_args.bin"} == {"model.safetensors", *NEEDED, *state}
     assert (tmp_path / "out/training_args.bin").exists() == (token is None)

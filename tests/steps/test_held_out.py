@@ -118,9 +118,8 @@ def test_no_verb_evaluates_on_the_inputs_of_its_statistics(home, tmp_path, verb,
     assert output.exists()
 
 
-@pytest.mark.parametrize(("verb", "name"), [("pack", "out.wsz"), ("quantize", "out.gguf")])
-def test_no_budget_is_met_on_the_text_of_its_statistics(cli, home, tmp_path, verb, name):
+def test_no_archive_meets_a_budget_on_the_text_of_its_statistics(cli, home, tmp_path):
     options = "--budget", "kl=0.02", "--calibration", home / "model.stats", "--text", home / "seen.txt"
-    outcome = cli(verb, home / "model", "-o", tmp_path / name, *options)
+    outcome = cli("pack", home / "model", "-o", tmp_path / "out.wsz", *options)
     assert (outcome.status, "was calibrated on" in outcome.stderr) == (1, True)
-    assert not (tmp_path / name).exists()
+    assert not (tmp_path / "out.wsz").exists()

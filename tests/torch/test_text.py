@@ -12,12 +12,12 @@ import weightsmith as ws
 from tests.torch.test_blockwise import saved
 from tests.torch.tiny_language_model import WORDS, save_language_model, save_text
 from weightsmith.sources.corpus import Corpus
-from weightsmith.sources.pretrained import description_of
+from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import open_source
 from weightsmith.steps.texts import GraphText
 from weightsmith.torch import sampler
 from weightsmith.torch.language import LanguageModel
-from weightsmith.torch.pretrained import blueprint_of
+from weightsmith.torch.pretrained import builder_for
 from weightsmith.torch.text import calibration_mix, evaluation_windows
 
 TEMPLATE = (
@@ -32,10 +32,9 @@ def folder(tmp_path):
 
 
 def writer_of(folder, template=None):
-    source = open_source(folder)
-    with blueprint_of(description_of(source)) as blueprint:
-        model = LanguageModel.of(blueprint, source.model(), torch.device("cpu"))
-        writer = sampler.ModuleWriter(model, blueprint.tokenizer())
+    with builder_for(open_pretrained(open_source(folder))) as builder:
+        model = LanguageModel.of(builder, torch.device("cpu"))
+        writer = sampler.ModuleWriter(model, builder.tokenizer())
     writer.tokenizer.chat_template = template
     return writer
 
@@ -237,9 +236,7 @@ def test_a_graph_writes_what_its_module_does_and_is_evaluated_on_the_text_alone(
     written = sampler.GraphWriter(graph, module.tokenizer, module.config, 1).write(256)
     assert (written == module.write(256)).float().mean() > 0.9
     save_text(text := tmp_path / "text", 12_000)
-    _, inputs = GraphText(graph, description_of(source, graph), False, None).to_split(
-        Corpus(text, tokens=1024)
-    )
+    _, inputs = GraphText(open_pretrained(source), False, None).to_split(Corpus(text, tokens=1024))
     rows = [" ".join(WORDS[token] for token in each["input_ids"].numpy()[0, 1:]) for each in inputs.made]
     assert [row in text.read_text() for row in rows] == [True] * 8 + [False] * 8 + [True] * inputs.held_out
     report = ws.calibrate(source.label, tmp_path / "s", text=text, tokens=256)

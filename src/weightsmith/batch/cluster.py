@@ -9,7 +9,8 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias
 
 from weightsmith.batch.plan import anchored
-from weightsmith.batch.tasks import Outcome, Task, perform
+from weightsmith.batch.tasks import perform
+from weightsmith.batch.verb import Outcome, Task
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.progress import Advance

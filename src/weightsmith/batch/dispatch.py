@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from weightsmith.batch.verbs import Verb, verb_named
+from weightsmith.batch.verb import Verb
+from weightsmith.batch.verbs import verb_named
 from weightsmith.core.errors import UsageError
 from weightsmith.core.report import Report
 from weightsmith.sources.expansion import Unit, is_list
@@ -27,13 +28,7 @@ def run_verb(
         raise UsageError(
             "-o names one output. With several sources, --jobs or --cluster, use --out-dir instead."
         )
-    if name == "survey":  # which takes many sources itself
-        if not asks_for_batch:
-            return verb.job(src, force=force, **options)
-        from weightsmith.batch.survey import survey_in_batch
-
-        return survey_in_batch(src, out_dir, jobs=jobs, cluster=cluster, force=force, **options)
-    if dst is None and (asks_for_batch or name == "convert" or len(src) > 1 or _is_many(verb, src[0])):
+    if dst is None and (asks_for_batch or verb.needs_output or len(src) > 1 or _is_many(verb, src[0])):
         from weightsmith.batch.runner import run_batch
 
         return run_batch(name, src, out_dir, jobs=jobs, cluster=cluster, force=force, **options)

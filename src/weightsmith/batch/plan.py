@@ -5,16 +5,17 @@ import json
 import os
 import posixpath
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from weightsmith.batch.mirror import Mirror
-from weightsmith.batch.originals import bases_of, originals_of
 from weightsmith.batch.receipts import input_stamps, place_hash
-from weightsmith.batch.tasks import Task
-from weightsmith.batch.verbs import Options, Verb, verb_named
+from weightsmith.batch.verb import Options, Task, Verb
+from weightsmith.batch.verbs import verb_named
 from weightsmith.core.errors import UsageError, WeightsmithError
 from weightsmith.core.report import Failure
+from weightsmith.sources.chains import open_archive
 from weightsmith.sources.expansion import Expansion, Unit, expand
 from weightsmith.sources.folders import folders_above
 from weightsmith.sources.items import Item, parts_of
@@ -30,7 +31,7 @@ def plan(
 ) -> tuple[list[Task], Expansion]:
     """Nothing is written yet, and outputs that would collide raise."""
     options = _checked(verb, options)
-    if out_dir is None and verb.name == "convert":
+    if out_dir is None and verb.needs_output:
         raise UsageError("Say where to write: -o DST for one model, or --out-dir DIR for many.")
     mirror = None if out_dir is None else Mirror(out_dir, verb.name)
     if mirror:
@@ -42,26 +43,26 @@ def plan(
     recorded = (
         _recorded(verb, {key: options[key] for key in options if key not in mirrored}) if mirror else {}
     )
-    originals = originals_of(found.items, options["against"]) if "against" in mirrored else {}
     tasks, named = [], []
-    for item in found.items:
+    for item, special in verb.select(found.items, options, out_dir).items():
         try:
-            own = _member(verb, item, options) | originals.get(item, {})
+            own = _member(verb, item, options) | dict(special)
             if "calibration" in mirrored:
                 own["calibration"] = _statistics_of(item, options["calibration"])
             name = verb.output_name(item, options) if mirror else ""
-            own_recorded = _recorded(verb, own) if mirror else {}
+            # A run's checkpoints come and go, and are no part of the work on its top.
+            own_recorded = (
+                _recorded(verb, {key: own[key] for key in own if key != "without"}) if mirror else {}
+            )
         except UsageError:
             raise
         except WeightsmithError as error:
             found.failures.append(Failure(redact(item.location), redact(str(error))))
             continue
-        if item.checkpoints is not None:  # which come and go, and are no part of the work
-            own["without"] = item.checkpoints
         named.append((item, name))
         tasks.append(
             Task(
-                verb=verb.name,
+                verb=verb,
                 source=item.location,
                 output=mirror.output(name) if mirror else None,
                 receipt=mirror.receipt(name) if mirror else None,
@@ -69,7 +70,8 @@ def plan(
                 recorded_options=recorded | own_recorded,
                 needs_whole=item not in found.named
                 and "member" not in options
-                and _reads_values(verb, options),
+                and verb.reads_values(options),
+                in_run=item.in_run,
                 force=force,
                 threads=threads,
             )
@@ -80,33 +82,30 @@ def plan(
     return _with_inputs_guarded(tasks, mirror.folder) if mirror and force and verb.writes else tasks, found
 
 
-def _reads_values(verb: Verb, options: Options) -> bool:
-    if verb.name == "pack":
-        return not options.keys().isdisjoint(("bits", "scale", "budget", "optimizer_bits"))
-    return verb.name != "inspect" and verb.unit is not Unit.ARCHIVE
-
-
 def _with_inputs_guarded(tasks: list[Task], out_dir: str) -> list[Task]:
     """A job knows only its own inputs, and --force must not cost another's shards, data files or bases."""
     readers: dict[str, str] = {}
     for task in tasks:
-        for address in (*parts_of(task.source), *map(address_of, bases_of(task))):
+        for address in (*parts_of(task.source), *map(address_of, _bases_of(task))):
             readers |= dict.fromkeys((*folders_above(address), address), label_of(task.source))
-    tasks = [replace(task, needed_by=readers.get(address_of(str(task.output)))) for task in tasks]
-    if not tasks or tasks[0].verb == "pack" or is_remote(out_dir):
-        return tasks
     # An output may be the plain base of an archive nearby. They are looked for once.
-    near = Store.near(local_path(out_dir) / "_")
-    return [replace(task, scope=Scope(near.part(_needing(near, task)))) for task in tasks]
+    scope = None if is_remote(out_dir) else Scope(Store.near(local_path(out_dir) / "_").with_plain_bases())
+    return [replace(task, needed_by=readers.get(address_of(str(task.output))), scope=scope) for task in tasks]
 
 
-def _needing(store: Store, task: Task) -> list[str]:
-    return [each.location for each in store.dependants_of(str(task.output))]
+def _bases_of(task: Task) -> list[str]:
+    """Return where the bases of its source lie, and their files, if that is an archive."""
+    with suppress(WeightsmithError):  # the task reports this
+        given = (
+            task.options.get("base") if task.verb.unit is not Unit.FOLDER else None
+        )  # there, it is the output's
+        return [str(place) for place in open_archive(task.source, given).places_of_bases()]
+    return []
 
 
 def anchored(task: Task) -> Task:
     """The task with absolute paths, for a worker that has another working folder."""
-    verb = verb_named(task.verb)
+    verb = task.verb
     files = {key: _absolute(value) for key, value in task.options.items() if _names_file(verb, key, value)}
     return replace(
         task,
@@ -147,7 +146,7 @@ def _mirrored(options: Options) -> list[str]:
 
 
 def _statistics_of(item: Item, folder: str) -> str:
-    if item.checkpoints is not None:  # `calibrate` takes a run as its final model
+    if item.without is not None:  # `calibrate` takes a run as its final model
         item = replace(
             item, relative=posixpath.dirname(item.relative) or posixpath.basename(address_of(item.location))
         )

@@ -13,7 +13,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 
-from weightsmith.batch.tasks import Outcome, Task, perform
+from weightsmith.batch.tasks import perform
+from weightsmith.batch.verb import Outcome, Task
 from weightsmith.core.signals import unwind_on_sigterm
 
 _UNWINDING_SECONDS = 3

@@ -17,9 +17,8 @@ from weightsmith.storage.fingerprints import fingerprint
 from weightsmith.storage.hub import HubTree
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import address_of, exists, locate, locate_file, location_of, place_of
-from weightsmith.storage.outputs import output_at
+from weightsmith.storage.outputs import Hashes, Watched, output_at
 from weightsmith.storage.tree import Tree, TreeWithout
-from weightsmith.storage.witness import Hashes
 
 # For each file by its path, its size and then whatever else changes when its content does.
 Stamps: TypeAlias = dict[str, list[int | str]]
@@ -39,6 +38,7 @@ class Receipt:
     written: Hashes = field(default_factory=dict)
     content: str | None = None  # of an archive, which stays when it is coded against another base
     chain: str | None = None  # the stamp of an archive's chain, when that was last known to be whole
+    in_run: bool = False  # the source belonged to a training run, whose checkpoints may all be deleted
     passed: bool | None = None
     unusable: list[str] = field(default_factory=list)
 
@@ -89,7 +89,7 @@ def read_json(location: str) -> Any:
     return json.loads(blob.read(0, blob.size))
 
 
-def write_json(location: str, value: object, force: bool) -> None:
+def write_json(location: str | Watched, value: object, force: bool) -> None:
     output_at(location, force).write_file([json.dumps(value).encode()])
 
 

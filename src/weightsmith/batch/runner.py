@@ -8,19 +8,18 @@ from functools import partial
 from typing import Any
 
 from weightsmith.batch.cluster import connected, on_cluster
-from weightsmith.batch.originals import differences_of
 from weightsmith.batch.plan import plan
 from weightsmith.batch.processes import in_processes
 from weightsmith.batch.report import BatchItem, BatchReport
-from weightsmith.batch.tasks import Executor, Misuse, Outcome, Task, perform
+from weightsmith.batch.tasks import Misuse, perform
+from weightsmith.batch.verb import Executor, Outcome, Task
 from weightsmith.batch.verbs import verb_named
-from weightsmith.batch.waves import in_waves
 from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import announced
 from weightsmith.core.report import Failure
-from weightsmith.core.units import plural, some_of
-from weightsmith.storage.locations import Location, label_of
+from weightsmith.core.units import plural
+from weightsmith.storage.locations import Location
 from weightsmith.storage.urls import redact
 
 
@@ -50,21 +49,16 @@ def run_batch(
     _check(sources, folder, jobs, cluster)
     if threads is None:
         threads = 1 if cluster else max(1, thread_count(None) // (jobs or 1))
-    # With a tree of outputs, bases are chosen for them all together. A receipt does not record which.
-    auto_base = verb == "pack" and folder is not None and bool(options.pop("auto_base", False))
-    if auto_base and options.get("base") is not None:
-        raise UsageError("Give --base or --auto-base, not both.")
+    row = verb_named(verb)
     with _executor(jobs, cluster) as execute:
-        tasks, found = plan(verb_named(verb), sources, folder, options, force, thread_count(threads))
-        if folder is not None and (auto_base or (force and verb == "pack")):
-            execute = partial(in_waves, execute=execute, out_dir=folder, auto_base=auto_base)
+        execute = row.schedule(execute, options, folder, force)
+        tasks, found = plan(row, sources, folder, options, force, thread_count(threads))
         outcomes = perform_all(verb, tasks, execute)
     items = [outcome for outcome in outcomes if isinstance(outcome, BatchItem)]
     checks = [item.passed for item in items if item.passed is not None]
-    against = options.get("against")
-    differences = {} if against is None else differences_of(os.fspath(against), tasks)
+    differences = row.conclude(tasks, options)
     failures = [*found.failures, *(failure for one in outcomes for failure in failures_in(one))]
-    checks += [False] if differences or (failures and (checks or verb == "verify")) else []
+    checks += [False] if differences or (failures and (checks or row.only_checks)) else []
     skipped = sum(item.skipped for item in items)
     return BatchReport(
         verb=verb,
@@ -78,14 +72,8 @@ def run_batch(
         failures=failures,
         differences=differences,
         seconds=time.perf_counter() - start,
-        notes=found.notes + _deleted_notes(tasks, against),
+        notes=found.notes,
     )
-
-
-def _deleted_notes(tasks: Sequence[Task], against: Location | None) -> list[str]:
-    if against is None or not (alone := [redact(t.source) for t in tasks if t.options["against"] is None]):
-        return []
-    return [f"Checked without an original, as {label_of(against)} has none: {some_of(alone, 3)}."]
 
 
 def _in_turn(tasks: Sequence[Task]) -> Iterable[tuple[int, Outcome]]:

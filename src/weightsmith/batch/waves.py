@@ -5,15 +5,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 from weightsmith.batch.report import BatchItem
-from weightsmith.batch.tasks import Executor, Outcome, Task, is_up_to_date
+from weightsmith.batch.tasks import is_up_to_date
+from weightsmith.batch.verb import Executor, Outcome, Task
 from weightsmith.core.errors import WeightsmithError
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.progress import announced
 from weightsmith.sources.chains import future_chain
 from weightsmith.sources.kinship import choose_bases, packed_in
 from weightsmith.sources.sketch import Sketch
+from weightsmith.sources.source import Source, open_source
 from weightsmith.sources.store import Store, root_around
-from weightsmith.steps.dependants import Scope
+from weightsmith.steps.dependants import Scope, store_around
 from weightsmith.storage.locations import address_of, exists, place_of
 
 
@@ -27,7 +29,7 @@ def in_waves(
     numbers = {str(task.output): number for number, task in enumerate(tasks)}
     due = [output for output, number in numbers.items() if not is_up_to_date(tasks[number])]
     leaving = {address_of(output) for output in due if exists(output)}
-    store = Store.around(root_around(place_of(out_dir) / "_")) if leaving else Store(out_dir)
+    store = store_around(root_around(place_of(out_dir) / "_")) if leaving else Store(out_dir)
     bases = _bases({output: tasks[numbers[output]] for output in due}, out_dir) if auto_base and due else {}
     depths, failed = dict.fromkeys(numbers, 0), set[str]()
     for output, base in bases.items():
@@ -63,6 +65,10 @@ def in_waves(
             leaving.difference_update(map(address_of, group))
 
 
+def source_of(task: Task) -> Source:
+    return open_source(task.source).without(task.options.get("without"))
+
+
 def _chain_of(archive: str) -> list[str]:
     with suppress(WeightsmithError):  # the task reports this
         return list(future_chain(archive))
@@ -72,7 +78,7 @@ def _chain_of(archive: str) -> list[str]:
 def _bases(due: dict[str, Task], out_dir: str) -> dict[str, str | None]:
     def sketch_of(task: Task) -> Sketch:
         with suppress(WeightsmithError):  # the task reports this
-            return Sketch.of(task.opened())
+            return Sketch.of(source_of(task))
         return Sketch({})
 
     threads = next(iter(due.values())).threads

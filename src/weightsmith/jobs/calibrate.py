@@ -11,11 +11,9 @@ from weightsmith.formats.model import Model
 from weightsmith.formats.statistics import SUFFIX, encode_layers, identities_of, join_parts
 from weightsmith.shrink.coverage import Calibrated, Coverage, coverage_of, covered_layers
 from weightsmith.sources.corpus import Corpus
-from weightsmith.sources.derived import true_model
-from weightsmith.sources.generators import IDS, pair_in
+from weightsmith.sources.generators import IDS
 from weightsmith.sources.inputs import Inputs, Numbers
-from weightsmith.sources.loaded import LoadedModel
-from weightsmith.sources.pretrained import description_of, unused_trust
+from weightsmith.sources.pretrained import open_pretrained, unused_trust
 from weightsmith.sources.source import open_source
 from weightsmith.steps.calibration import calibrated_on
 from weightsmith.steps.dependants import replacing
@@ -68,7 +66,8 @@ def calibrate(
     thread_count(threads)
     samples = Inputs.of(inputs, image_size, image_mean, image_std)
     source = open_source(src, adapter=adapter)
-    model = pair_in(source, member) or true_model(source, member)
+    pretrained = open_pretrained(source, member, pairs=True)
+    model = pretrained.model
     output = output_for(source, beside(source, suffix=SUFFIX) if dst is None else dst, force, [inputs, text])
     corpus = Corpus(text, blend, tokens)
     data = samples or corpus
@@ -78,11 +77,11 @@ def calibrate(
                 f"{model.label} is an ONNX model, which needs --inputs X.npz or --text FILE to run on, "
                 "and takes no --device."
             )
-        maker = GraphText(model, description_of(source, model), trust_remote_code, threads)
+        maker = GraphText(pretrained, trust_remote_code, threads)
         data, samples = maker.to_calibrate(corpus)
         del maker  # it may hold the model
     calibration = (
-        calibrated_on(corpus, LoadedModel(source, model), output, Runner(trust_remote_code, device, threads))
+        calibrated_on(corpus, pretrained, output, Runner(trust_remote_code, device, threads))
         if samples is None
         else nullcontext(_from_inputs(model, samples, str(data), threads))
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from weightsmith.archive.reader import Archive
 from weightsmith.core.dtypes import is_float, name_of
-from weightsmith.core.errors import UsageError
+from weightsmith.core.errors import UnfamiliarError, UsageError
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.patterns import Filter, Patterns
 from weightsmith.core.progress import announced
@@ -15,11 +15,9 @@ from weightsmith.evaluation.budget import Budget, Rule
 from weightsmith.evaluation.outputs import Run
 from weightsmith.formats.model import Model
 from weightsmith.shrink.error import Error, tensor_error
-from weightsmith.sources.derived import DerivedModel, true_model
-from weightsmith.sources.generators import pair_in
+from weightsmith.sources.derived import DerivedModel
 from weightsmith.sources.inputs import Inputs, Numbers
-from weightsmith.sources.loaded import LoadedModel
-from weightsmith.sources.pretrained import unused_trust
+from weightsmith.sources.pretrained import Pretrained, open_pretrained, unused_trust
 from weightsmith.sources.source import Source, open_source, unused_base
 from weightsmith.steps.evaluate import EvaluationData, evaluator_for, require_data
 from weightsmith.steps.losses import Loss
@@ -97,12 +95,11 @@ def compare(
     data = EvaluationData.of(samples, text, trust_remote_code, threads)
     data = replace(require_data(data), rule=limits.rule) if limits else data
     source_a, source_b = open_source(a, base, adapter), open_source(b, base)
-
-    def choose(source: Source, member: str | None) -> Model:
-        return pair_in(source, member) or true_model(source, member, to_run=text is not None)
-
-    model_a = choose(source_a, None if source_a.entry and not source_b.entry else member)
-    model_b = choose(source_b, member_b or (None if source_b.entry else member))
+    pretrained_a = _open(
+        source_a, None if source_a.entry and not source_b.entry else member, text is not None
+    )
+    pretrained_b = _open(source_b, member_b or (None if source_b.entry else member), text is not None)
+    model_a, model_b = pretrained_a.model, pretrained_b.model
     first, second = _tensors_of(model_a, model_b)
     notes = list(dict.fromkeys(model_a.notes + model_b.notes)) + unused_base(base, source_a, source_b)
     if member is not None and member_b and source_a.entry and not source_b.entry:
@@ -110,9 +107,8 @@ def compare(
     notes += unused_trust(trust_remote_code, runs_on_text=text is not None)
     run = None
     if data:
-        other = LoadedModel(source_b, model_b)
-        evaluator = evaluator_for(LoadedModel(source_a, model_a), data, other)
-        run = evaluator.evaluate(other)
+        evaluator = evaluator_for(pretrained_a, data, pretrained_b)
+        run = evaluator.evaluate(pretrained_b)
         notes += dict.fromkeys(evaluator.notes)
 
     names = Filter.of(include, exclude).narrow(dict.fromkeys([*first, *second]))
@@ -165,6 +161,18 @@ def compare(
 
 def _stored_bytes(source: Source, model: Model) -> int:
     return source.tree.file.size if isinstance(source.tree, Archive) else model.file_bytes
+
+
+def _open(source: Source, member: str | None, to_run: bool) -> Pretrained:
+    """Open a model. Codes in an unknown layout can be compared as they are stored, but not run."""
+    try:
+        return open_pretrained(source, member, to_run=to_run, pairs=True)
+    except UnfamiliarError as error:
+        if to_run:
+            raise
+        stored = open_pretrained(source, member, to_run=False, dequantize=False)
+        notes = [*stored.model.notes, f"Its tensors are taken as they are stored. {error}"]
+        return replace(stored, model=replace(stored.model, notes=notes))
 
 
 def _tensors_of(*models: Model) -> list[Mapping[str, Tensor]]:

@@ -8,7 +8,6 @@ from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.formats.table import ONNX
 from weightsmith.sources.generators import DECODER, DECODER_ALONE
-from weightsmith.sources.pretrained import description_of
 from weightsmith.sources.source import Source, open_source
 from weightsmith.steps.dependants import replacing
 from weightsmith.steps.names import beside
@@ -70,12 +69,9 @@ def export(
     inputs = tuple(file for file in source.inputs() if not _is_earlier(file, path, cache))
     output = Output(path, force, inputs, dst=dst)
     with replacing(output, [path], threads):
-        report = export_pretrained(
+        return export_pretrained(
             source, output, settings, shapes=shapes, cache=cache, trust_remote_code=trust_remote_code
         )
-    if cache and (description := description_of(source)):
-        report.notes.extend(description.notes())
-    return report
 
 
 def _is_earlier(file: Place, path: Place, cache: bool) -> bool:

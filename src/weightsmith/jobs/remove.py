@@ -11,12 +11,12 @@ from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import tell
 from weightsmith.core.report import Report
-from weightsmith.formats.table import ARCHIVE_SUFFIX
 from weightsmith.sources.store import Store, root_around
-from weightsmith.steps.dependants import Scope, released
+from weightsmith.steps.dependants import Scope, released, store_around
 from weightsmith.steps.recoding import Recoded
 from weightsmith.storage.locations import Location, address_of, label_of, locate, locate_file, place_of
 from weightsmith.storage.outputs import output_at
+from weightsmith.storage.rules import ARCHIVE_SUFFIX
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ def remove(
     named = {address_of(each): each for each in given}
     if store is not None and locate(store)[1] is not None:
         raise UsageError(f"--store is a folder of archives, and {label_of(store)} is a file.")
-    listed = cache(Store.around if store is None else Store.at)
+    listed = cache(store_around if store is None else Store.at)
     stores = {}
     for address, location in named.items():
         _require_archive(location)

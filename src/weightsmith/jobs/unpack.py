@@ -18,11 +18,13 @@ from weightsmith.storage.locations import (
     Location,
     Place,
     destination_of,
+    exists,
     is_folder,
     label_of,
+    location_of,
     place_of,
 )
-from weightsmith.storage.outputs import output_at
+from weightsmith.storage.outputs import Output, names_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +58,17 @@ def unpack(
     index = archive.index
     bases = archive.chain()
     inputs = (place_of(src), *archive.places_of_bases())
-    output = output_at(_destination(archive, dst), force, inputs)
+    place = _destination(archive, dst)
+    if (
+        index.lossy
+        and not force
+        and place is not STDOUT
+        and (names_in(place) if is_folder(place) else exists(location_of(place)))
+    ):
+        raise OutputError(
+            f"{place} already exists, and may be this lossy archive's original. Choose another output."
+        )
+    output = Output(place, force, inputs, dst=dst)
 
     # Naming a file of a run's top puts the others beside it, where the run's checkpoints go too.
     entry = output.path.name if index.is_run_top and archive.has(output.path.name) else index.entry

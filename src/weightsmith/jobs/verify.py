@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +10,13 @@ import numpy as np
 
 from weightsmith.core.blob import Blob
 from weightsmith.core.dtypes import Array
-from weightsmith.core.errors import WeightsmithError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import Advance, progress
 from weightsmith.core.report import Report
 from weightsmith.sources.chains import LinkedArchive, open_archive
 from weightsmith.sources.source import Source, open_source
-from weightsmith.sources.store import Store, Summary, root_around
-from weightsmith.storage.hub_address import is_hub
-from weightsmith.storage.locations import Location, address_of, is_within, label_of, place_of
+from weightsmith.steps.dependants import needed_in_turn
+from weightsmith.storage.locations import Location, is_within, label_of, place_of
 from weightsmith.storage.tree import TreeWithout
 
 
@@ -43,7 +40,7 @@ def verify(
     *,
     base: Location | None = None,
     against: Location | None = None,
-    without: Collection[str] = (),
+    without: Collection[str] | None = None,
     threads: int | None = None,
 ) -> VerifyReport:
     """Decode all of an archive and check its hashes. Damage raises an error.
@@ -60,9 +57,11 @@ def verify(
     differences: dict[str, str] = {}
     hub = None
     if against is not None:
-        originals, differences = _pair(archive, original := open_source(against).without(without), without)
+        originals, differences = _pair(
+            archive, original := open_source(against).without(without), without or ()
+        )
         hub = original.hub_folder
-        differences |= _needed(archive, bases, original)
+        differences |= _needed(archive, bases, original, is_alone=without is None)
         if hub and not hub.is_listed:
             differences[original.label] = "cannot be listed while the Hub is out of reach"
     size = sum(file.size for file in archive.index.files)
@@ -110,7 +109,7 @@ def _pair(
     return blobs, differences
 
 
-def _needed(archive: LinkedArchive, bases: list[str], original: Source) -> dict[str, str]:
+def _needed(archive: LinkedArchive, bases: list[str], original: Source, is_alone: bool) -> dict[str, str]:
     """What deleting the original would take away that unpacking needs."""
     # An index or a graph is deleted with the files that it names, which lie beside it and not within.
     parts = map(original.tree.place, original.paths() if original.entry else ())
@@ -126,36 +125,9 @@ def _needed(archive: LinkedArchive, bases: list[str], original: Source) -> dict[
     needed = {base: "is a base of the archive" for base in bases if is_deleted(base)}
     if not needed and any(is_deleted(str(place)) for place in archive.places_of_bases()):
         needed[original.label] = "is part of a base of the archive"
-    if not needed and (other := _needed_in_turn(archive, is_deleted)):
-        needed[original.label] = f"is needed by {label_of(other)}, which stands in for a base of the archive"
+    if is_alone and not needed and (other := needed_in_turn(archive, is_deleted)):
+        needed[original.label] = f"is needed by {other}, which stands in for a base of the archive"
     return needed
-
-
-def _needed_in_turn(archive: LinkedArchive, is_deleted: Callable[[Location], bool]) -> str | None:
-    """An archive of the plain model at the end of the chain, that in turn needs what is deleted.
-
-    That plain model may have been vouched for, and be deleted too.
-    """
-    pending, seen = [archive], {address_of(archive.location)}
-    while pending:
-        current = pending.pop()
-        chain = [current, *(tree for _, tree, _ in current.links())]
-        last = next(each for each in reversed(chain) if isinstance(each, LinkedArchive))
-        if not last.index.base or is_hub(plain := last.base[0]):
-            continue
-        if current is not archive and is_deleted(plain):
-            return current.location
-        stores = [Store.around(root_around(place_of(archive.location)))]
-        stores += [Store.near(place)] if isinstance(place := place_of(plain), Path) else []
-        for holder in (
-            each for store in stores for each in store.holders_of(Summary.of(last.location, last.index))
-        ):
-            if address_of(holder.location) not in seen:
-                seen.add(address_of(holder.location))
-                with suppress(WeightsmithError):  # then nobody has been told to rely on it
-                    (other := open_archive(holder.location)).chain()
-                    pending.append(other)
-    return None
 
 
 def _is_itself(archive: LinkedArchive, original: Source, path: str) -> bool:

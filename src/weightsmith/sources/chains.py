@@ -11,12 +11,13 @@ from weightsmith.archive.identity import hash_of
 from weightsmith.archive.index import BaseLink, FileIdentity
 from weightsmith.archive.reader import Archive, Member
 from weightsmith.core.blob import Blob
-from weightsmith.core.errors import InputError
+from weightsmith.core.errors import InputError, WeightsmithError
 from weightsmith.formats.registry import read_model
 from weightsmith.sources.links import guises, resolve_link
 from weightsmith.sources.store import Store, Summary, root_around
 from weightsmith.storage.hub_address import is_hub
 from weightsmith.storage.locations import Location, Place, address_of, exists, label_of, locate, place_of
+from weightsmith.storage.rules import ARCHIVE_SUFFIX
 from weightsmith.storage.tree import Tree
 
 # Reading a tensor decodes it in every link, so `pack` stops lengthening a chain here.
@@ -181,6 +182,13 @@ def open_archive(location: Location, base: Location | None = None) -> LinkedArch
     if not isinstance(tree, LinkedArchive):
         raise InputError(f"{label_of(location)} is not a Weightsmith archive, or is an empty or damaged one.")
     return tree
+
+
+def archive_at(location: str) -> LinkedArchive | None:
+    """Return the archive that a name ending in .wsz leads to, if its index can be read."""
+    with suppress(WeightsmithError):
+        return open_archive(location) if location.lower().endswith(ARCHIVE_SUFFIX) else None
+    return None
 
 
 def identify(path: str, blob: Blob) -> FileIdentity:

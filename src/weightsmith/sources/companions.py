@@ -11,13 +11,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from weightsmith.core.shard_names import is_index_name
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Model
-from weightsmith.formats.part_names import is_index_name
-from weightsmith.formats.table import ARCHIVE_SUFFIX, WEIGHT_SUFFIXES
+from weightsmith.formats.table import WEIGHT_SUFFIXES
 from weightsmith.sources.copies import is_copy
 from weightsmith.sources.discovery import is_hidden
 from weightsmith.sources.folders import folders_above, is_training_state
+from weightsmith.storage.rules import ARCHIVE_SUFFIX
 from weightsmith.storage.tree import Tree
 
 _CONFIG = re.compile(
@@ -52,7 +53,6 @@ _QUOTED = re.compile(r"""["']([\w.-]+)(?=["'])""")
 _IMPORTED = re.compile(r"(?:from\s+\.?|import\s+)(\w+)")
 _PICKLED_TOKEN = re.compile(r"hub_token(q.|r....|\x94)[X\x8c]", re.DOTALL)  # a string follows, and not None
 _HUB_BLOB = re.compile(r"[0-9a-f]{40,64}")
-_LOCAL_PATH = re.compile(r"[/\\~.]|[A-Za-z]:")
 _MOST_READ = 1 << 22  # bytes of a config, of code or of a trainer's arguments
 _MOST_NAMED = 20
 
@@ -91,6 +91,7 @@ def companions_in_kind(
     verdicts: dict[str, str | None] = {}
     resumable = {posixpath.dirname(path) for path in paths if _is_state(path)}
     resumable -= {posixpath.dirname(model.path) for model in changed}
+    copies: list[str] = []  # the folders of checkpoints that cannot resume without those weights
     for model in models:
         has_weights = bool(model.checkpoint) or model.path.lower().endswith(WEIGHT_SUFFIXES)
         if not has_weights or not tree.has(model.path) or model.path in own:
@@ -99,12 +100,13 @@ def companions_in_kind(
             verdicts |= dict.fromkeys(model.storages.keys() - own)
             continue
         reason = _barred(tree, model.path, own)
-        is_to_resume = _is_state(model.path) or posixpath.dirname(model.path) in resumable
-        if not reason and not is_to_resume and any(is_copy(model, each) for each in changed):
+        if not reason and not _is_state(model.path) and any(is_copy(model, each) for each in changed):
             reason = _COPY
+            copies += [f"{folder}/" for folder in resumable & {posixpath.dirname(model.path)}]
         verdicts |= dict.fromkeys(model.storages, reason)
     for path in filter(_is_state, set(paths) - own - verdicts.keys()):
         verdicts[path] = _barred(tree, path, own)
+    verdicts |= {path: _COPY for path in paths if path.startswith(tuple(copies)) and path not in own}
     return _sorted_out(tree, paths, "", own, verdicts, has_card)
 
 
@@ -125,13 +127,6 @@ def hidden_notes(paths: Collection[str]) -> list[str]:
         return []
     names = _named(hidden, [path for path in paths if not is_hidden(path)])
     return [f"Hidden files were packed too, so look at them before you share the archive: {names}."]
-
-
-def without_local_path(fields: dict[str, object]) -> dict[str, object]:
-    """An object of a config that we write anew, less transformers' record of the folder it was read from."""
-    if _LOCAL_PATH.match(str(fields.get("_name_or_path"))):
-        del fields["_name_or_path"]
-    return fields
 
 
 def is_weights(path: str) -> bool:
@@ -185,6 +180,8 @@ def _needed(tree: Tree, paths: dict[str, str], stems: Collection[str]) -> set[st
     def is_known(name: str) -> bool:
         stem, suffix = posixpath.splitext(paths[name])
         is_sidecar = stem in stems and suffix in (".json", ".yaml")  # as voice.onnx.json is
+        if name.lower() in ("config.yaml", "config.yml") and "config.json" in paths:
+            return False  # it is then a training script's, and may hold keys
         kinds = _CONFIG, _TOKENIZER, _CODE, _LICENCE
         return is_sidecar or name.lower() == _CARD or any(kind.fullmatch(name.lower()) for kind in kinds)
 

@@ -2,43 +2,40 @@
 
 import posixpath
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from weightsmith.core.blob import Blob, BytesBlob
 from weightsmith.core.casts import cast
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, DType, bits_of, is_float
-from weightsmith.core.errors import InputError, UnfamiliarError, naming
+from weightsmith.core.errors import InputError, naming
 from weightsmith.core.tensor import Tensor
 from weightsmith.core.units import plural
 from weightsmith.formats import quantized
 from weightsmith.formats.adapters.merge import Merged, merge
 from weightsmith.formats.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from weightsmith.formats.configs import QUANTIZATION_KEYS, ModelFiles, encode_config, text_parts, text_setting
+from weightsmith.formats.configs import (
+    CONFIG,
+    DTYPE_KEYS,
+    GENERATION_CONFIG,
+    QUANTIZATION_KEYS,
+    TOKENIZER_FILES,
+    VOCABULARIES,
+    ModelFiles,
+    encode_config,
+    text_parts,
+    text_setting,
+)
 from weightsmith.formats.model import Files, Model
-from weightsmith.sources.adapters import Adapter, adapter_for, is_adapter, settings_of
-from weightsmith.sources.pretrained import CONFIG, description_of, weights_of
+from weightsmith.sources.adapters import Adapter
 from weightsmith.sources.source import Source
 from weightsmith.storage.tree import OverlayTree
-
-NOT_APPLIED = "was not applied."
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
-_TOKENIZER = (
-    *_VOCABULARIES,
-    *(
-        "merges.txt",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "chat_template.jinja",
-    ),
-)
 
 
 @dataclass(kw_only=True)
 class DerivedModel(Model):
-    """Its tree has the config and the tokenizer that go with its tensors."""
+    """A model whose tensors are computed from another's, in a tree with the config that goes with them."""
 
     stored: Model
     added: list[str]  # the paths of files that its tree has anew
@@ -47,33 +44,19 @@ class DerivedModel(Model):
     rebuilt: quantized.Dequantized | None
 
     def rewrite(self, changes: Mapping[str, Tensor], name: str, *, exposed: bool = False) -> Files:
-        stored = self.stored
-        if stored.tree.has(posixpath.join(posixpath.dirname(self.path), ADAPTER_CONFIG)):
+        stored, tensors = self.stored, self.checkpoint
+        if ModelFiles.beside(stored).has(ADAPTER_CONFIG):
             raise InputError(f"Another adapter lies beside {self.label}. Merge one with `convert` first.")
-        if (
-            self.rebuilt
-            or (self.merged and self.merged.config)
-            or self.checkpoint.keys() != stored.checkpoint.keys()
-        ):
+        if self.rebuilt or (self.merged and self.merged.config) or tensors.keys() != stored.checkpoint.keys():
             raise InputError(
                 f"The adapter changes the tensors that {self.label} has. Merge it with `convert` first."
             )
-        own = {
-            key: each
-            for key, each in self.checkpoint.distinct().items()
-            if each is not stored.checkpoint[key]
-        }
-        if unfit := [
-            key
-            for key, each in own.items()
-            if key in stored.fixed or each.shape != stored.checkpoint[key].shape
-        ]:
-            raise InputError(f"{unfit[0]!r} cannot be replaced in {self.label}. Merge with `convert` first.")
-        return stored.rewrite(
-            {key: stored.as_stored(key, each) for key, each in own.items()} | dict(changes),
-            name,
-            exposed=exposed,
-        )
+        own = {key: each for key, each in tensors.distinct().items() if each is not stored.checkpoint[key]}
+        for key, each in own.items():
+            if key in stored.fixed or each.shape != stored.checkpoint[key].shape:
+                raise InputError(f"{key!r} cannot be replaced in {self.label}. Merge with `convert` first.")
+        merged = {key: stored.as_stored(key, each) for key, each in own.items()}
+        return stored.rewrite(merged | dict(changes), name, exposed=exposed)
 
 
 def is_merged(model: Model) -> bool:
@@ -81,58 +64,22 @@ def is_merged(model: Model) -> bool:
 
 
 def paths_with(source: Source, model: Model) -> list[str]:
-    """The source's files as the model's own tree has them, with those that come from its adapter."""
+    """Return the source's files as the model's own tree has them, with those that come from its adapter."""
     if not isinstance(model, DerivedModel):
         return source.paths()
     return sorted(filter(model.tree.has, {*source.paths(), *model.added}))
 
 
-def true_model(source: Source, member: str | None, *, to_run: bool = True) -> Model:
-    """As `derived_model`, in float32 so that nothing is lost.
-
-    Codes of an unknown layout are refused in a model that is `to_run`, and else stay as they are.
-    """
-    try:
-        return derived_model(source, member, to_run=to_run, dequantize=True, dtype=DTYPES["float32"])
-    except UnfamiliarError as error:
-        if to_run:
-            raise
-        model = derived_model(source, member, to_run=to_run, dtype=DTYPES["float32"])
-        return replace(model, notes=[*model.notes, f"Its tensors are taken as they are stored. {error}"])
-
-
-def derived_model(
-    source: Source, member: str | None, *, to_run: bool, dequantize: bool = False, dtype: DType | None = None
+def derive(
+    model: Model,
+    files: ModelFiles,
+    adapter: Adapter | None,
+    *,
+    dequantize: bool,
+    dtype: DType | None,
+    keeps_float64: bool,
 ) -> Model:
-    """The source's model with any adapter. What changes is rounded once, to `dtype` or else to its own.
-
-    A model that is `to_run` is the one that transformers would load, of several in a folder.
-    """
-    adapter = adapter_for(source, member)
-    model = weights_of(source, member) if to_run or adapter else source.model(member)
-    if (to_run or adapter) and (own := settings_of(model)):
-        raise InputError(
-            f"{source.label} is an adapter, and no whole model. Name its base, "
-            f"{own.facts.base or 'which it does not give'}, as the source, and this as --adapter (in "
-            "Python, adapter=)."
-        )
-    folder = posixpath.dirname(model.path)
-    has_one_beside = not is_adapter(model) and ModelFiles(model.tree, folder).has(ADAPTER_CONFIG)
-    if has_one_beside and (source.adapter or not adapter):
-        model = replace(
-            model, notes=[*model.notes, f"The adapter that lies beside {model.label} {NOT_APPLIED}"]
-        )
-    if not adapter and not (dequantize and not model.format.has_graph):
-        return model
-    if model.format.has_graph:
-        raise InputError(
-            f"An adapter is for a torch model, and {model.label} is ONNX. Merge it, and then export."
-        )
-
-    description = description_of(source, model)
-    files = (
-        ModelFiles(description.tree, description.folder) if description else ModelFiles(model.tree, folder)
-    )
+    """Return the model with the adapter merged, and if asked, its codes rebuilt. Nothing is read yet."""
     config, checkpoint, notes = files.fields(CONFIG), model.checkpoint, list(model.notes)
     rebuilt = _rebuilt(model, files, config) if dequantize else None
     if not adapter and not rebuilt:
@@ -144,23 +91,27 @@ def derived_model(
         raise InputError(
             f"{model.label} is quantised, so an adapter cannot be added to it. Add --dequantize."
         )
-    usual, wide = dtype or _usual_dtype(model.checkpoint, config), set(rebuilt.rebuilt if rebuilt else ())
+    usual, decoded = dtype or _usual_dtype(model.checkpoint, config), set(rebuilt.rebuilt if rebuilt else ())
 
     def dtype_for(name: str, tensor: Tensor) -> DType:
-        if name in wide:
+        if name in decoded:
             return usual
-        return tensor.dtype if dtype is None or (to_run and tensor.dtype == DTYPES["float64"]) else dtype
+        return (
+            tensor.dtype if dtype is None or (keeps_float64 and tensor.dtype == DTYPES["float64"]) else dtype
+        )
 
     merged = None
     if adapter:
         merged = merge(checkpoint, config, adapter.weights.checkpoint, adapter.settings, dtype_for)
         checkpoint = merged.checkpoint
-        notes += [*merged.notes, *([] if source.adapter else [f"The adapter in {source.label} was applied."])]
-    rounded = {name: cast(name, checkpoint[name], usual) for name in wide}
-    overlay = _overlay(
-        files, ModelFiles(model.tree, folder), _renewed(files, merged, bool(rebuilt)), adapter, notes
-    )
-    blobs = {posixpath.join(folder, name): blob for name, blob in overlay.items()}
+        notes += [
+            *merged.notes,
+            *([] if adapter.is_named else [f"The adapter in {adapter.label} was applied."]),
+        ]
+    rounded = {name: cast(name, checkpoint[name], usual) for name in decoded}
+    beside = ModelFiles.beside(model)
+    overlay = _overlay(files, beside, _renewed(files, merged, bool(rebuilt)), adapter, notes)
+    blobs = {posixpath.join(beside.path, name): blob for name, blob in overlay.items()}
     return DerivedModel(
         format=model.format,
         tree=OverlayTree(model.tree.label, blobs, model.tree),
@@ -180,7 +131,7 @@ def derived_model(
 
 
 def _rebuilt(model: Model, files: ModelFiles, config: Mapping[str, Any]) -> quantized.Dequantized | None:
-    """None if nothing is quantised. GGUF's and torch's own quantised tensors are read as floats anyway."""
+    """Return None if there are no codes to rebuild. GGUF's and torch's are read as floats anyway."""
     if model.encodings:
         return None
     sidecar = files.fields(quantized.SIDECAR)
@@ -201,8 +152,8 @@ def _rebuilt_notes(model: Model, rebuilt: quantized.Dequantized) -> list[str]:
 
 
 def _usual_dtype(checkpoint: Checkpoint, config: Mapping[str, Any]) -> DType:
-    """That which the config gives, or else that of the largest tensor that was not quantised."""
-    declared = DTYPES.get(str(text_setting(config, "dtype", "torch_dtype")))
+    """Return the dtype that the config gives, or else that of the largest tensor that was not quantised."""
+    declared = DTYPES.get(str(text_setting(config, *DTYPE_KEYS)))
     plain = sorted((each for each in checkpoint.values() if each.ndim), key=lambda each: -each.size)
     dtypes = (declared, *(each.dtype for each in plain), DTYPES["float32"])
     return next(each for each in dtypes if each is not None and is_float(each) and bits_of(each) >= 16)
@@ -221,23 +172,20 @@ def _renewed(files: ModelFiles, merged: Merged | None, is_rebuilt: bool) -> byte
 
 
 def _overlay(
-    files: ModelFiles,
-    beside: ModelFiles,
-    config: bytes | None,
-    adapter: Adapter | None,
-    notes: list[str],
+    files: ModelFiles, beside: ModelFiles, config: bytes | None, adapter: Adapter | None, notes: list[str]
 ) -> dict[str, Blob | None]:
-    """The files `beside` the weights that change. The model's own `files` may lie elsewhere."""
+    """Return the files `beside` the weights that change or go. The model's own `files` may lie elsewhere."""
 
-    def blobs(place: ModelFiles, names: tuple[str, ...]) -> dict[str, Blob | None]:
-        return {name: place.tree.blob(posixpath.join(place.path, name)) for name in names if place.has(name)}
+    def blobs(place: ModelFiles, *names: str) -> dict[str, Blob | None]:
+        return {name: place.blob(name) for name in names if place.has(name)}
 
-    overlay = {} if files == beside else blobs(files, (CONFIG, "generation_config.json", *_TOKENIZER))
+    overlay = {} if files == beside else blobs(files, CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES)
     overlay |= dict.fromkeys((ADAPTER_CONFIG, *ADAPTER_WEIGHTS, quantized.SIDECAR))
     if config:
         overlay[CONFIG] = BytesBlob(files.label_of(CONFIG), config)
     # A fine-tune that adds tokens or a chat template saves its tokenizer with the adapter.
-    if adapter and adapter.files != files and (own := blobs(adapter.files, _TOKENIZER)):
-        overlay |= dict.fromkeys(_TOKENIZER if own.keys() & _VOCABULARIES else ()) | own
+    tuned = ModelFiles.beside(adapter.weights) if adapter else files
+    if adapter and tuned != files and (own := blobs(tuned, *TOKENIZER_FILES)):
+        overlay |= dict.fromkeys(TOKENIZER_FILES if own.keys() & VOCABULARIES else ()) | own
         notes.append(f"The tokenizer is that of {adapter.label}.")
     return overlay

@@ -11,22 +11,25 @@ from pathlib import Path
 from weightsmith.archive.container import is_archive
 from weightsmith.core.errors import InputError, WeightsmithError
 from weightsmith.core.report import Failure
+from weightsmith.core.shard_names import is_index_name, without_index_suffix
 from weightsmith.core.units import plural
-from weightsmith.formats.part_names import is_index_name, may_own_others, without_index_suffix
+from weightsmith.formats.part_names import may_own_others
 from weightsmith.formats.registry import format_of, is_index, read_model
 from weightsmith.formats.shards import is_stale
-from weightsmith.formats.table import ARCHIVE_SUFFIX, WEIGHT_SUFFIXES
+from weightsmith.formats.table import WEIGHT_SUFFIXES
 from weightsmith.sources.folders import (
     ModelFolder,
     folders_above,
     is_litter,
+    is_step,
     is_training_state,
     model_folders,
 )
 from weightsmith.sources.items import RUN_TOP, Item, files_of, with_parts_joined
-from weightsmith.sources.lists import Entry, inside, read_list
+from weightsmith.sources.lists import ListedSource, inside, read_list
 from weightsmith.sources.source import open_source
 from weightsmith.storage.locations import Location, Place, address_of, is_remote, local_path, locate, place_of
+from weightsmith.storage.rules import ARCHIVE_SUFFIX
 from weightsmith.storage.tree import Tree
 from weightsmith.storage.urls import Url, redact
 
@@ -128,7 +131,7 @@ class _Walk:
         self._seen.add(address)
         return is_new
 
-    def _add_list(self, location: str, relative: str, entries: list[Entry]) -> None:
+    def _add_list(self, location: str, relative: str, entries: list[ListedSource]) -> None:
         self.found.lists.append(location)
         label = redact(location)
         if not any(entry.location for entry in entries):
@@ -138,8 +141,9 @@ class _Walk:
         places = _places_of_rows(location, [entry.location for entry in entries if entry.location])
         for entry in entries:
             if entry.location:
-                origin = f" It is named on line {entry.line} of {label}."
-                self.add(entry.location, posixpath.join(relative, places[entry.location]), origin)
+                self.add(
+                    entry.location, posixpath.join(relative, places[entry.location]), entry.origin(label)
+                )
             else:
                 self.found.notes.append(f"Line {entry.line} of {label} has no name, and was passed over.")
 
@@ -164,26 +168,47 @@ class _Walk:
             wanted = "archive" if self._unit is Unit.ARCHIVE else "weight file"
             raise InputError(f"{redact(folder)} holds no {wanted} and no list.")
 
+        starts = {(around.path if (around := home[path]) else path) for path in models}
+        runs = {posixpath.dirname(start) for start in starts if is_step(start)}
         for path in models:
-            if self._is_new(location := inside(folder, path)) and not home[path]:
-                self.found.items.append(Item(location, posixpath.join(relative, path)))
-            elif (around := home[path]) and path == around.models[0]:
-                self._add_model_folder(folder, relative, around)
+            around = home[path]
+            in_run = posixpath.dirname(around.path if around else path) in runs
+            if self._is_new(location := inside(folder, path)) and not around:
+                self.found.items.append(Item(location, posixpath.join(relative, path), in_run=in_run))
+            elif around and path == around.models[0]:
+                self._add_model_folder(folder, relative, around, in_run)
+        taken = {*models, *parts}
         for path in tables:
             location = inside(folder, path)
             if not models or _lists_weights(tree, path, location):
                 self.add(location, posixpath.join(relative, path))
-            else:
+                taken.add(path)
+            elif runs.isdisjoint(folders_above(path)) or self._unit is not Unit.FOLDER:
                 self.found.notes.append(
                     f"{redact(location)} is not a list of weight files, and was passed over."
                 )
-        taken = {*models, *parts, *tables}
+                taken.add(path)
         left = [path for path in paths if path not in taken and not home[path]]
+        for run in sorted(runs, reverse=True) if self._unit is Unit.FOLDER else ():
+            left = self._add_loose_files(folder, relative, tree, run, left)
         if left and self._unit in (Unit.MODEL, Unit.FOLDER):
             self.found.notes.append(
                 f"Left out of {redact(folder)}: {plural(len(left), 'file')} that no model owns, "
                 f"such as {left[0]}."
             )
+
+    def _add_loose_files(self, top: str, relative: str, tree: Tree, run: str, loose: list[str]) -> list[str]:
+        """Make one item of the files of a run that no model owns, such as its logs. Returns the others."""
+        prefix = posixpath.join(run, "")
+        if own := {path.removeprefix(prefix) for path in loose if path.startswith(prefix)}:
+            mixed = {folder for path in own for folder in folders_above(path)}
+            others = {path.removeprefix(prefix) for path in tree.paths() if path.startswith(prefix)} - own
+            without = {
+                next((each for each in folders_above(path) if each not in mixed), path) for path in others
+            }
+            location, name = inside(top, run) if run else top, posixpath.join(relative, run, RUN_TOP)
+            self.found.items.append(Item(location, name, True, None, tuple(sorted(without)), True, False))
+        return [path for path in loose if not path.startswith(prefix)]
 
     def _keeps_whole(self, folder: ModelFolder) -> bool:
         weights = folder.weights
@@ -191,7 +216,7 @@ class _Walk:
             return False
         return self._unit is Unit.FOLDER or (self._unit is Unit.MODEL and len(weights) == 1)
 
-    def _add_model_folder(self, top: str, relative: str, folder: ModelFolder) -> None:
+    def _add_model_folder(self, top: str, relative: str, folder: ModelFolder, in_run: bool) -> None:
         member = None
         if self._unit is Unit.MODEL and len(folder.models) > 1:
             member = posixpath.relpath(folder.weights[0], folder.path or ".")
@@ -204,11 +229,11 @@ class _Walk:
         if folder.path and not self._is_new(location):
             return
         name = posixpath.join(relative, folder.path).rstrip("/")
-        run_top = Item(location, posixpath.join(name, RUN_TOP), True, checkpoints=folder.apart)
+        run_top = Item(location, posixpath.join(name, RUN_TOP), True, without=folder.apart, in_run=True)
         if self._unit is Unit.FOLDER and (folder.apart or self._was_run(run_top)):
             self.found.items.append(run_top)
         else:
-            self.found.items.append(Item(location, name or _name_of(top), True, member))
+            self.found.items.append(Item(location, name or _name_of(top), True, member, in_run=in_run))
 
 
 def _home_of(path: str, whole: Mapping[str, ModelFolder]) -> ModelFolder | None:

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from weightsmith.formats.part_names import is_index_name, rank_named
+from weightsmith.core.shard_names import is_index_name
+from weightsmith.formats.part_names import rank_named
 from weightsmith.formats.table import DISTRIBUTED
 
 # As transformers, accelerate, DeepSpeed, verl and hand-written loops name it.
@@ -46,7 +47,7 @@ class ModelFolder:
         """For a training run, its top and the folder of each checkpoint. For any other, itself."""
         depth, models = len(folders_above(posixpath.join(self.path, ""))), defaultdict(list)
         for model in self.models:
-            models[next(filter(_is_step, folders_above(model)[depth:]), self.path)].append(model)
+            models[next(filter(is_step, folders_above(model)[depth:]), self.path)].append(model)
         top = models.pop(self.path, [])
         apart = tuple(posixpath.relpath(step, self.path or ".") for step in models)
         return [ModelFolder(self.path, top, apart), *map(ModelFolder, models, models.values())]
@@ -92,7 +93,8 @@ def folders_above(path: str) -> list[str]:
     return ["/".join(parts[:depth]) for depth in range(len(parts))]
 
 
-def _is_step(folder: str) -> bool:
+def is_step(folder: str) -> bool:
+    """Say whether a file or folder is named as one checkpoint of a run."""
     return _STEP.fullmatch(posixpath.basename(folder).lower()) is not None
 
 

@@ -4,12 +4,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from weightsmith.core.errors import InputError, WeightsmithError
-from weightsmith.formats.part_names import ShardName, may_have_peers, may_name_others, may_own_others
+from weightsmith.core.shard_names import ShardName
+from weightsmith.formats.part_names import may_have_peers, may_name_others, may_own_others
 from weightsmith.formats.registry import read_model
 from weightsmith.storage.locations import address_of, locate, place_of
 from weightsmith.storage.tree import Tree
 
-RUN_TOP = "final-model"  # the name of what lies in a training run's folder beside its checkpoints
+RUN_TOP = "top-level"  # the name of what lies in a training run's folder beside its checkpoints
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,9 @@ class Item:
     relative: str  # its place in a mirrored tree
     is_folder: bool = False
     member: str | None = None  # the model, in a folder that holds training state too
-    checkpoints: tuple[str, ...] | None = (
-        None  # for the top of a run, the folders that are items of their own
-    )
+    without: tuple[str, ...] | None = None  # for the top of a run, what lies there and is not its own
+    in_run: bool = False  # it is that top, or lies in the run's folder
+    has_weights: bool = True
 
 
 def files_of(tree: Tree, entry: str | None) -> list[str]:

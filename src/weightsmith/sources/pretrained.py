@@ -1,93 +1,122 @@
-"""The parts of a transformers model in a source: its weights, and the folder that describes them."""
+"""A model as it is published: its weights, with the config, tokenizer and settings that go with them."""
 
 import posixpath
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
+from weightsmith.core.dtypes import DTYPES, DType
+from weightsmith.core.errors import InputError
 from weightsmith.formats.adapters.settings import ADAPTER_CONFIG
-from weightsmith.formats.configs import ModelFiles
+from weightsmith.formats.configs import CONFIG, WEIGHTS, ModelFiles
 from weightsmith.formats.model import Model
+from weightsmith.sources.adapters import adapter_for, is_adapter, settings_of
 from weightsmith.sources.companions import Companions, companions_alone, is_weights
+from weightsmith.sources.derived import derive
+from weightsmith.sources.generators import pair_in
 from weightsmith.sources.source import Source
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.rules import Chunks
-from weightsmith.storage.tree import Tree
 
-CONFIG = "config.json"
-# In the order in which transformers looks for them.
-WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+NOT_APPLIED = "was not applied."
 
 
 @dataclass(frozen=True)
-class Description:
-    """A folder of a tree that holds a config, and most often a tokenizer."""
+class Pretrained:
+    """All that an engine needs to run a model, and a container to hold it. `files` may lie in any tree."""
 
-    label: str
-    tree: Tree
-    folder: str
+    label: str  # of the source that has the files
+    model: Model
+    files: ModelFiles
 
-    @cached_property
-    def _companions(self) -> Companions:
-        return companions_alone(self.tree, self.tree.paths(), self.folder, has_card=False)
+    @staticmethod
+    def of(source: Source, model: Model) -> "Pretrained":
+        """Join a model to its config: beside it, at the top of the source, or beside the source's file."""
+        places = [ModelFiles.beside(model), *folders_of(source)]
+        return Pretrained(source.label, model, next((each for each in places if each.has(CONFIG)), places[0]))
 
-    def notes(self) -> list[str]:
-        """What a folder that is made from `files` lacks, besides the weights that it was made of."""
-        left = {path: why for path, why in self._companions.left.items() if not is_weights(path)}
-        return Companions(self._companions.kept, left).notes()
+    @property
+    def has_config(self) -> bool:
+        return self.files.has(CONFIG)
 
-    def files(self) -> dict[str, Chunks]:
-        """The config, the tokenizer, any code and the licence, by their paths from the folder."""
+    def or_files_of(self, other: "Pretrained | None") -> "Pretrained":
+        """Return this model, with the config and tokenizer of the `other` if it has none."""
+        return (
+            replace(other, model=self.model) if other and other.has_config and not self.has_config else self
+        )
+
+    def companions(self) -> dict[str, Chunks]:
+        """Return what a new folder gets: the config, the tokenizer, any code and the licence."""
         return {
-            posixpath.relpath(path, self.folder or "."): self.tree.blob(path).chunks()
-            for path in self._companions.kept
+            posixpath.relpath(path, self.files.path or "."): self.files.tree.blob(path).chunks()
+            for path in self._sorted_out.kept
             if not is_weights(path) and posixpath.basename(path) != ADAPTER_CONFIG
         }
 
+    def left_behind(self) -> list[str]:
+        """Return notes on the files that are neither among the `companions` nor weights."""
+        left = {path: why for path, why in self._sorted_out.left.items() if not is_weights(path)}
+        return Companions(self._sorted_out.kept, left).notes()
 
-def weights_of(source: Source, member: str | None = None) -> Model:
-    """As `Source.model`, but an optimiser's state or a second format in the folder is passed over."""
-    usual = (posixpath.join(member or "", name) for name in WEIGHTS if source.entry is None)
-    if found := next(filter(source.tree.has, usual), None):
-        return source.model(found, is_named=False)
-    return source.model(member)
+    @cached_property
+    def _sorted_out(self) -> Companions:
+        paths = self.files.tree.paths() if self.has_config else []
+        return companions_alone(self.files.tree, paths, self.files.path, has_card=False)
 
 
-def description_of(source: Source, weights: Model | None = None) -> Description | None:
-    """The folder with the config: that of the weights, the top one, or the one that an archive lies in."""
-    places = [(weights.tree, posixpath.dirname(weights.path))] if weights else []
-    places.append((source.tree, ""))
-    if source.entry and source.local:
-        places.append((LocalTree(source.local.parent), ""))
-    for tree, folder in places:
-        if tree.has(posixpath.join(folder, CONFIG)):
-            return Description(source.label, tree, folder)
-    return None
+def open_pretrained(
+    source: Source,
+    member: str | None = None,
+    *,
+    to_run: bool = True,
+    pairs: bool = False,
+    dequantize: bool = True,
+    dtype: DType | None = DTYPES["float32"],
+) -> Pretrained:
+    """Return the source's model as it computes, with its codes as floats and any adapter merged.
+
+    What changes is rounded once, to `dtype` or else to its own. Of several checkpoints, a model that is
+    `to_run` is the one that transformers would load. With `pairs`, an ONNX encoder and decoder are one model.
+    """
+    if pairs and (pair := pair_in(source, member)):
+        return Pretrained.of(source, pair)
+    adapter = adapter_for(source, member)
+    model = source.model(member, usual=WEIGHTS if to_run or adapter else ())
+    if (to_run or adapter) and (own := settings_of(model)):
+        raise InputError(
+            f"{source.label} is an adapter, and no whole model. Name its base, "
+            f"{own.facts.base or 'which it does not give'}, as the source, and this as --adapter (in "
+            "Python, adapter=)."
+        )
+    has_one_beside = not is_adapter(model) and ModelFiles.beside(model).has(ADAPTER_CONFIG)
+    if has_one_beside and (source.adapter or not adapter):
+        note = f"The adapter that lies beside {model.label} {NOT_APPLIED}"
+        model = replace(model, notes=[*model.notes, note])
+    if adapter and model.format.has_graph:
+        raise InputError(
+            f"An adapter is for a torch model, and {model.label} is ONNX. Merge it, and then export."
+        )
+    if adapter or (dequantize and not model.format.has_graph):
+        files = Pretrained.of(source, model).files
+        model = derive(model, files, adapter, dequantize=dequantize, dtype=dtype, keeps_float64=to_run)
+    return Pretrained.of(source, model)
+
+
+def folders_of(source: Source) -> list[ModelFiles]:
+    """Return the top of a source, and if it is one local file, the folder that it lies in."""
+    around = [LocalTree(source.local.parent)] if source.entry and source.local else []
+    return [ModelFiles(tree) for tree in (source.tree, *around)]
 
 
 def folders_around(graph: Model) -> list[ModelFiles]:
-    """Where an ONNX model's configs may lie: beside it, or as in the Hub's repositories, above `onnx/`."""
-    folder = posixpath.dirname(graph.path)
-    folders = [ModelFiles(graph.tree, folder), ModelFiles(graph.tree, "")]
+    """Return where an ONNX model's configs may lie: beside it, or as on the Hub, above `onnx/`."""
+    folders = [ModelFiles.beside(graph), ModelFiles(graph.tree)]
     if (local := graph.tree.local_path(graph.path)) and local.absolute().parent.name == "onnx":
-        folders.append(ModelFiles(LocalTree(local.absolute().parents[1]), ""))
+        folders.append(ModelFiles(LocalTree(local.absolute().parents[1])))
     return folders
 
 
-def generation_setting(graph: Model, *keys: str) -> Any:
-    """The first of these that the configs beside an ONNX model give, or None."""
-    files = ModelFiles(graph.tree, posixpath.dirname(graph.path))
-    configs = [files.fields(name) for name in ("generation_config.json", CONFIG)]
-    return next((config[key] for config in configs for key in keys if config.get(key) is not None), None)
-
-
 def unused_trust(trust_remote_code: bool, runs_on_text: bool) -> list[str]:
-    """A note if the option was given to a job that builds no transformers model."""
+    """Return a note if the option was given to a job that builds no transformers model."""
     if runs_on_text or not trust_remote_code:
         return []
     return ["--trust-remote-code was not used: no transformers model was run."]

@@ -4,9 +4,11 @@ It tells of those that no search of the base's store would find, so that the bas
 A record lies under the hash that its dependant needs, so it holds when the base is renamed.
 """
 
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from weightsmith.archive.identity import hash_of
 from weightsmith.core.errors import WeightsmithError
@@ -14,8 +16,16 @@ from weightsmith.sources.chains import LinkedArchive, open_archive
 from weightsmith.sources.folders import RECORDS
 from weightsmith.sources.links import link_to, resolve_link, symlink_route
 from weightsmith.sources.lists import inside
-from weightsmith.sources.store import Summary, linked_archive
-from weightsmith.storage.locations import address_of, exists, is_remote, locate, location_of, place_of
+from weightsmith.sources.store import Store, Summary, linked_archive
+from weightsmith.storage.locations import (
+    address_of,
+    exists,
+    is_remote,
+    local_path,
+    locate,
+    location_of,
+    place_of,
+)
 from weightsmith.storage.outputs import output_at
 
 
@@ -31,7 +41,7 @@ class Record:
             output_at(self.file, force=True).remove()
 
 
-def records_of(base: str, hashes: frozenset[str]) -> list[Record]:
+def records_of(base: str, hashes: Collection[str]) -> list[Record]:
     """Those of the archives that need a file of the base with one of these hashes."""
     base, records = _real(base), []
     if exists(top := _folder_beside(base)):
@@ -42,6 +52,18 @@ def records_of(base: str, hashes: frozenset[str]) -> list[Record]:
                 records.append(
                     Record(inside(folder, name), name.partition("-")[0], link, resolve_link(base, link))
                 )
+    return records
+
+
+def records_around(store: Store) -> list[Record]:
+    """Return the records for the store's archives from in, above and beside it, as they may have moved."""
+    root = local_path(store.root).absolute()
+    folders = {root, *root.parents, *root.parent.glob("*/")} | {Path(each).parent for each in store.archives}
+    held = {file for each in store.archives.values() for file in each.holds}
+    records = []
+    for stand_in in (str(folder / "_") for folder in sorted(folders)):
+        with suppress(OSError, WeightsmithError):  # the store's own folders are reported by its listing
+            records += records_of(stand_in, held.intersection(os.listdir(_folder_beside(stand_in))))
     return records
 
 

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -116,13 +116,15 @@ class Source:
             return Path(name)
         return (self.local if self.local.name not in ("", "..") else self.local.resolve()).with_name(name)
 
-    def model(self, member: str | None = None, *, is_named: bool = True) -> Model:
+    def model(self, member: str | None = None, *, usual: Sequence[str] = ()) -> Model:
         """Return the one checkpoint here, or the one whose file or folder `member` names.
 
         Training state beside a model is passed over, and the model's notes say so. A part of a model is
-        refused unless the user named that very file, and `is_named` says whether `member` is the user's.
+        refused unless `member` is that very file. If the folder has one of the `usual` files, the first wins.
         """
-        return self._usable(self.listed_model(member), member if is_named else None)
+        paths = (posixpath.join(member or "", name) for name in usual if self.entry is None)
+        found = next(filter(self.tree.has, paths), None)
+        return self._usable(self.listed_model(found or member), None if found else member)
 
     def _usable(self, model: Model, member: str | None) -> Model:
         model.require_flawless()

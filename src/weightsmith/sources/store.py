@@ -11,7 +11,6 @@ from pathlib import Path
 from weightsmith.archive.container import is_archive, read_contents
 from weightsmith.archive.index import Index
 from weightsmith.core.errors import InputError, WeightsmithError
-from weightsmith.formats.table import ARCHIVE_SUFFIX
 from weightsmith.sources.folders import RECORDS, is_litter
 from weightsmith.sources.links import guises, resolve_link, symlink_route
 from weightsmith.sources.lists import inside
@@ -28,6 +27,7 @@ from weightsmith.storage.locations import (
     locate_file,
     location_of,
 )
+from weightsmith.storage.rules import ARCHIVE_SUFFIX
 from weightsmith.storage.urls import Url
 
 _REMEMBERED = 1 << 16  # summaries, so that a store is read once however often it is listed
@@ -73,6 +73,7 @@ class Store:
         self.unreadable: dict[str, str] = {}  # the archives and folders that may hide a dependant, and why
         self.locations: list[str] = []  # of all that were listed, readable or not
         self.closed: dict[str, str] = {}  # the folders that could not be, and why
+        self.nearby: set[str] = set()  # the addresses of those that lie outside the root
         self.aliases: dict[str, str] = {}  # for an archive, a symbolic link to it
         self._holding: defaultdict[str, set[str]] = defaultdict(set)  # by the hash of a file
         self._needing: defaultdict[str, set[str]] = defaultdict(set)  # by such a hash, or by an address
@@ -87,21 +88,6 @@ class Store:
         store.unreadable |= store.closed
         for location in store.locations:
             store.refresh(location)
-        return store
-
-    @staticmethod
-    def around(root: str) -> "Store":
-        """As `at`, with the archives nearby that may need one of them.
-
-        Those are all in folders around it that hold only archives, as `-o` fills them. Of others, they are
-        the ones whose link leads into the store, or nowhere.
-        """
-        store = Store.at(root := _widened(root))
-        for each in () if is_remote(root) else Store.near(local_path(root) / "_").archives.values():
-            if each.link and address_of(each.location) not in store.archives:
-                base = linked_archive(each)
-                if symlink_route(base)[-1] in store.archives if base else not exists(each.link):
-                    store.refresh(each.location)
         return store
 
     @staticmethod
@@ -163,10 +149,30 @@ class Store:
             if not keys.isdisjoint(_bases_of(each)) and (own is None or own.serves(each))
         ]
 
+    def behind(self, archive: Summary) -> list[Summary]:
+        """Return the archives that it needs at any depth, now or once their originals are deleted."""
+        found: dict[str, Summary] = {}
+        pending = [archive]
+        while pending:
+            needy = pending.pop()
+            linked = linked_archive(needy)
+            for each in [Summary.read(linked)] if linked else self.holders_of(needy) if needy.needs else []:
+                if (address := address_of(each.location)) not in found:
+                    found[address] = each
+                    pending.append(each)
+        return list(found.values())
+
+    def with_plain_bases(self) -> "Store":
+        """Return a copy with only the archives whose link leads to no archive."""
+        return Store(
+            self.root, [a.location for a in self.archives.values() if a.needs and not linked_archive(a)]
+        )
+
     def part(self, locations: Iterable[str]) -> "Store":
         """A small copy that knows only of these archives, and of what cannot be read."""
         store = Store(self.root, locations)
         store.unreadable |= self.unreadable
+        store.nearby = self.nearby.intersection(store.archives)
         return store
 
     def _add(self, address: str, summary: Summary) -> None:
@@ -193,7 +199,8 @@ def root_around(place: Place) -> str:
     return own if marked is None or address_of(marked) == address_of(own) else marked
 
 
-def _widened(root: str) -> str:
+def widened(root: str) -> str:
+    """Return the outermost folder around a store that holds only archives, as `-o` fills them."""
     for folder in () if is_remote(root) else local_path(root).resolve().parents:
         if not _holds_only_archives(folder):
             break

@@ -10,8 +10,8 @@ from weightsmith.formats.statistics import open_statistics, statistics_in
 from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.coverage import Calibrated
 from weightsmith.sources.corpus import Corpus
-from weightsmith.sources.loaded import LoadedModel
-from weightsmith.steps.evaluate import Runner, description_to_run
+from weightsmith.sources.pretrained import Pretrained
+from weightsmith.steps.evaluate import Runner, require_runs_on_text
 from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.outputs import Output
 
@@ -44,33 +44,31 @@ class CalibrationSource:
 
     @contextmanager
     def statistics(
-        self, loaded: LoadedModel, output: Output, runner: Runner, notes: list[str]
+        self, pretrained: Pretrained, output: Output, runner: Runner, notes: list[str]
     ) -> Iterator[tuple[Mapping[str, LayerStatistics], str | None]]:
         """Yield each layer's statistics, and a label of their source for the report."""
         if self.calibration is not None:
-            yield open_statistics(self.calibration, loaded.model), label_of(self.calibration)
+            yield open_statistics(self.calibration, pretrained.model), label_of(self.calibration)
         elif self.calibrates:
-            with calibrated_on(Corpus(self.text, self.blend).split()[0], loaded, output, runner) as done:
+            with calibrated_on(Corpus(self.text, self.blend).split()[0], pretrained, output, runner) as done:
                 notes += done.coverage.notes + done.notes
-                yield statistics_in(done.parts, done.identities, loaded.model), done.data
+                yield statistics_in(done.parts, done.identities, pretrained.model), done.data
         else:
             yield {}, None
 
 
 @contextmanager
 def calibrated_on(
-    corpus: Corpus, loaded: LoadedModel, output: Output, runner: Runner
+    corpus: Corpus, pretrained: Pretrained, output: Output, runner: Runner
 ) -> Iterator[Calibrated]:
     """Yield statistics that lie beside the `output` meanwhile. If this is cut short, the next run resumes."""
-    description = description_to_run(loaded)
+    require_runs_on_text(pretrained)
     require_extra("torch", "Calibrating on text")
     from weightsmith.torch.calibration.pretrained import calibrate_pretrained
-    from weightsmith.torch.pretrained import blueprint_of
+    from weightsmith.torch.pretrained import builder_for
 
     with (
-        blueprint_of(description, runner.trust_remote_code) as blueprint,
-        calibrate_pretrained(
-            blueprint, loaded.model, corpus, output.path, runner.device, runner.threads
-        ) as done,
+        builder_for(pretrained, runner.trust_remote_code) as builder,
+        calibrate_pretrained(builder, corpus, output.path, runner.device, runner.threads) as done,
     ):
         yield done

@@ -5,7 +5,7 @@ whenever the work stops, every archive unpacks.
 """
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,17 +17,20 @@ from weightsmith.archive.index import Index
 from weightsmith.core.errors import InputError, OutputError, WeightsmithError
 from weightsmith.core.progress import tell
 from weightsmith.core.units import some_of
-from weightsmith.sources.chains import LinkedArchive, future_chain, open_archive
-from weightsmith.sources.records import recording, records_of
-from weightsmith.sources.store import Store, Summary, root_around
+from weightsmith.sources.chains import LinkedArchive, open_archive
+from weightsmith.sources.records import recording, records_around, records_of
+from weightsmith.sources.store import Store, Summary, root_around, widened
 from weightsmith.steps.recoding import Recoded, rebase
+from weightsmith.storage.hub_address import is_hub
 from weightsmith.storage.locations import (
     STDOUT,
     Place,
     address_of,
     exists,
     is_folder,
+    is_remote,
     label_of,
+    local_path,
     locate_file,
     location_of,
     place_of,
@@ -46,6 +49,43 @@ class Scope:
 
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def store_around(root: str) -> Store:
+    """Return a store with the archives that lie beside it or are recorded near it, which may need its own."""
+    store = Store.at(widened(root))
+    if not is_remote(root):
+        beside = (
+            each.location for each in Store.near(local_path(store.root) / "_").archives.values() if each.needs
+        )
+        for location in (*beside, *filter(None, (each.location for each in records_around(store)))):
+            if (address := address_of(location)) not in store.archives and address not in store.unreadable:
+                store.refresh(location)
+                store.nearby.add(address)
+                store.unreadable.pop(address, None)
+    return store
+
+
+def plain_base_of(archive: LinkedArchive) -> str | None:
+    """Return the file or folder at the end of its chain, unless that is an archive or on the Hub."""
+    location, tree, _ = [(archive.location, archive, None), *archive.links()][-1]
+    return None if isinstance(tree, LinkedArchive) or is_hub(location) else location
+
+
+def needed_in_turn(archive: LinkedArchive, is_deleted: Callable[[str], bool]) -> str | None:
+    """Return the label of an archive that stands in for its plain base, and itself needs what is deleted.
+
+    That base may have been vouched for, and be deleted too.
+    """
+    if (plain := plain_base_of(archive)) is None:
+        return None
+    store = store_around(root_around(place_of(archive.location)))
+    for each in () if is_remote(plain) else Store.near(local_path(plain)).archives.values():
+        store.refresh(each.location)
+    for each in store.behind(Summary.of(archive.location, archive.index)):
+        if each.link and not is_hub(each.link) and is_deleted(each.link):
+            return label_of(each.location)
+    return None
 
 
 @contextmanager
@@ -100,7 +140,7 @@ def released(
         loses_nothing = bool(old and successor and successor.holds >= old.holds)
         recoded = []
         if not (loses_nothing and successor and not successor.needs):
-            scope = scope or Scope(Store.around(root_around(place)))
+            scope = scope or Scope(store_around(root_around(place)))
             try:
                 if not loses_nothing:
                     _require_known(location, scope, is_removed=successor is None)
@@ -144,14 +184,13 @@ def _release(location: str, scope: Scope, threads: int | None, successor: Summar
     store, address = scope.store, address_of(location)
     store.refresh(location)
     found = store.dependants_of(location)
-    behind = (
-        set(map(address_of, future_chain(successor.link))) if found and successor and successor.link else ()
-    )
+    behind = {address_of(each.location) for each in store.behind(successor)} if found and successor else ()
     if circular := next((each for each in found if address_of(each.location) in behind), None):
         raise InputError(
             f"Its successor needs {label_of(circular.location)}, which needs it. Choose another base."
         )
-    if not (found := [each for each in found if not (successor and successor.serves(each))]):
+    found = [each for each in found if not (successor and successor.serves(each))]
+    if not (found := [each for each in found if not _has_own_base(each, store)]):
         return []
     archives = [_opened(each.location, location) for each in found]
     recoded = rebase(
@@ -164,6 +203,15 @@ def _release(location: str, scope: Scope, threads: int | None, successor: Summar
             f"Another run has just packed against {label_of(location)}, so it stays. Try again."
         )
     return recoded
+
+
+def _has_own_base(dependant: Summary, store: Store) -> bool:
+    """Say whether an archive outside the store was packed against a plain base that is still as it was."""
+    if address_of(dependant.location) in store.nearby and dependant.link and exists(dependant.link):
+        with suppress(WeightsmithError):
+            (archive := open_archive(dependant.location)).chain()
+            return not isinstance(archive.base[1], LinkedArchive)
+    return False
 
 
 def _has_new_records(location: str, store: Store, successor: Summary | None) -> bool:

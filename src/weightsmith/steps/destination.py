@@ -24,14 +24,7 @@ from weightsmith.formats.table import (
 )
 from weightsmith.steps.loader_names import stem_in_folder
 from weightsmith.steps.results import write_packed, write_result
-from weightsmith.storage.locations import (
-    STDOUT,
-    Location,
-    Place,
-    destination_of,
-    is_folder,
-    label_of,
-)
+from weightsmith.storage.locations import STDOUT, Location, Place, destination_of, is_folder, label_of
 from weightsmith.storage.outputs import Output
 from weightsmith.storage.rules import ARCHIVE_SUFFIX
 

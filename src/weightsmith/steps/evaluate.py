@@ -6,11 +6,11 @@ from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.evaluation.budget import Rule
 from weightsmith.evaluation.evaluator import Evaluator
+from weightsmith.formats.configs import CONFIG, WEIGHTS
 from weightsmith.formats.model import Model
 from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.inputs import Inputs
-from weightsmith.sources.loaded import LoadedModel
-from weightsmith.sources.pretrained import CONFIG, Description, weights_of
+from weightsmith.sources.pretrained import Pretrained
 from weightsmith.sources.source import Source
 from weightsmith.steps.texts import GraphText
 from weightsmith.storage.locations import Location
@@ -43,7 +43,7 @@ class EvaluationData:
         return None if data is None else EvaluationData(data, Runner(trust_remote_code, threads=threads))
 
     def model_of(self, source: Source, member: str | None) -> Model:
-        return weights_of(source, member) if isinstance(self.data, Corpus) else source.model(member)
+        return source.model(member, usual=WEIGHTS if isinstance(self.data, Corpus) else ())
 
 
 def require_data(given: EvaluationData | None) -> EvaluationData:
@@ -53,21 +53,20 @@ def require_data(given: EvaluationData | None) -> EvaluationData:
 
 
 def evaluator_for(
-    original: LoadedModel, given: EvaluationData, other: LoadedModel | None = None
-) -> Evaluator[LoadedModel]:
+    original: Pretrained, given: EvaluationData, other: Pretrained | None = None
+) -> Evaluator[Pretrained]:
     """Return an evaluator in the engine that suits the model and the data.
 
     For a mere comparison, `other` is the second model. It lends its config to an original that has none.
     """
-    data, runner, model = given.data, given.runner, original.model
+    data, runner, model, original = given.data, given.runner, original.model, original.or_files_of(other)
     if isinstance(data, Corpus) and not (data.file and model.format.has_graph):
         return _text_evaluator(original, data, runner, other)
     label, notes = str(data), list[str]()
     if isinstance(data, Corpus):
         if other:
             other.model.require_graph(f"Comparing with {model.label} on --text")
-        description = original.description or (other.description if other else None)
-        maker = GraphText(model, description, runner.trust_remote_code, runner.threads)
+        maker = GraphText(original, runner.trust_remote_code, runner.threads)
         used, inputs = maker.to_evaluate(data)
         label, notes = str(used), data.shortfall_notes(used)
         data = inputs
@@ -79,32 +78,29 @@ def evaluator_for(
     return evaluator
 
 
-def description_to_run(loaded: LoadedModel, other: LoadedModel | None = None) -> Description:
-    """Return the config and tokenizer with which a model runs on text: its own, or else the `other`'s."""
-    if loaded.model.format.has_graph:
-        raise InputError(f"This runs transformers models, and {loaded.model.label} is ONNX. Use --inputs.")
-    description = loaded.description or (other and other.description)
-    if not description:
+def require_runs_on_text(pretrained: Pretrained) -> None:
+    if pretrained.model.format.has_graph:
         raise InputError(
-            f"Running a model on text needs its {CONFIG} and tokenizer, and {loaded.source.label} has "
+            f"This runs transformers models, and {pretrained.model.label} is ONNX. Use --inputs."
+        )
+    if not pretrained.has_config:
+        raise InputError(
+            f"Running a model on text needs its {CONFIG} and tokenizer, and {pretrained.label} has "
             "none in it or beside it. Give the model's folder, or an archive of that folder. To calibrate "
             "any other module, use weightsmith.torch.calibrate."
         )
-    return description
 
 
 def _text_evaluator(
-    original: LoadedModel, corpus: Corpus, runner: Runner, other: LoadedModel | None
-) -> Evaluator[LoadedModel]:
+    original: Pretrained, corpus: Corpus, runner: Runner, other: Pretrained | None
+) -> Evaluator[Pretrained]:
     if other and other.model.format.has_graph:
         raise InputError(
             f"{other.model.label} is ONNX, and {original.model.label} is not. Export that too, and compare "
             "the two graphs."
         )
-    description = description_to_run(original, other)
+    require_runs_on_text(original)
     require_extra("torch", "Running a model on text")
     from weightsmith.torch.evaluator import TextEvaluator
 
-    return TextEvaluator(
-        original.model, description, corpus, runner.trust_remote_code, runner.device, runner.threads
-    )
+    return TextEvaluator(original, corpus, runner.trust_remote_code, runner.device, runner.threads)

@@ -12,7 +12,7 @@ from weightsmith.core.tensor import Tensor
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Files, Model
 from weightsmith.formats.pieces import chunks_of, whole
-from weightsmith.formats.table import ARCHIVE_SUFFIX, WEIGHT_SUFFIXES
+from weightsmith.formats.table import WEIGHT_SUFFIXES
 from weightsmith.sources.companions import companions_in_kind
 from weightsmith.sources.derived import is_merged, paths_with
 from weightsmith.sources.source import Source
@@ -20,13 +20,13 @@ from weightsmith.steps.dependants import replacing
 from weightsmith.steps.loader_names import stale_files
 from weightsmith.steps.names import beside
 from weightsmith.storage.locations import Location, destination_of, place_of
-from weightsmith.storage.outputs import Output, output_at
-from weightsmith.storage.rules import Chunks
+from weightsmith.storage.outputs import Output
+from weightsmith.storage.rules import ARCHIVE_SUFFIX, Chunks
 
 
 def output_for(source: Source, dst: Location, force: bool, read: Iterable[Location | None] = ()) -> Output:
     """An output that replaces neither the source nor what else the job will `read`."""
-    return output_at(destination_of(dst), force, (*source.inputs(), *map(place_of, filter(None, read))))
+    return Output(destination_of(dst), force, (*source.inputs(), *map(place_of, filter(None, read))), dst=dst)
 
 
 def output_in_kind(

@@ -10,11 +10,11 @@ from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.tensor import ArrayTensor, Tensor
-from weightsmith.formats.model import Model
+from weightsmith.formats.configs import CONFIG
 from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.generators import DECODER_IDS, IDS, MASK, POSITIONS
 from weightsmith.sources.inputs import Inputs
-from weightsmith.sources.pretrained import CONFIG, Description, generation_setting
+from weightsmith.sources.pretrained import Pretrained
 
 _CALIBRATION_TOKENS = 16_384
 
@@ -22,25 +22,23 @@ _CALIBRATION_TOKENS = 16_384
 class GraphText:
     """Makes the samples of an ONNX model from text, a window for each, and says what each set came from."""
 
-    def __init__(
-        self, graph: Model, description: Description | None, trust_remote_code: bool, threads: int | None
-    ) -> None:
-        if description is None:
+    def __init__(self, pretrained: Pretrained, trust_remote_code: bool, threads: int | None) -> None:
+        graph = pretrained.model
+        if not pretrained.has_config:
             raise InputError(
                 f"--text needs the {CONFIG} and the tokenizer of {graph.label} beside it, where "
                 "`export --cache` puts them. Copy them there, or use --inputs."
             )
         require_extra("torch", "Running a model on text")
         require_extra("onnx", "Running an ONNX model")
-        from weightsmith.torch.pretrained import blueprint_of
+        from weightsmith.torch.pretrained import builder_for
         from weightsmith.torch.sampler import GraphWriter
 
-        with blueprint_of(description, trust_remote_code) as blueprint:
-            config = blueprint.describe()[0]
-            self._writer = GraphWriter(graph, blueprint.tokenizer(), config, threads)
-        self._start = (
-            generation_setting(graph, "decoder_start_token_id") if config.is_encoder_decoder else None
-        )
+        with builder_for(pretrained, trust_remote_code) as builder:
+            config = builder.describe()[0]
+            self._writer = GraphWriter(graph, builder.tokenizer(), config, threads)
+        start = pretrained.files.generation_setting("decoder_start_token_id")
+        self._start = start if config.is_encoder_decoder else None
 
     def to_calibrate(self, corpus: Corpus) -> tuple[Corpus, Inputs]:
         from weightsmith.torch.text import calibration_mix

@@ -13,16 +13,14 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.progress import progress
 from weightsmith.core.tensor import Tensor
 from weightsmith.evaluation.outputs import Perplexity, Run, Tally
-from weightsmith.formats.model import Model
 from weightsmith.sources.corpus import Corpus
-from weightsmith.sources.loaded import LoadedModel
-from weightsmith.sources.pretrained import Description
+from weightsmith.sources.pretrained import Pretrained
 from weightsmith.storage.spill import Spill
 from weightsmith.storage.workspace import temporary_workspace
 from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.language import LanguageModel, device_named
 from weightsmith.torch.live import using_threads
-from weightsmith.torch.pretrained import blueprint_of
+from weightsmith.torch.pretrained import builder_for
 from weightsmith.torch.sampler import ModuleWriter
 from weightsmith.torch.text import evaluation_windows
 
@@ -32,34 +30,35 @@ class TextEvaluator:
 
     def __init__(
         self,
-        weights: Model,
-        description: Description,
+        original: Pretrained,
         text: Corpus,
         trust_remote_code: bool,
         device: str | None,
         threads: int | None,
     ) -> None:
-        self._description, self._trusts = description, trust_remote_code
+        self._original, self._trusts = original, trust_remote_code
         self._device, self._threads, spill = device_named(device), threads, Spill()
         self._outputs: list[Tensor] = []
-        with blueprint_of(description, trust_remote_code) as blueprint:
-            model = LanguageModel.of(blueprint, weights, self._device)
-            writer = ModuleWriter(model, blueprint.tokenizer())
+        with builder_for(original, trust_remote_code) as builder:
+            model = LanguageModel.of(builder, self._device)
+            writer = ModuleWriter(model, builder.tokenizer())
             with using_threads(threads):
                 self._corpus, self._windows = evaluation_windows(text, writer)
             self._first = _Pass(model, self._windows, threads)
             for values in self._first:
                 if not np.isfinite(values).all():
-                    raise InputError(f"{weights.label} gives NaN or infinity, so it cannot be the reference.")
+                    raise InputError(
+                        f"{original.model.label} gives NaN or infinity, so it cannot be the reference."
+                    )
                 self._outputs.append(spill.keep(values))
         self.notes = text.shortfall_notes(self._corpus) + writer.notes + self._first.notes
 
-    def evaluate(self, other: LoadedModel) -> Run:
+    def evaluate(self, other: Pretrained) -> Run:
         """Run the model by its own config, or by the original's if it has none."""
         first = self._first
         tally = Tally(first.output, holds_logits=first.output == "logits")
-        with blueprint_of(other.description or self._description, self._trusts) as blueprint:
-            model = LanguageModel.of(blueprint, other.model, self._device)
+        with builder_for(other.or_files_of(self._original), self._trusts) as builder:
+            model = LanguageModel.of(builder, self._device)
             second = _Pass(model, self._windows, self._threads)
             for values, expected in zip(second, self._outputs, strict=True):
                 tally.add(expected.numpy(), values)

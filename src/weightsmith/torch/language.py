@@ -16,7 +16,7 @@ from weightsmith.torch.blocks import BlockRunner, find_blocks
 from weightsmith.torch.errors import quietly
 from weightsmith.torch.lazy import LazyTensor, lazy_state
 from weightsmith.torch.live import named_tensors
-from weightsmith.torch.pretrained import Blueprint
+from weightsmith.torch.pretrained import ModelBuilder
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class LanguageModel:
     device: torch.device
 
     @staticmethod
-    def of(blueprint: Blueprint, weights: Model, device: torch.device) -> "LanguageModel":
+    def of(builder: ModelBuilder, device: torch.device) -> "LanguageModel":
+        weights = builder.pretrained.model
         options: dict[str, Any] = {
             "dtype": torch.float32,
             "output_loading_info": True,
@@ -37,14 +38,14 @@ class LanguageModel:
         }
         with quietly():
             # Other implementations multiply by all the experts at once, and so hide each one's inputs.
-            module, found = blueprint.build(
-                weights, state=lazy_state(weights.checkpoint), experts_implementation="eager", **options
+            module, found = builder.build(
+                state=lazy_state(weights.checkpoint), experts_implementation="eager", **options
             )
         # Encoders are often published without their pooler, which nothing here reads.
         missing = [name for name in found["missing_keys"] if "pooler" not in name.split(".")]
         if unfit := sorted([*missing, *(name for name, *_ in found["mismatched_keys"])]):
             raise InputError(
-                f"{weights.label} does not fit the config of {blueprint.label}: it lacks "
+                f"{weights.label} does not fit the config of {builder.label}: it lacks "
                 f"{some_of(unfit, 1)}, or has another shape there. Put its own config beside it."
             )
         for tensor in named_tensors(module).values():

@@ -1,6 +1,5 @@
 """Building a transformers model from any source, with its weights going straight into memory."""
 
-import json
 import posixpath
 import re
 import tempfile
@@ -16,11 +15,10 @@ from weightsmith.core.dtypes import DTYPES
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.units import some_of
-from weightsmith.formats.model import Model
+from weightsmith.formats.configs import CONFIG, GENERATION_CONFIG, ModelFiles
 from weightsmith.sources.adapters import adapter_for
-from weightsmith.sources.derived import NOT_APPLIED, derived_model
-from weightsmith.sources.pretrained import CONFIG, Description, description_of
-from weightsmith.sources.source import Source, open_source
+from weightsmith.sources.pretrained import NOT_APPLIED, Pretrained, folders_of, open_pretrained
+from weightsmith.sources.source import open_source
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import Location
 from weightsmith.storage.outputs import Output
@@ -43,7 +41,7 @@ def from_pretrained(
     threads: int | None = None,
     **options: Any,
 ) -> Any:
-    """The transformers model in an archive, or in any other source. No weights are written to disk.
+    """Load the transformers model in an archive, or in any other source. No weights are written to disk.
 
     The config is the one with the weights, unless `config` is another, or a source that has one. The class
     is the one that it names, unless `model_class` gives another, such as `AutoModel`. `options`, such as
@@ -58,23 +56,18 @@ def from_pretrained(
     member = posixpath.join(options.pop("subfolder", None) or "", member or "") or None
     dtype = DTYPES.get(str(options.get("dtype", options.get("torch_dtype"))).removeprefix("torch."))
     has_adapter = adapter_for(source, member) is not None
-    weights = derived_model(source, member, to_run=True, dequantize=has_adapter, dtype=dtype)
-    for note in weights.notes:
+    own = open_pretrained(source, member, dequantize=has_adapter, dtype=dtype)
+    for note in own.model.notes:
         if note.endswith(NOT_APPLIED):
             warnings.warn(note, stacklevel=2)
     if attention := getattr(config, "_attn_implementation", None):  # which a config's file leaves out
         options.setdefault("attn_implementation", attention)
     wants_info = options.pop("output_loading_info", False)
-    with (
-        _described(source, weights, config) as description,
-        blueprint_of(description, trust_remote_code) as blueprint,
-    ):
-        model, info = blueprint.build(
-            weights, model_class, threads=threads, output_loading_info=True, **options
-        )
+    with _with_config(own, config) as pretrained, builder_for(pretrained, trust_remote_code) as builder:
+        model, info = builder.build(model_class, threads=threads, output_loading_info=True, **options)
     if not wants_info and (lacking := _lacking(model, info["missing_keys"], model_class is not None)):
         raise InputError(
-            f"{weights.label} lacks weights that {type(model).__name__} needs, and they would be random: "
+            f"{own.model.label} lacks weights that {type(model).__name__} needs, and they would be random: "
             f"{some_of(lacking)}. Check the config, rename the tensors with `weightsmith convert`, or give "
             "another model_class. To train them, pass output_loading_info=True, which lists them."
         )
@@ -83,38 +76,43 @@ def from_pretrained(
 
 
 def _lacking(model: Any, missing: Iterable[str], is_chosen: bool) -> list[str]:
-    """The missing weights that should be there. A class that the user chose may bring a new head."""
+    """Return the missing weights that should be there. A class that the user chose may bring a new head."""
     is_own = not is_chosen or type(model).__name__ in (model.config.architectures or ())
     trunk = "" if is_own or model.base_model is model else f"{model.base_model_prefix}."
     return sorted(name for name in missing if name.startswith(trunk) and not _SELDOM_SAVED.search(name))
 
 
 @contextmanager
-def _described(source: Source, weights: Model, config: Any) -> Iterator[Description]:
+def _with_config(own: Pretrained, config: Any) -> Iterator[Pretrained]:
+    """Yield the model under the caller's config, which is an object, a source that has one, or None."""
     if hasattr(config, "save_pretrained"):
         with tempfile.TemporaryDirectory(prefix="weightsmith-") as folder:
-            if own := description_of(source, weights):  # for its generation config, and any code
-                Output(Path(folder)).write_folder(own.files())
+            if own.has_config:  # for its generation config, and any code
+                Output(Path(folder)).write_folder(own.companions())
             config.save_pretrained(folder)
-            yield Description("the given config", LocalTree(Path(folder)), "")
+            yield Pretrained("the given config", own.model, ModelFiles(LocalTree(Path(folder))))
         return
-    described = source if config is None else open_source(config)
-    description = description_of(described, weights if config is None else None)
-    if description is None:
+    source = None if config is None else open_source(config)
+    label, places = (source.label, folders_of(source)) if source else (own.label, [own.files])
+    if not (files := next((each for each in places if each.has(CONFIG)), None)):
         raise InputError(
-            f"{described.label} has no {CONFIG} in it or beside it. Pack the model's whole folder, or give "
+            f"{label} has no {CONFIG} in it or beside it. Pack the model's whole folder, or give "
             "`config`, a source that has one."
         )
-    yield description
+    yield Pretrained(label, own.model, files)
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """All of a transformers model but its weights, in a local folder."""
+class ModelBuilder:
+    """Makes transformers' objects for a model whose small files lie in a local `folder`."""
 
-    label: str
+    pretrained: Pretrained
     folder: Path
     trust_remote_code: bool
+
+    @property
+    def label(self) -> str:
+        return self.pretrained.label
 
     def tokenizer(self) -> Any:
         import transformers
@@ -128,7 +126,7 @@ class Blueprint:
             )
 
     def describe(self, kind: Any = None, **options: Any) -> tuple[Any, Any, dict[str, Any]]:
-        """The config, the concrete class, and those of the options that are not the config's."""
+        """Return the config, the concrete class, and those of the options that are not the config's."""
         import transformers
 
         with explained(f"The config of {self.label} cannot be read", f"Check its {CONFIG}."):
@@ -136,23 +134,20 @@ class Blueprint:
             config, options = transformers.AutoConfig.from_pretrained(
                 self.folder, trust_remote_code=self.trust_remote_code, return_unused_kwargs=True, **options
             )
-            if (self.folder / "generation_config.json").is_file() and "generation_config" not in options:
+            if (self.folder / GENERATION_CONFIG).is_file() and "generation_config" not in options:
                 options["generation_config"] = transformers.GenerationConfig.from_pretrained(self.folder)
             return config, self._class_for(config, kind, own_code), options
 
     def build(
         self,
-        weights: Model,
         kind: Any = None,
         *,
         threads: int | None = None,
         state: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Any:
-        """What transformers' `from_pretrained` would give if the weights lay in this folder.
-
-        `state` stands in for their values.
-        """
+        """Return what transformers' `from_pretrained` would. `state` stands in for the weights' values."""
+        weights = self.pretrained.model
         config, kind, options = self.describe(kind, **options)
         options.pop("name_or_path", None)
         # Left to itself, transformers downloads kernels for a model on a GPU, and fails if it is offline.
@@ -167,16 +162,16 @@ class Blueprint:
         """Refuse a model whose class is in code that may not run, for a job that no stand-in would serve."""
         import transformers
 
-        declared = self._declared()
+        declared = self.pretrained.files.fields(CONFIG)
         is_built_in = all(hasattr(transformers, name) for name in declared.get("architectures") or ())
         if declared.get("auto_map") and not (is_built_in or self.trust_remote_code):
             raise self._untrusted()
 
     def _own_code(self) -> Mapping[str, str]:
-        """The classes that the model brings and may run, by the auto class that each stands for."""
+        """Return the classes that the model brings and may run, by the auto class that each stands for."""
         import transformers
 
-        declared = self._declared()
+        declared = self.pretrained.files.fields(CONFIG)
         own_code: Mapping[str, str] = declared.get("auto_map") or {}
         if self.trust_remote_code:
             return own_code
@@ -185,9 +180,6 @@ class Blueprint:
             raise self._untrusted()
         return {}
 
-    def _declared(self) -> Any:
-        return json.loads((self.folder / CONFIG).read_bytes())
-
     def _untrusted(self) -> InputError:
         return InputError(
             f"{self.label} is defined by Python code of its own, which is not run unless you ask. Read "
@@ -195,7 +187,7 @@ class Blueprint:
         )
 
     def _class_for(self, config: Any, wanted: Any, own_code: Mapping[str, str]) -> Any:
-        """A concrete class: the auto classes load only from files."""
+        """Return a concrete class, since the auto classes load only from files."""
         import transformers
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
         from transformers.models.auto.auto_factory import _get_model_class
@@ -221,14 +213,14 @@ class Blueprint:
 
 
 @contextmanager
-def blueprint_of(description: Description, trust_remote_code: bool = False) -> Iterator[Blueprint]:
-    """The small files that lie in an archive or on the Hub are copied out for as long as this lasts."""
+def builder_for(pretrained: Pretrained, trust_remote_code: bool = False) -> Iterator[ModelBuilder]:
+    """Yield a builder. Small files that lie in an archive or on the Hub are copied out meanwhile."""
     require_extra("torch", "Building a transformers model", "transformers")
-    tree, folder = description.tree, description.folder
+    tree, folder = pretrained.files.tree, pretrained.files.path
     if isinstance(tree, LocalTree) and (config := tree.local_path(posixpath.join(folder, CONFIG))):
-        yield Blueprint(description.label, config.parent, trust_remote_code)
+        yield ModelBuilder(pretrained, config.parent, trust_remote_code)
         return
     with tempfile.TemporaryDirectory(prefix="weightsmith-") as scratch:
         copy = Path(scratch, "model")
-        Output(copy).write_folder(description.files())
-        yield Blueprint(description.label, copy, trust_remote_code)
+        Output(copy).write_folder(pretrained.companions())
+        yield ModelBuilder(pretrained, copy, trust_remote_code)

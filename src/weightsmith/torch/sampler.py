@@ -13,9 +13,9 @@ from transformers import Cache
 
 from weightsmith.core.progress import progress, tell
 from weightsmith.core.units import format_bytes, plural
+from weightsmith.formats.configs import ModelFiles
 from weightsmith.formats.model import Model
 from weightsmith.sources.generators import IDS, STATES
-from weightsmith.sources.pretrained import generation_setting
 from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.language import LanguageModel, free_memory
 from weightsmith.torch.lazy import StoredDtypeCache
@@ -130,7 +130,7 @@ class GraphWriter(Writer):
     """Samples text from an ONNX model, which must be a decoder with a key-value cache."""
 
     def __init__(self, graph: Model, tokenizer: Any, config: Any, threads: int | None) -> None:
-        super().__init__(graph.label, tokenizer, config, generation_setting(graph, "eos_token_id"))
+        super().__init__(graph.label, tokenizer, config, ModelFiles.beside(graph).stop_tokens())
         self._graph, self._threads = graph, threads
 
     @cached_property

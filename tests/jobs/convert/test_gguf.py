@@ -24,9 +24,10 @@ from tests.formats.llama_cpp import (
     run,
     transformers_logits,
 )
+from weightsmith.formats.gguf.conversion import convert_to_gguf
 from weightsmith.formats.gguf.writer import header_bytes
+from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import open_source
-from weightsmith.steps.gguf import conversion_of
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
@@ -131,9 +132,9 @@ def test_each_tensor_says_which_rows_of_which_sources_it_holds(folder, fused):
     model = make_model(folder, "mixtral")
     if fused:
         save_file(model.state_dict(), folder / "model.safetensors")
-    source = open_source(folder)
-    checkpoint = source.model().checkpoint
-    conversion = conversion_of(source, source.model())
+    pretrained = open_pretrained(open_source(folder))
+    checkpoint = pretrained.model.checkpoint
+    conversion = convert_to_gguf(checkpoint, pretrained.files, pretrained.label)
     for name, each in conversion.tensors.items():
         values = np.squeeze([checkpoint[source].numpy() for source in each.sources])
         expected = values if each.rows is None else values[..., each.rows, :]

@@ -6,13 +6,11 @@ from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, DType, name_of
 from weightsmith.core.errors import UsageError
 from weightsmith.evaluation.usability import hurt_by_rounding
-from weightsmith.formats.gguf.conversion import Conversion
+from weightsmith.formats.gguf.conversion import Conversion, convert_to_gguf
 from weightsmith.formats.gguf.writer import FLOATS, as_floats, write_gguf
-from weightsmith.formats.model import Model
 from weightsmith.jobs.convert.casts import underflow_of
-from weightsmith.sources.source import Source
+from weightsmith.sources.pretrained import Pretrained
 from weightsmith.steps.destination import Written
-from weightsmith.steps.gguf import conversion_of
 from weightsmith.steps.results import write_result
 from weightsmith.storage.outputs import Output
 
@@ -23,14 +21,14 @@ class FloatFile:
     dtype: DType  # of its matrices
 
     @staticmethod
-    def of(source: Source, model: Model, checkpoint: Checkpoint, dtype: DType | None) -> "FloatFile":
+    def of(pretrained: Pretrained, checkpoint: Checkpoint, dtype: DType | None) -> "FloatFile":
         """Plan the file. With no `dtype` the matrices keep theirs, or take float32 if they have several."""
         if dtype is not None and dtype not in FLOATS:
             raise UsageError(
                 f"For GGUF, --dtype takes one of {', '.join(map(name_of, FLOATS))}, not {name_of(dtype)}. "
                 "For fewer bits, use quantize."
             )
-        conversion = conversion_of(source, model, checkpoint)
+        conversion = convert_to_gguf(checkpoint, pretrained.files, pretrained.label)
         if dtype is None:
             own = {each.tensor.dtype for each in conversion.tensors.values() if each.is_matrix}
             dtype = own.pop() if len(own) == 1 and own <= FLOATS.keys() else DTYPES["float32"]

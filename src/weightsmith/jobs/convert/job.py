@@ -1,6 +1,5 @@
 """The steps of a conversion, in order. Each is lazy: no value is read until the output is written."""
 
-import posixpath
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from weightsmith.core.patterns import Filter, Patterns, as_patterns
 from weightsmith.core.report import LossyReport
 from weightsmith.core.units import format_bytes, plural
 from weightsmith.evaluation.usability import unusable
-from weightsmith.formats.configs import ModelFiles
+from weightsmith.formats.configs import CONFIG, ModelFiles
 from weightsmith.formats.table import Format
 from weightsmith.jobs.convert import wrappers
 from weightsmith.jobs.convert.casts import Casts, cast_target, with_roles_marked
@@ -20,8 +19,8 @@ from weightsmith.jobs.convert.folder import files_beside
 from weightsmith.jobs.convert.merge import MergeReport
 from weightsmith.jobs.convert.renamer import apply_rules
 from weightsmith.jobs.convert.rules import load_rules
-from weightsmith.sources.derived import DerivedModel, derived_model
-from weightsmith.sources.pretrained import CONFIG
+from weightsmith.sources.derived import DerivedModel
+from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import open_source, unused_base
 from weightsmith.steps.destination import SCALE_KEY, Destination
 from weightsmith.steps.tensors import checkpoint_of
@@ -79,7 +78,8 @@ def convert(
     source = open_source(src, base, adapter)
     destination = Destination.of(dst, format, max_shard_size, force, source.inputs(), has_config=True)
     to_run = destination.format.needs_config
-    model = derived_model(source, member, to_run=to_run, dequantize=dequantize, dtype=target)
+    pretrained = open_pretrained(source, member, to_run=to_run, dequantize=dequantize, dtype=target)
+    model = pretrained.model
     derived = model if isinstance(model, DerivedModel) else None
     original = model.checkpoint
     notes = model.notes + unused_base(base, source)
@@ -98,7 +98,7 @@ def convert(
         tensors = wrappers.strip_prefixes(tensors, as_patterns(strip), keep_wrappers, notes)
         # transformers knows neither name of a masked weight, and would draw it at random.
         if destination.is_folder and not keep_wrappers and wrappers.masked_names(tensors):
-            fold_masks = fold_masks or ModelFiles(model.tree, posixpath.dirname(model.path)).has(CONFIG)
+            fold_masks = fold_masks or ModelFiles.beside(model).has(CONFIG)
         tensors = wrappers.fold_masks(tensors, notes) if fold_masks else tensors
         if rules:
             tensors, dropped = apply_rules(rules, tensors)
@@ -112,7 +112,7 @@ def convert(
     if to_run:
         from weightsmith.jobs.convert.gguf import FloatFile  # the gguf package is slow to import
 
-        file = FloatFile.of(source, model, checkpoint, target)
+        file = FloatFile.of(pretrained, checkpoint, target)
         checkpoint, target, recast = file.checkpoint, file.dtype, file.recast
         left_out += file.conversion.left_out
         notes += file.conversion.notes

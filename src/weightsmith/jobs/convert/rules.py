@@ -18,9 +18,9 @@ _FIELDS = ("from", "to", "drop", "optional", "transpose", "axis", "shares")
 _MAX_FILE_BYTES = 10_000_000
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Rule:
-    """Several sources are joined, and a source with several targets is split."""
+    """A renaming, which joins several sources, or splits one among several targets."""
 
     sources: tuple[Template, ...]
     targets: tuple[Template, ...]
@@ -118,14 +118,7 @@ def _rule(table: dict[str, Any]) -> Rule:
         transpose = tuple(transpose)
     if not _are_integers(shares) or len(shares) != len(targets) or min(shares) < 1:
         raise ValueError("`shares` must list a whole number above zero for each name in `to`.")
-    return Rule(
-        sources=sources,
-        targets=targets,
-        optional=optional,
-        transpose=transpose,
-        axis=axis,
-        shares=tuple(shares),
-    )
+    return Rule(sources, targets, optional, transpose, axis, tuple(shares))
 
 
 def _strings(table: dict[str, Any], field: str) -> list[str]:

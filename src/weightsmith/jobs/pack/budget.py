@@ -15,7 +15,7 @@ from weightsmith.jobs.pack.packer import Attempt, Packer
 from weightsmith.jobs.pack.report import BudgetSearch, BudgetTry
 from weightsmith.jobs.pack.rounding import COARSEST, Rounding
 from weightsmith.jobs.pack.weights import Weights
-from weightsmith.sources.loaded import LoadedModel
+from weightsmith.sources.pretrained import Pretrained
 from weightsmith.sources.source import open_source
 from weightsmith.steps.dependants import replacing
 from weightsmith.steps.evaluate import EvaluationData, evaluator_for
@@ -43,7 +43,7 @@ def pack_to_budget(
     if not weights.chosen:
         raise InputError(f"{packer.source.label} has no weight to round. Pack it without --budget.")
     (model,) = weights.models.values()
-    evaluator = evaluator_for(LoadedModel(packer.source, model), data)
+    evaluator = evaluator_for(Pretrained.of(packer.source, model), data)
     rounding = planned()
     # Past the size of the lossless archive, finer steps make no sense.
     finest = rounding.log_step_for(packer.estimate(weights.chosen))
@@ -55,7 +55,7 @@ def pack_to_budget(
             written = replace(packer, output=Output(path)).write(rounding.changes(log_step), weights.chosen)
             archive = open_source(path, base if written.packed.index.base else None)
             return _Archive(path, written), evaluator.evaluate(
-                LoadedModel(archive, archive.model(model.path))
+                Pretrained.of(archive, archive.model(model.path))
             )
 
         search = search_budget(

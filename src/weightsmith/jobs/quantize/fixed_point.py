@@ -28,7 +28,7 @@ from weightsmith.shrink.fixed_point import (
     quantize_values,
     to_integers,
 )
-from weightsmith.sources.derived import derived_model
+from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import Source, open_source
 from weightsmith.steps.destination import SCALE_KEY, Destination
 from weightsmith.steps.losses import Loss, TensorLoss, tensor_losses, total_loss
@@ -60,7 +60,10 @@ def _write(options: Options, tag: str) -> QuantizeReport:
     start, scale, threads = time.perf_counter(), check_scale(options.scale), thread_count(options.threads)
     source, member = open_source(options.src, adapter=options.adapter), options.member
     # The folder's other files are copied, so an adapter among them is applied when the result is loaded.
-    model = source.model(member) if options.adapter is None else derived_model(source, member, to_run=False)
+    if options.adapter is None:
+        model = source.model(member)
+    else:
+        model = open_pretrained(source, member, dequantize=False, dtype=None, to_run=False).model
     destination = _integer_destination(source, model, options, tag) if options.integers else None
     output = (
         destination.output

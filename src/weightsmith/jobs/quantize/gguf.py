@@ -25,8 +25,7 @@ from weightsmith.quant.allocate import LayerChoice
 from weightsmith.quant.model import QuantizedModel
 from weightsmith.quant.quantizer import Quantizer
 from weightsmith.shrink.error import tensor_error
-from weightsmith.sources.derived import true_model
-from weightsmith.sources.loaded import LoadedModel
+from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import open_source
 from weightsmith.steps.calibration import CalibrationSource
 from weightsmith.steps.evaluate import EvaluationData, Runner, evaluator_for
@@ -59,22 +58,23 @@ class GgufReport(LayersReport):
 
 def _write(options: Options, tag: str) -> GgufReport:
     from weightsmith.formats.gguf.choices import TypeChoices
+    from weightsmith.formats.gguf.conversion import convert_to_gguf
     from weightsmith.formats.gguf.writer import write_gguf
-    from weightsmith.steps.gguf import conversion_of
 
     started, precision = time.perf_counter(), _precision(options)
     budget = None if options.budget is None else Budget.parse(options.budget)
     data = CalibrationSource(options.text, options.blend, options.calibration, options.no_calibration)
     runner = Runner(options.trust_remote_code, options.device, threads := thread_count(options.threads))
     source = open_source(options.src, adapter=options.adapter)
-    original = LoadedModel(source, model := true_model(source, options.member))
+    original = open_pretrained(source, options.member)
+    model = original.model
     dst = beside(source, tag, GGUF.suffix) if options.dst is None else options.dst
     output = output_for(source, dst, options.force, [data.text, data.calibration])
     if output.path.suffix.lower() != GGUF.suffix:
         raise UsageError(f"This writes a GGUF file, so {output.location} must end in .gguf.")
     is_evaluated = _is_evaluated(options, data)
 
-    conversion = conversion_of(source, model)
+    conversion = convert_to_gguf(model.checkpoint, original.files, original.label)
     other_names = {name: each.sources for name, each in conversion.tensors.items()}
     left = select_tensors(model, options.names, REBUILD, other_names=other_names).left
     left |= {alias: left[first] for alias, first in model.checkpoint.aliases.items() if first in left}
@@ -92,7 +92,7 @@ def _write(options: Options, tag: str) -> GgufReport:
             assert evaluator
             quantized = quantizer.quantize(choices.choose(candidates, bits))
             rounded = replace(model, checkpoint=quantized.dequantized(model.checkpoint))
-            return quantized, evaluator.evaluate(LoadedModel(source, rounded))
+            return quantized, evaluator.evaluate(replace(original, model=rounded))
 
         if budget:
             best, run = _smallest_within(budget, attempt, *choices.extent())

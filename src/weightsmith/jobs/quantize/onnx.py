@@ -18,10 +18,9 @@ from weightsmith.formats.table import ONNX
 from weightsmith.jobs.quantize.target import LayersReport, Options, Target
 from weightsmith.onnx.precision.report import Float32Node
 from weightsmith.sources.corpus import Corpus
-from weightsmith.sources.derived import derived_model
-from weightsmith.sources.generators import Pair, is_generating_folder, pair_in, with_prefixes, write_generator
+from weightsmith.sources.generators import Pair, is_generating_folder, with_prefixes, write_generator
 from weightsmith.sources.inputs import Inputs
-from weightsmith.sources.pretrained import description_of
+from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import Source, open_source
 from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.names import mirrored
@@ -54,7 +53,8 @@ def _write(options: Options, precision: str) -> PrecisionReport:
     shapes, budget = parse_shapes(options.shape or ()), Budget.of(options.budget)
     _check_options(options)
     source = open_source(options.src, adapter=options.adapter)
-    model = pair_in(source, options.member) or derived_model(source, options.member, to_run=False)
+    pretrained = open_pretrained(source, options.member, to_run=False, pairs=True, dequantize=False)
+    model = pretrained.model
     model.require_graph("--precision", "store these weights in less with `weightsmith pack --bits`")
     require_extra("onnx", "Quantising a graph")
     from weightsmith.onnx.graph.files import save_graph, staged
@@ -67,10 +67,10 @@ def _write(options: Options, precision: str) -> PrecisionReport:
     )
     if budget:
         require_held_out(inputs or Corpus(options.text), calibration, model, threads)
-    description, held_out = description_of(source, model), None
+    held_out = None
     if options.text is not None:
         corpus = Corpus(options.text, options.blend)
-        held_out, inputs = GraphText(model, description, options.trust_remote_code, threads).to_split(corpus)
+        held_out, inputs = GraphText(pretrained, options.trust_remote_code, threads).to_split(corpus)
     request = Request(
         precision=precision,
         symmetric=options.symmetric,
@@ -85,12 +85,12 @@ def _write(options: Options, precision: str) -> PrecisionReport:
     graphs = lower_graphs(model, request)
     if as_folder:
         with staged({name: each.model for name, each in graphs.items()}, output, allow_custom=False) as files:
-            output_bytes = write_generator(output, (description.files() if description else {}) | files)
+            output_bytes = write_generator(output, pretrained.companions() | files)
     else:
         output_bytes = save_graph(next(iter(graphs.values())).model, output, allow_custom=False)
     lowered = _as_one(*graphs.values())
     run, notes = lowered.run, lowered.notes + list(_notes(request, options, lowered.run))
-    notes += description.notes() if as_folder and description else []
+    notes += pretrained.left_behind() if as_folder else []
     reasons = _unusable(request, run) if run else []
     if run and held_out:
         run = replace(run, data=str(held_out))

@@ -14,7 +14,7 @@ from weightsmith.onnx.runtime.samples import Samples
 from weightsmith.onnx.runtime.sessions import Session
 from weightsmith.onnx.runtime.split import Split
 from weightsmith.sources.inputs import Inputs
-from weightsmith.sources.loaded import LoadedModel
+from weightsmith.sources.pretrained import Pretrained
 
 MOST_LOSS = 1e30  # stands for NaN or infinity in an output, and can still be summed and compared
 
@@ -41,7 +41,7 @@ class GraphEvaluator:
             with_decoder_ids(inputs, self._original) if isinstance(self._original, Chain) else (inputs, [])
         )
 
-    def evaluate(self, other: LoadedModel) -> Run:
+    def evaluate(self, other: Pretrained) -> Run:
         run, notes = compare_outputs(
             self._original, start(other.model, self._threads), self._inputs, self._rule
         )

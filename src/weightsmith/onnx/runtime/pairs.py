@@ -2,19 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
 from weightsmith.core.progress import announced
+from weightsmith.formats.configs import ModelFiles
 from weightsmith.onnx.runtime.cache import Feeds
 from weightsmith.onnx.runtime.chains import Chain
 from weightsmith.onnx.runtime.samples import Samples
 from weightsmith.sources.generators import DECODER_IDS
 from weightsmith.sources.inputs import Inputs
-from weightsmith.sources.pretrained import generation_setting
 from weightsmith.storage.spill import Spill
 
 _MOST_TOKENS = 64
@@ -46,7 +45,7 @@ def _kept(inputs: Inputs, runs: Iterable[Feeds]) -> Inputs:
 def _written(chain: Chain, feeds: Feeds) -> Array:
     """Generate tokens greedily, until every row has ended."""
     assert chain.decoder.file
-    setting = partial(generation_setting, chain.decoder.file)
+    setting = ModelFiles.beside(chain.decoder.file).generation_setting
     first, last = setting("decoder_start_token_id"), setting("eos_token_id")
     if not isinstance(first, int):
         raise InputError(

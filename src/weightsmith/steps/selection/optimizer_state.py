@@ -17,18 +17,14 @@ _Mirror = dict[str, str]
 
 # The usual names of a second moment, and of the first that goes with it.
 _FIRSTS = {
-    **dict.fromkeys(("exp_avg_sq", "max_exp_avg_sq"), ("exp_avg",)),
-    **{
-        second: (first,)
-        for first, second in (
-            ("m", "v"),
-            ("mu", "nu"),
-            ("momentum", "velocity"),
-            ("adam_m", "adam_v"),
-            ("Adam", "Adam_1"),
-            ("moment1", "moment2"),
-        )
-    },
+    "exp_avg_sq": "exp_avg",
+    "max_exp_avg_sq": "exp_avg",
+    "v": "m",
+    "nu": "mu",
+    "velocity": "momentum",
+    "adam_v": "adam_m",
+    "Adam_1": "Adam",
+    "moment2": "moment1",
 }
 _SAMPLE = 1024  # values
 _FEWEST_VALUES = 32  # fewer could all be positive by chance
@@ -103,8 +99,10 @@ def adam_pairs(names: Collection[str]) -> dict[str, str | None]:
     for name in names:
         parts = re.split(r"([./:])", name)
         for place, part in enumerate(parts):
-            others = ["".join([*parts[:place], word, *parts[place + 1 :]]) for word in _FIRSTS.get(part, ())]
-            if first := next((other for other in others if other in names), None):
+            if (
+                part in _FIRSTS
+                and (first := "".join([*parts[:place], _FIRSTS[part], *parts[place + 1 :]])) in names
+            ):
                 pairs[name] = None if part.startswith("max_") else first
     return pairs
 
@@ -117,11 +115,8 @@ def keep_mantissa(values: Array, bits: int) -> Array:
     limits, words = ml_dtypes.finfo(values.dtype), values.view(f"u{values.itemsize}")
     if (dropped := int(limits.nmant) - bits) <= 0:
         return values
-    below_half, least, most = (
-        (1 << dropped - 1) - 1,
-        1 << int(limits.nmant),
-        np.array(limits.max).view(words.dtype),
-    )
+    below_half = (1 << dropped - 1) - 1
+    least, most = 1 << int(limits.nmant), np.array(limits.max).view(words.dtype)
     rounded = (words + below_half + (words >> dropped & 1)) >> dropped << dropped
     kept: Array = np.where((words < least) | (rounded > most), words, rounded)
     return kept.view(values.dtype)

@@ -14,7 +14,6 @@ from weightsmith.core.dtypes import Array, as_float32, is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.progress import progress, tell
 from weightsmith.formats import safetensors
-from weightsmith.formats.model import Model
 from weightsmith.formats.pieces import chunks_of
 from weightsmith.formats.statistics import digest_of, encode_layers, identities_of
 from weightsmith.quant.statistics import LayerStatistics
@@ -26,7 +25,6 @@ from weightsmith.shrink.coverage import (
     first_with_nan,
 )
 from weightsmith.sources.corpus import Corpus
-from weightsmith.sources.pretrained import Description
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import Place
 from weightsmith.storage.workspace import workspace_for
@@ -37,7 +35,7 @@ from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.language import LanguageModel, device_named
 from weightsmith.torch.lazy import LazyTensor
 from weightsmith.torch.live import using_threads
-from weightsmith.torch.pretrained import Blueprint
+from weightsmith.torch.pretrained import ModelBuilder
 from weightsmith.torch.sampler import ModuleWriter, as_windows
 from weightsmith.torch.text import Mix, calibration_mix, writes_own
 
@@ -47,11 +45,12 @@ _BACKWARD_WORK = 3  # of a stage, over its work on the way forward
 
 @contextmanager
 def calibrate_pretrained(
-    blueprint: Blueprint, weights: Model, text: Corpus, output: Place, device: str | None, threads: int | None
+    builder: ModelBuilder, text: Corpus, output: Place, device: str | None, threads: int | None
 ) -> Iterator[Calibrated]:
     """Yield the statistics, under the weight file's names. They are kept beside `output` meanwhile."""
-    model = LanguageModel.of(blueprint, weights, device_named(device))
-    writer = ModuleWriter(model, blueprint.tokenizer())
+    model = LanguageModel.of(builder, device_named(device))
+    weights = model.weights
+    writer = ModuleWriter(model, builder.tokenizer())
     with using_threads(threads):
         tokens = text.tokens or tokens_for(model) * (_OWN_TEXT_FACTOR if writes_own(text, writer) else 1)
     mix = calibration_mix(text, writer, tokens)
@@ -63,7 +62,7 @@ def calibrate_pretrained(
             f"{weights.label}: tensor {broken!r} holds NaN, so the model cannot be run. Repair it."
         )
     identities = identities_of(weights.checkpoint)
-    key = _resume_key(blueprint, model, identities, mix)
+    key = _resume_key(builder, model, identities, mix)
     with workspace_for(output, key) as workspace, using_threads(threads):
         workspace.require_room(needs.disk)
         tell(str(needs))
@@ -86,18 +85,18 @@ def calibrate_pretrained(
 
 
 def _resume_key(
-    blueprint: Blueprint, model: LanguageModel, identities: Mapping[str, object], mix: Mix
+    builder: ModelBuilder, model: LanguageModel, identities: Mapping[str, object], mix: Mix
 ) -> str:
     """Describe all that the samples and statistics depend on, so that only the same run is resumed."""
-    files = Description(blueprint.label, LocalTree(blueprint.folder), "").files()
+    files = builder.pretrained.companions()
     tensors = model.weights.checkpoint.items()
     work = {
         "releases": [version(each) for each in ("weightsmith", "torch", "transformers")],
         "floats": identities,
         "integers": {name: digest_of(each) for name, each in tensors if not is_float(each.dtype)},
         "files": {name: [xxhash.xxh3_64_hexdigest(bytes(c)) for c in each] for name, each in files.items()},
-        "template": blueprint.tokenizer().chat_template,  # which may lie in a subfolder
-        "options": [blueprint.trust_remote_code, model.device.type],
+        "template": builder.tokenizer().chat_template,  # which may lie in a subfolder
+        "options": [builder.trust_remote_code, model.device.type],
         "text": [mix.own_tokens, [each.tolist() for each in mix.read]],
     }
     return json.dumps(work, sort_keys=True)

@@ -89,11 +89,12 @@ def export_pretrained(
     loaded = load_pretrained(source, trust_remote_code)
     recipe = _recipe(source.label, loaded.model, settings).with_shapes(shapes)
     recipe = replace(recipe, unloaded=loaded.missing, notes=loaded.notes)
-    if cache:
-        return export_generator(
-            recipe, loaded.description.files() if loaded.description else {}, output, settings
-        )
-    return export_recipe(recipe, output, settings)
+    if not cache:
+        return export_recipe(recipe, output, settings)
+    pretrained = loaded.pretrained
+    report = export_generator(recipe, pretrained.companions() if pretrained else {}, output, settings)
+    report.notes.extend(pretrained.left_behind() if pretrained else ())
+    return report
 
 
 def _recipe(label: str, model: torch.nn.Module, settings: ExportSettings) -> Recipe:

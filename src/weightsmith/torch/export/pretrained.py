@@ -7,15 +7,15 @@ from weightsmith.archive.reader import Archive
 from weightsmith.core.checkpoint import load_all
 from weightsmith.core.errors import InputError
 from weightsmith.core.units import some_of
-from weightsmith.sources.derived import true_model
-from weightsmith.sources.pretrained import CONFIG, description_of
+from weightsmith.formats.configs import CONFIG
+from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import Source
 from weightsmith.torch.errors import quietly
 from weightsmith.torch.export.grounding_dino.checkpoint import load_authors_checkpoint
 from weightsmith.torch.export.grounding_dino.interface import is_grounding_dino
 from weightsmith.torch.export.timm_resnets import replace_timm_resnet
 from weightsmith.torch.export.weights import Loaded, load_weights
-from weightsmith.torch.pretrained import blueprint_of
+from weightsmith.torch.pretrained import builder_for
 from weightsmith.torch.tensors import to_torch
 
 
@@ -27,20 +27,19 @@ def load_pretrained(source: Source, trust_remote_code: bool) -> Loaded:
             f"{source.label} has no {CONFIG}. Give a folder that transformers saved, a Hub name, or the file "
             "of a GroundingDINO checkpoint. For an adapter, give its base, and add --adapter."
         )
-    weights = true_model(source, None)
-    if (description := description_of(source, weights)) is None:
+    if not (pretrained := open_pretrained(source)).has_config:
         if source.adapter:
             raise InputError(f"{source.label} has no {CONFIG} beside it. Give the base's whole folder.")
         return load_authors_checkpoint(source)
-    with blueprint_of(description, trust_remote_code) as blueprint:
+    with builder_for(pretrained, trust_remote_code) as builder:
         with quietly():
-            config, kind, _ = blueprint.describe()
-        blueprint.require_own_class()
+            config, kind, _ = builder.describe()
+        builder.require_own_class()
         renames = replace_timm_resnet(config)
         options: dict[str, Any] = {"key_mapping": renames} if renames else {}
-        state = load_all(weights.checkpoint, None, to_torch)
+        state = load_all(pretrained.model.checkpoint, None, to_torch)
         loaded = load_weights(source.label, kind, config, state_dict=state, use_kernels=False, **options)
-    loaded = replace(loaded, notes=weights.notes + loaded.notes, description=description)
+    loaded = replace(loaded, notes=pretrained.model.notes + loaded.notes, pretrained=pretrained)
     return _without_missing_parts(source.label, loaded) if loaded.missing else loaded
 
 

@@ -7,7 +7,7 @@ import torch
 
 from weightsmith.core.errors import InputError
 from weightsmith.core.units import some_of
-from weightsmith.sources.pretrained import Description
+from weightsmith.sources.pretrained import Pretrained
 from weightsmith.torch.errors import explained, quietly
 
 # GroundingDINO hands its BERT a mask of booleans, which eager attention adds to the scores as 0 and 1.
@@ -19,7 +19,7 @@ class Loaded:
     model: Any
     missing: frozenset[str]  # weights that the checkpoint lacks, and so are random
     notes: list[str]
-    description: Description | None = None
+    pretrained: Pretrained | None = None
 
 
 def load_weights(label: str, kind: Any, config: Any, **options: Any) -> Loaded:
