@@ -187,7 +187,7 @@ def test_tokens_outside_the_nucleus_are_all_but_never_drawn():
 
 def test_weights_that_do_not_fit_are_streamed_to_the_same_samples(folder, monkeypatch):
     held = samples_of(folder, 256)
-    monkeypatch.setattr(sampler, "_rooms", lambda *_: (0, 1e9))
+    monkeypatch.setattr(sampler, "_memory_budgets", lambda *_: (0, 1e9))
     assert samples_of(folder, 256).equal(held)
     monkeypatch.undo()
     monkeypatch.setattr(sampler, "free_memory", lambda device: 1000)

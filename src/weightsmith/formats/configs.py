@@ -11,21 +11,18 @@ from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError
 from weightsmith.core.limits import MAX_HEADER_BYTES, check_limit
 from weightsmith.formats.model import Model
+from weightsmith.storage.hub_copies import MAIN_MODEL
 from weightsmith.storage.tree import Tree
 
+# In the order in which transformers looks for them.
+WEIGHTS = (*MAIN_MODEL, "pytorch_model.bin", "pytorch_model.bin.index.json")
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _SPECIAL_TOKENS, _TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
 _MORE_TEMPLATES = "additional_chat_templates"
-TOKENIZER_FILES = (
-    *VOCABULARIES,
-    TOKENIZER_CONFIG,
-    _SPECIAL_TOKENS,
-    _TEMPLATE,
-    "merges.txt",
-    "added_tokens.json",
-)
+_TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, _SPECIAL_TOKENS, _TEMPLATE, "added_tokens.json")
+TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", *_TOKENIZER_SETTINGS)
 DTYPE_KEYS = ("dtype", "torch_dtype")
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")  # the last is MLX's
 _LOCAL_PATH = re.compile(r"[/\\~.]|[A-Za-z]:")

@@ -14,7 +14,7 @@ from weightsmith.core.dtypes import DTYPES, Array, DType, as_float32, bits_of, i
 from weightsmith.core.errors import InputError
 from weightsmith.core.tensor import RowTensor, Tensor, rows_of
 from weightsmith.core.units import some_of
-from weightsmith.formats.adapters.modules import TOKENS, Change, Names, changes_in
+from weightsmith.formats.adapters.modules import TOKENS, Names, TensorChange, changes_in
 from weightsmith.formats.adapters.settings import AdapterConfig
 from weightsmith.formats.adapters.ties import tie_in
 from weightsmith.formats.adapters.update import Update, UpdatedTensor
@@ -80,7 +80,7 @@ def merge(
     return Merged(Checkpoint(tensors, base.metadata, aliases), updated, replaced, altered, notes)
 
 
-def _by_base_names(adapter: Checkpoint, settings: AdapterConfig, names: Names) -> dict[str, Change]:
+def _by_base_names(adapter: Checkpoint, settings: AdapterConfig, names: Names) -> dict[str, TensorChange]:
     changes = {}
     for name, change in changes_in(adapter, settings.label).items():
         found = names.find(name)
@@ -93,13 +93,11 @@ def _by_base_names(adapter: Checkpoint, settings: AdapterConfig, names: Names) -
 
 
 def _require_every_block(
-    changes: Mapping[str, Change], base: Checkpoint, config: Mapping[str, Any], settings: AdapterConfig
+    changes: Mapping[str, TensorChange], base: Checkpoint, config: Mapping[str, Any], settings: AdapterConfig
 ) -> None:
     """Refuse an adapter for a shallower model of the same width, though all its tensors fit."""
-    targets, depth = (
-        settings.fields.get("target_modules"),
-        text_setting(config, "num_hidden_layers", "n_layer"),
-    )
+    targets = settings.fields.get("target_modules")
+    depth = text_setting(config, "num_hidden_layers", "n_layer")
     is_narrowed = any(
         settings.fields.get(key) not in (None, []) for key in ("layers_to_transform", "exclude_modules")
     )
@@ -129,13 +127,12 @@ class _Merger:
         self._settings, self._config, self._dtype_for = settings, config, dtype_for
         self._recall = lru_cache(_RECALLED)(lambda make: make())
 
-    def merged(self, name: str, own: Tensor | None, change: Change) -> Tensor:
+    def merged(self, name: str, own: Tensor | None, change: TensorChange) -> Tensor:
         """Return a tensor with its change applied. `own` is the base's, if it has one."""
         tensor, parts = change.whole or own, dict(change.parts)
         assert tensor
-        if own and (
-            own.ndim != tensor.ndim or own.shape[1:] != tensor.shape[1:]
-        ):  # a vocabulary may have grown
+        # The first axis may differ, since a vocabulary may have grown.
+        if own and (own.ndim != tensor.ndim or own.shape[1:] != tensor.shape[1:]):
             raise _misfit(
                 self._settings, f"has {name!r} as {list(tensor.shape)}, and the base as {list(own.shape)}"
             )

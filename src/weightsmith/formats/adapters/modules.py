@@ -18,7 +18,7 @@ _PART = re.compile(
 
 
 @dataclass
-class Change:
+class TensorChange:
     """What an adapter has for one tensor."""
 
     module: str  # as the adapter names it
@@ -26,17 +26,17 @@ class Change:
     parts: dict[str, Tensor] = field(default_factory=dict)  # by PEFT's names, such as lora_A
 
 
-def changes_in(tensors: Mapping[str, Tensor], label: str) -> dict[str, Change]:
-    changes: dict[str, Change] = {}
+def changes_in(tensors: Mapping[str, Tensor], label: str) -> dict[str, TensorChange]:
+    changes: dict[str, TensorChange] = {}
     for stored, tensor in tensors.items():
         name = _WRAPPERS.sub("", stored)
         if found := _PART.fullmatch(name):
             target = f"{found['module']}.{found['leaf'] or 'weight'}"
-            changes.setdefault(target, Change(found["module"])).parts[found["part"]] = tensor
+            changes.setdefault(target, TensorChange(found["module"])).parts[found["part"]] = tensor
         elif "lora_" in name:
             raise InputError(f"{label} has {stored!r}, which is no part of LoRA or DoRA. Merge it with PEFT.")
         elif ".original_module." not in name:
-            changes.setdefault(name, Change(name.rpartition(".")[0])).whole = tensor
+            changes.setdefault(name, TensorChange(name.rpartition(".")[0])).whole = tensor
     return changes
 
 

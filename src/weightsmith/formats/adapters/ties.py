@@ -10,7 +10,7 @@ from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import InputError
 from weightsmith.core.roles import role_of
 from weightsmith.core.tensor import Role, Tensor
-from weightsmith.formats.adapters.modules import TOKENS, Change
+from weightsmith.formats.adapters.modules import TOKENS, TensorChange
 from weightsmith.formats.adapters.settings import AdapterConfig
 from weightsmith.formats.configs import text_setting
 
@@ -25,7 +25,7 @@ class Tie:
     head: str  # which the base may not store
     can_part: bool  # untying T5 also drops a scale, and the heads of encoders have names of their own
 
-    def is_broken_by(self, changes: Mapping[str, Change], settings: AdapterConfig) -> bool:
+    def is_broken_by(self, changes: Mapping[str, TensorChange], settings: AdapterConfig) -> bool:
         """Return whether the tables come apart. PEFT keeps them tied if resized, given rows, or asked to."""
         broken = not settings.fields.get("ensure_weight_tying") and any(
             changes[name].parts.keys() - {TOKENS} or settings.is_saved_whole(f"{changes[name].module}.")
@@ -39,7 +39,9 @@ class Tie:
             )
         return broken
 
-    def applied(self, changes: Mapping[str, Change], settings: AdapterConfig) -> dict[str, Change]:
+    def applied(
+        self, changes: Mapping[str, TensorChange], settings: AdapterConfig
+    ) -> dict[str, TensorChange]:
         """Return the changes, with a shared one given to both tables, or to the embedding if still tied."""
         own = {name: changes[name] for name in (self.embedding, self.head) if name in changes}
         others = {name: change for name, change in changes.items() if name not in own}
@@ -50,7 +52,7 @@ class Tie:
         shared = [each for each in own.values() if not settings.is_saved_whole(f"{each.module}.")]
         table = next((each.whole for each in shared if each.whole), None)
         for name in (self.embedding, self.head):
-            change = own.get(name, Change(name.rpartition(".")[0]))
+            change = own.get(name, TensorChange(name.rpartition(".")[0]))
             others[name] = replace(change, whole=change.whole or table)
         return others
 

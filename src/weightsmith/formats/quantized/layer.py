@@ -1,4 +1,4 @@
-"""The tensors of one quantised layer, as a scheme takes them."""
+"""The tensors of one quantised layer, which its decoder takes one by one."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Finding the quantised layers of a model, and the scheme of each."""
+"""Finding the quantised layers of a model, and the layout of each."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -70,12 +70,9 @@ def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Mapp
     for name, tensor in checkpoint.items():
         leaf = name.rpartition(".")[2]
         layer = QuantizedLayer(name.removesuffix(leaf), checkpoint, settings, recall, taken)
-        if scheme := _scheme_of(layer, leaf, tensor, method):
-            weight, is_turned = (
-                f"{layer.prefix}weight",
-                leaf == "qweight" and stores_inputs_first(config, name),
-            )
-            rebuilt[name] = weight, transpose(scheme(layer), (1, 0) if is_turned else (0, 1))
+        if decode := _decoder_for(layer, leaf, tensor, method):
+            is_turned = leaf == "qweight" and stores_inputs_first(config, name)
+            rebuilt[name] = f"{layer.prefix}weight", transpose(decode(layer), (1, 0) if is_turned else (0, 1))
     unused = {
         n: t for n, t in checkpoint.items() if rebuilt and _OF_ACTIVATIONS.fullmatch(n.rpartition(".")[2])
     }
@@ -112,7 +109,7 @@ def _method_of(settings: Mapping[str, Any]) -> str | None:
     return method
 
 
-def _scheme_of(
+def _decoder_for(
     layer: QuantizedLayer, leaf: str, tensor: Tensor, method: str | None
 ) -> Callable[[QuantizedLayer], Tensor] | None:
     is_fp8 = is_float(tensor.dtype) and bits_of(tensor.dtype) == 8
