@@ -5,6 +5,8 @@ from json import loads
 import pytest
 from hypothesis import HealthCheck, settings
 
+from weightsmith.core.notes import collecting
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -15,6 +17,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+@pytest.fixture
+def notes():
+    """Those that the test makes outside any job."""
+    with collecting() as made:
+        yield made
 
 
 @dataclass

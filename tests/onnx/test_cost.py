@@ -4,35 +4,33 @@ from onnx import TensorProto, helper
 
 from tests.onnx.building import Builder, linear
 from weightsmith.core.errors import InputError
-from weightsmith.onnx.measure.cost import count_macs
+from weightsmith.onnx.measure.cost import layer_costs
 
 
 def macs(model, shapes=None):
-    return [layer.macs for layer in count_macs(model, shapes).layers]
+    return [layer.macs for layer in layer_costs(model, shapes or {})]
 
 
-def test_each_operator_costs_what_arithmetic_says():
+def test_each_operator_costs_what_arithmetic_says(notes):
     b = Builder({"x": ["n", 4, 10, 10]}, storage="node")
     x = b.node("Conv", "x", b.weight(64, 2, 3, 3), group=2, strides=[2, 2], pads=[1] * 4)
     x = b.node("ConvTranspose", x, b.weight(64, 3, 2, 2), strides=[2, 2])
     x = b.node("MatMul", x, b.node("Transpose", x, perm=[0, 1, 3, 2]))
-    cost = count_macs(b.model(b.node("Gemm", b.node("Flatten", x), b.weight(7, 300), transB=1)))
+    model = b.model(b.node("Gemm", b.node("Flatten", x), b.weight(7, 300), transB=1))
     expected = [64 * 5 * 5 * 2 * 9, 64 * 5 * 5 * 3 * 4, 3 * 10 * 10 * 10, 300 * 7]
-    assert [layer.macs for layer in cost.layers] == expected
-    assert (cost.macs, cost.complete, cost.input_shapes) == (sum(expected), True, {"x": [1, 4, 10, 10]})
-    assert "batch of one" in cost.notes[0]
+    assert macs(model) == expected
+    assert "batch of one" in " ".join(notes)
 
 
 @pytest.mark.parametrize("free", ["size", -1])
-def test_a_free_length_is_never_guessed(free):
+def test_a_free_length_is_never_guessed(free, notes):
     b = Builder({"x": [2, 3, free, free]})
     model = b.model(b.conv(b.node("GlobalAveragePool", b.conv("x", 3, 8)), 8, 5))
-    cost = count_macs(model)
-    assert (macs(model), cost.complete) == ([None, 2 * 8 * 5], False)
-    assert "depends on the size of 'x'" in cost.notes[0]
+    assert macs(model) == [None, 2 * 8 * 5]
+    assert "depends on the size of 'x'" in " ".join(notes)
     assert macs(model, {"x": (1, 3, 6, 6)}) == [3 * 8 * 36, 8 * 5]
     with pytest.raises(InputError, match="no input named 'xx'"):
-        count_macs(model, {"xx": (1,)})
+        macs(model, {"xx": (1,)})
 
 
 def test_quantised_layers_cost_the_same_as_plain_ones():
@@ -64,7 +62,7 @@ def test_the_weights_values_are_not_needed():
     assert macs(model) == [2000]
 
 
-def test_a_function_counts_at_each_call_and_a_branch_is_reported():
+def test_a_function_counts_at_each_call_and_a_branch_is_reported(notes):
     b = Builder({"x": [3, 4]})
     weight = b.weight(4, 4)
     product = helper.make_node("MatMul", ["x", weight], ["y"])
@@ -74,4 +72,4 @@ def test_a_function_counts_at_each_call_and_a_branch_is_reported():
     opsets = [helper.make_opsetid("", 17)]
     model.functions.append(helper.make_function("mine", "Dense", ["x", weight], ["y"], [product], opsets))
     assert macs(model) == [48, 48, None, None]
-    assert count_macs(model).notes == ["Not counted: 2 layers in branches, loops or functions."]
+    assert list(notes) == ["Not counted: 2 layers in branches, loops or functions."]

@@ -53,25 +53,25 @@ def fed(samples):
     ],
 )
 @pytest.mark.parametrize("place", ["m.onnx", "onnx/m.onnx"])
-def test_images_are_prepared_as_transformers_prepares_them(tmp_path, photos, kind, settings, place):
+def test_images_are_prepared_as_transformers_prepares_them(tmp_path, photos, kind, settings, place, notes):
     processor = getattr(transformers, f"{kind}ImageProcessorPil")(**settings)
     processor.save_pretrained(tmp_path)
     expected = processor([Image.open(path) for path in sorted(photos.iterdir())], return_tensors="np")
     samples = samples_of(tmp_path / place, photos)
     np.testing.assert_allclose(fed(samples), expected["pixel_values"], atol=1e-5)
-    assert samples.notes[0].startswith("8 images prepared by preprocessor_config.json: RGB, ")
+    assert next(iter(notes)).startswith("8 images prepared by preprocessor_config.json: RGB, ")
 
 
 @pytest.mark.parametrize(
     ("size", "mean"), [("16x20", "0.5"), ("16 X 20", "[0.5, 0.5, 0.5]"), ((16, 20), 0.5)]
 )
-def test_options_say_how_and_the_report_repeats_it(tmp_path, size, mean):
+def test_options_say_how_and_the_report_repeats_it(tmp_path, size, mean, notes):
     Image.new("RGB", (70, 30), (255, 51, 0)).save(tmp_path / "a.png")
     samples = samples_of(tmp_path / "m.onnx", tmp_path, size=size, mean=mean, std="0.5,0.25,0.1")
     np.testing.assert_allclose(
         fed(samples), np.broadcast_to(np.reshape([1, -1.2, -5], (3, 1, 1)), (1, 3, 16, 20)), rtol=1e-5
     )
-    assert "scaled and cropped to 16x20, values from 0 to 1, less 0.5" in samples.notes[0]
+    assert "scaled and cropped to 16x20, values from 0 to 1, less 0.5" in " ".join(notes)
 
 
 def test_the_models_input_gives_the_size_the_order_of_axes_and_the_type(tmp_path, photos):
@@ -91,12 +91,12 @@ def test_an_image_reads_as_a_viewer_shows_it_however_it_was_saved(tmp_path):
     np.testing.assert_allclose(pixels, np.broadcast_to(grey / 255, (4, 3, 4, 4)), rtol=1e-6)
 
 
-def test_an_unreadable_image_is_named_and_the_rest_go_on(tmp_path, photos):
+def test_an_unreadable_image_is_named_and_the_rest_go_on(tmp_path, photos, notes):
     (photos / "cut.jpg").write_bytes((photos / "0.jpg").read_bytes()[:700])
     (photos / "empty.png").touch()
     (photos / "._0.jpg").write_bytes(b"attributes")
     samples = samples_of(tmp_path / "m.onnx", photos, size=8, mean=0, std=1)
-    assert (samples.count, samples.notes[1]) == (
+    assert (samples.count, [*notes][1]) == (
         8,
         "Left out, as images that cannot be read: cut.jpg, empty.png.",
     )

@@ -15,9 +15,8 @@ SECOND = FIRST + 0.3 * random.normal(size=FIRST.shape)
 def compared(tmp_path):
     np.savez(tmp_path / "x.npz", x=X)
 
-    def measure(*models, with_notes=False):
-        found = compare_outputs(*(Session(each, threads=1) for each in models), Inputs(tmp_path / "x.npz"))
-        return found if with_notes else found[0]
+    def measure(*models):
+        return compare_outputs(*(Session(each, threads=1) for each in models), Inputs(tmp_path / "x.npz"))
 
     return measure
 
@@ -69,7 +68,7 @@ def test_an_output_that_cannot_be_compared_gives_the_reason_and_no_figure(compar
     assert output.max_error is None
 
 
-def test_renamed_outputs_pair_by_position(compared):
-    result, notes = compared(linear(FIRST), linear(FIRST, output="y"), with_notes=True)
+def test_renamed_outputs_pair_by_position(compared, notes):
+    result = compared(linear(FIRST), linear(FIRST, output="y"))
     assert result.outputs[0].max_error == 0
-    assert notes == ["'logits' is compared with 'y', by position."]
+    assert list(notes) == ["'logits' is compared with 'y', by position."]

@@ -125,7 +125,7 @@ def test_an_archive_with_no_moments_to_round_is_whole(folder):
 def test_a_training_scripts_config_and_a_checkpoint_of_the_same_weights_stay_behind(folder, tmp_path):
     write(folder, {"config.yaml": SECRET, "checkpoint-9/trainer_state.json": "{}"})
     shutil.copy(folder / "model.safetensors", folder / "checkpoint-9")
-    ws.prune(folder, tmp_path / "out", sparsity=0.5)
+    ws.prune(folder, tmp_path / "out", sparsity=0.5, member="model.safetensors")
     assert files_in(tmp_path / "out") == {"model.safetensors", *NEEDED}
 
 

@@ -49,13 +49,13 @@ def test_a_folder_of_lists_gives_each_file_once_and_names_the_line_of_a_missing_
     assert "wrong.csv has no `name` column" in wrong
 
 
-def test_other_tables_beside_weights_are_noted_and_no_failure(tmp_path):
+def test_other_tables_beside_weights_are_noted_and_no_failure(tmp_path, notes):
     weights(tmp_path / "a.safetensors")
     (tmp_path / "labels.csv").write_text("id,name\n0,cat\n")
     (tmp_path / "list.csv").write_text("name\na.safetensors\n")
     found = expand([tmp_path])
     assert (len(found.items), found.failures) == (1, [])
-    assert ["labels.csv" in note for note in found.notes] == [True]
+    assert ["labels.csv" in note for note in notes] == [True]
 
 
 def test_what_holds_nothing_is_a_failure(tmp_path):

@@ -185,14 +185,14 @@ def test_tokens_outside_the_nucleus_are_all_but_never_drawn():
     )
 
 
-def test_weights_that_do_not_fit_are_streamed_to_the_same_samples(folder, monkeypatch):
+def test_weights_that_do_not_fit_are_streamed_to_the_same_samples(folder, monkeypatch, notes):
     held = samples_of(folder, 256)
     monkeypatch.setattr(sampler, "_memory_budgets", lambda *_: (0, 1e9))
     assert samples_of(folder, 256).equal(held)
     monkeypatch.undo()
     monkeypatch.setattr(sampler, "free_memory", lambda device: 1000)
-    (writer := writer_of(folder)).write(64)
-    assert "--no-blend is much faster" in writer.notes[0]
+    writer_of(folder).write(64)
+    assert "--no-blend is much faster" in " ".join(notes)
 
 
 def test_some_samples_are_chats_in_which_the_model_writes_both_turns(folder):

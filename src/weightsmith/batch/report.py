@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from weightsmith.core.report import Failure, Report
+from weightsmith.core.report import Failure, Report, TimedReport
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class BatchItem:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchReport(Report):
+class BatchReport(TimedReport):
     verb: str
     output: str | None  # the output folder
     done: int
@@ -29,4 +29,3 @@ class BatchReport(Report):
     items: list[BatchItem]  # in the order in which they were found
     failures: list[Failure]
     differences: dict[str, str]  # for `verify`: why each of these files of the folder `against` must stay
-    seconds: float

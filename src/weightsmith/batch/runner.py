@@ -1,7 +1,6 @@
 """Running a batch."""
 
 import os
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,12 +16,13 @@ from weightsmith.batch.verbs import verb_named
 from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import announced
-from weightsmith.core.report import Failure
+from weightsmith.core.report import Failure, reporting
 from weightsmith.core.units import plural
 from weightsmith.storage.locations import Location
 from weightsmith.storage.urls import redact
 
 
+@reporting
 def run_batch(
     verb: str,
     src: Location | Iterable[Location],
@@ -43,7 +43,6 @@ def run_batch(
     `jobs` is a number of local processes, and `cluster` the address of a Dask scheduler. `threads` is for
     each model.
     """
-    start = time.perf_counter()
     sources = [os.fspath(one) for one in ([src] if isinstance(src, str | os.PathLike) else src)]
     folder = None if out_dir is None else os.fspath(out_dir)
     _check(sources, folder, jobs, cluster)
@@ -71,8 +70,6 @@ def run_batch(
         items=items,
         failures=failures,
         differences=differences,
-        seconds=time.perf_counter() - start,
-        notes=found.notes,
     )
 
 

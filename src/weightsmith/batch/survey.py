@@ -7,10 +7,11 @@ from weightsmith.batch.report import BatchItem
 from weightsmith.batch.runner import run_batch
 from weightsmith.batch.summaries import is_summary, record_summary
 from weightsmith.core.errors import system_errors_explained
+from weightsmith.core.notes import note
+from weightsmith.core.report import reporting
 from weightsmith.core.units import plural
-from weightsmith.evaluation.usability import unusable
 from weightsmith.jobs.survey import SurveyReport, SurveyRow, survey
-from weightsmith.jobs.survey.job import uncounted
+from weightsmith.jobs.survey.job import note_doubts
 from weightsmith.jobs.survey.spreadsheet import rows_as_csv
 from weightsmith.sources.expansion import expand
 from weightsmith.storage.outputs import output_at
@@ -25,6 +26,7 @@ def run_survey(
     return _in_batch(src, out_dir, jobs=jobs, cluster=cluster, **options)
 
 
+@reporting
 def _in_batch(
     src: list[str],
     out_dir: str | None,
@@ -45,8 +47,11 @@ def _in_batch(
     if csv and output and rows:
         output.write_file([rows_as_csv(rows, order, signed)])
         record_summary(csv, out_dir)
-    skipped = [f"Up to date, and not read again: {plural(batch.skipped, 'model')}."] if batch.skipped else []
+    if batch.skipped:
+        note(f"Up to date, and not read again: {plural(batch.skipped, 'model')}.")
     hurt = {name: what for report in reports for name, what in report.get("hurt", {}).items()}
+    note(*batch.notes)
+    note_doubts(rows, hurt)
     return SurveyReport(
         scales=reports[0]["scales"] if reports else [],
         order=order,
@@ -55,8 +60,6 @@ def _in_batch(
         failures=batch.failures,
         hurt=hurt,
         output=output.location if output and rows else None,
-        seconds=batch.seconds,
-        notes=[*unusable(hurt), *batch.notes, *skipped, *uncounted(rows)],
     )
 
 

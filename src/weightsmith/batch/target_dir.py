@@ -1,7 +1,6 @@
 """`prune --target_dir`: a batch that prunes every ONNX model in a folder, each to `NAME_pruned.onnx`."""
 
 import os
-import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,8 +12,9 @@ from weightsmith.batch.tasks import NothingToDo
 from weightsmith.batch.verb import Task
 from weightsmith.batch.verbs import verb_named
 from weightsmith.core.errors import InputError, OutputError, UsageError
+from weightsmith.core.notes import note
 from weightsmith.core.parallel import thread_count
-from weightsmith.core.report import Failure, LossyReport
+from weightsmith.core.report import Failure, LossyReport, reporting
 from weightsmith.jobs.prune import PruneReport
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import Location, is_remote
@@ -31,17 +31,16 @@ class Skipped:
 @dataclass(frozen=True, kw_only=True)
 class PruneFolderReport(LossyReport):
     source: str
-    seconds: float
     models: list[PruneReport]
     skipped: list[Skipped]
     failures: list[Failure]
 
 
+@reporting
 def prune_folder(
     folder: Location, out_dir: Location | None, force: bool, threads: int | None, **options: Any
 ) -> PruneFolderReport:
     """Write each result beside its model, or straight into `out_dir`. One bad model does not stop others."""
-    started = time.perf_counter()
     if is_remote(folder) or is_remote(out_dir or ""):
         raise UsageError(
             "--target_dir and --pruned_saved_dir are local folders. For URLs, use SRC and --out-dir."
@@ -73,14 +72,13 @@ def prune_folder(
     outcomes = perform_all("prune", tasks)
     models = [cast(PruneReport, each.report) for each in outcomes if isinstance(each, BatchItem)]
     idle = [each for each in outcomes if isinstance(each, NothingToDo)]
+    note(*(each for model in models for each in model.notes))
     return PruneFolderReport(
         source=os.fspath(folder),
-        seconds=time.perf_counter() - started,
         models=models,
         skipped=skipped + [Skipped(source=each.source, reason=each.error) for each in idle],
         failures=[failure for each in outcomes if each not in idle for failure in failures_in(each)],
         unusable=[f"{model.output}: {reason}" for model in models for reason in model.unusable],
-        notes=list(dict.fromkeys(note for model in models for note in model.notes)),
     )
 
 

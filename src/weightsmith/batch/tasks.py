@@ -1,6 +1,5 @@
 """One item's work. The same function runs here, in a local process or on a cluster's worker."""
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,7 +19,7 @@ from weightsmith.batch.report import BatchItem
 from weightsmith.batch.verb import Outcome, Task
 from weightsmith.core.errors import NothingToDoError, OutputError, UsageError, WeightsmithError
 from weightsmith.core.progress import Display, shown_by
-from weightsmith.core.report import Failure, Report
+from weightsmith.core.report import Failure, Report, strict_json
 from weightsmith.sources.chains import archive_at
 from weightsmith.sources.source import require_whole_at
 from weightsmith.steps.dependants import within
@@ -184,8 +183,7 @@ def _run_job(task: Task, dst: str | Watched | None, force: bool) -> Report:
         return verb.job(**arguments, dst=dst, force=force)
     report = verb.job(**arguments)
     if dst is not None:
-        # As with --json, NaN and infinity become strings.
-        strict = json.loads(json.dumps(report.to_dict()), parse_constant=lambda name: str(float(name)))
+        strict = strict_json(report.to_dict())
         strict.pop("seconds", None)  # so that the same work gives the same bytes
         write_json(dst, strict, force)
     return report

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from json import dumps
 from typing import TYPE_CHECKING
 
 from typer import Exit
@@ -116,12 +117,12 @@ def _messages_shown() -> Iterator[None]:
 
 def _show(report: "Report", json: bool, quiet: bool) -> str | None:
     """Print the report, and return the cause if it could not be written for a reader that wanted it."""
-    from weightsmith.render.json import to_json
+    from weightsmith.core.report import strict_json
     from weightsmith.render.terminal import print_report
 
     try:
         if json:
-            print(to_json(report), flush=True)
+            print(dumps(strict_json(report.to_dict()), indent=2), flush=True)
         elif not quiet:
             print_report(report)
     except (BrokenPipeError, SystemExit) as stop:  # Rich turns the first into the second, with status 1

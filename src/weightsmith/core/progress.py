@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import TypeAlias, TypeVar
+
+from weightsmith.core.context import setting
 
 Advance: TypeAlias = Callable[[int], None]
 Display: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
@@ -43,10 +45,5 @@ def counted(chunks: Iterable[Chunk], advance: Advance) -> Iterator[Chunk]:
         advance(len(chunk))
 
 
-@contextmanager
-def shown_by(display: Display | None) -> Iterator[None]:
-    token = _display.set(display)
-    try:
-        yield
-    finally:
-        _display.reset(token)
+def shown_by(display: Display | None) -> AbstractContextManager[None]:
+    return setting(_display, display)

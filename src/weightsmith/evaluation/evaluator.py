@@ -10,7 +10,5 @@ Changed = TypeVar("Changed", contravariant=True)
 class Evaluator(Protocol[Changed]):
     """Holds an original model and some data, and compares any number of changed models with it."""
 
-    notes: list[str]  # for the report. An evaluation may add to them.
-
     def evaluate(self, model: Changed, /) -> Run:
         """Run the model on the data, and return how far its outputs lie from the original's."""

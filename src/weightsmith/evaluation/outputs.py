@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from weightsmith.core.dtypes import Array, is_float, is_integer
+from weightsmith.core.notes import note
 from weightsmith.core.units import plural
 from weightsmith.shrink.error import Error, array_error
 
@@ -49,18 +50,13 @@ class Run:
     per_batch: bool = False  # or else the median for one batch, and not the total
     accepted: bool | None = None  # by the user's own function, if that is the budget
 
-    def caveats(self) -> list[str]:
-        """Return a note for the report, if the figures rest on little or nothing."""
-        notes = [
-            f"The error of {output.name!r} is not known, as {output.problem}. Check it in another way."
-            for output in self.outputs[:1]
-            if output.problem not in (None, NOT_FINITE)
-        ]
-        if self.tokens is not None or self.samples >= _ENOUGH_SAMPLES or notes:
-            return notes
-        return [
-            f"The output error is from only {plural(self.samples, 'sample')}, and may be well off. Give more."
-        ]
+    def note_caveats(self) -> None:
+        """Note it if the figures rest on little or nothing."""
+        if self.outputs and (main := self.outputs[0]).problem not in (None, NOT_FINITE):
+            note(f"The error of {main.name!r} is not known, as {main.problem}. Check it in another way.")
+        elif self.tokens is None and self.samples < _ENOUGH_SAMPLES:
+            few = plural(self.samples, "sample")
+            note(f"The output error is from only {few}, and may be well off. Give more.")
 
     def is_within(self, atol: float) -> bool:
         errors = [output.max_error for output in self.outputs]

@@ -1,19 +1,19 @@
 """Run a model on a little data, and keep what compression needs to know about each layer."""
 
-import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 from weightsmith.core.errors import UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.parallel import thread_count
+from weightsmith.core.report import TimedReport, reporting
 from weightsmith.formats.model import Model
 from weightsmith.formats.statistics import SUFFIX, encode_layers, identities_of, join_parts
 from weightsmith.shrink.coverage import Calibrated, Coverage, coverage_of, covered_layers
 from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.generators import IDS
 from weightsmith.sources.inputs import Inputs, Numbers
-from weightsmith.sources.pretrained import open_pretrained, unused_trust
+from weightsmith.sources.pretrained import note_unused_trust, open_pretrained
 from weightsmith.sources.source import open_source
 from weightsmith.steps.calibration import calibrated_on
 from weightsmith.steps.dependants import replacing
@@ -26,16 +26,16 @@ from weightsmith.storage.locations import Location
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrateReport(Coverage):
+class CalibrateReport(Coverage, TimedReport):
     source: str
     output: str
     output_bytes: int
     data: str  # what the model was run on
     samples: int  # for text, its windows
     tokens: int | None
-    seconds: float
 
 
+@reporting
 def calibrate(
     src: Location,
     dst: Location | None = None,
@@ -61,7 +61,6 @@ def calibrate(
     can write blends `text` with as much of its own, unless `blend` is false. A run that was cut short is
     resumed. For any other torch module, use `weightsmith.torch.calibrate`.
     """
-    started = time.perf_counter()
     _check_options(inputs, text, tokens, blend, device)
     thread_count(threads)
     samples = Inputs.of(inputs, image_size, image_mean, image_std)
@@ -87,6 +86,7 @@ def calibrate(
     )
     with calibration as done, replacing(output, [output.path], threads):
         output_bytes = join_parts(done.parts, done.identities, output, fingerprint_of(data, model, threads))
+    note_unused_trust(trust_remote_code, runs_on_text=not inputs)
     return CalibrateReport(
         source=source.label,
         output=output.location,
@@ -96,8 +96,6 @@ def calibrate(
         tokens=done.tokens,
         layers=done.coverage.layers,
         unreached=done.coverage.unreached,
-        notes=model.notes + done.coverage.notes + done.notes + unused_trust(trust_remote_code, not inputs),
-        seconds=time.perf_counter() - started,
     )
 
 
@@ -119,9 +117,9 @@ def _from_inputs(model: Model, inputs: Inputs, label: str, threads: int | None) 
     require_extra("onnx", "Calibrating an ONNX model")
     from weightsmith.onnx.measure.calibration import calibrate_model
 
-    layers, samples, notes = calibrate_model(model, inputs, threads)
+    layers, samples = calibrate_model(model, inputs, threads)
     coverage = coverage_of(covered_layers(layers), model.checkpoint, model.label)
     tokens = sum(window[IDS].size for window in inputs.made) if inputs.is_text else None
     return Calibrated(
-        coverage, [encode_layers(layers)], identities_of(model.checkpoint), label, samples, tokens, notes
+        coverage, [encode_layers(layers)], identities_of(model.checkpoint), label, samples, tokens
     )

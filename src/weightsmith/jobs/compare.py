@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from weightsmith.archive.reader import Archive
 from weightsmith.core.dtypes import is_float, name_of
 from weightsmith.core.errors import UnfamiliarError, UsageError
+from weightsmith.core.notes import note
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.patterns import Filter, Patterns
 from weightsmith.core.progress import announced
-from weightsmith.core.report import Report
+from weightsmith.core.report import Report, reporting
 from weightsmith.core.tensor import Tensor
 from weightsmith.evaluation.budget import Budget, Rule
 from weightsmith.evaluation.outputs import Run
@@ -17,8 +18,8 @@ from weightsmith.formats.model import Model
 from weightsmith.shrink.error import Error, tensor_error
 from weightsmith.sources.derived import DerivedModel
 from weightsmith.sources.inputs import Inputs, Numbers
-from weightsmith.sources.pretrained import Pretrained, open_pretrained, unused_trust
-from weightsmith.sources.source import Source, open_source, unused_base
+from weightsmith.sources.pretrained import Pretrained, note_unused_trust, open_pretrained
+from weightsmith.sources.source import Source, note_unused_base, open_source
 from weightsmith.steps.evaluate import EvaluationData, evaluator_for, require_data
 from weightsmith.steps.losses import Loss
 from weightsmith.storage.locations import Location
@@ -58,6 +59,7 @@ class CompareReport(Report):
     passed: bool | None  # None without `atol` or `budget`
 
 
+@reporting
 def compare(
     a: Location,
     b: Location,
@@ -101,15 +103,14 @@ def compare(
     pretrained_b = _open(source_b, member_b or (None if source_b.entry else member), text is not None)
     model_a, model_b = pretrained_a.model, pretrained_b.model
     first, second = _tensors_of(model_a, model_b)
-    notes = list(dict.fromkeys(model_a.notes + model_b.notes)) + unused_base(base, source_a, source_b)
+    note_unused_base(base, source_a, source_b)
     if member is not None and member_b and source_a.entry and not source_b.entry:
-        notes.append("--member was not used: A is one file, and --member-b picks from B.")
-    notes += unused_trust(trust_remote_code, runs_on_text=text is not None)
+        note("--member was not used: A is one file, and --member-b picks from B.")
+    note_unused_trust(trust_remote_code, runs_on_text=text is not None)
     run = None
     if data:
-        evaluator = evaluator_for(pretrained_a, data, pretrained_b)
-        run = evaluator.evaluate(pretrained_b)
-        notes += dict.fromkeys(evaluator.notes)
+        run = evaluator_for(pretrained_a, data, pretrained_b).evaluate(pretrained_b)
+        run.note_caveats()
 
     names = Filter.of(include, exclude).narrow(dict.fromkeys([*first, *second]))
     missing = [name for name in names if name not in second]
@@ -125,7 +126,7 @@ def compare(
     # Integers such as token positions, and exact statistics, would swamp the weights' own size.
     floats = sum((e for name, e in errors.items() if e.differing and is_float(first[name].dtype)), Error())
     if missing and added and not shapes and run is None:
-        notes.append("No name is in both. `convert` with --key, --strip or --rename can align them.")
+        note("No name is in both. `convert` with --key, --strip or --rename can align them.")
 
     checks = [] if limits is None or run is None else [limits.is_met(run)]
     if atol is not None:
@@ -155,7 +156,6 @@ def compare(
         atol=atol,
         budget=str(limits) if limits else None,
         passed=all(checks) if checks else None,
-        notes=notes,
     )
 
 
@@ -170,9 +170,8 @@ def _open(source: Source, member: str | None, to_run: bool) -> Pretrained:
     except UnfamiliarError as error:
         if to_run:
             raise
-        stored = open_pretrained(source, member, to_run=False, dequantize=False)
-        notes = [*stored.model.notes, f"Its tensors are taken as they are stored. {error}"]
-        return replace(stored, model=replace(stored.model, notes=notes))
+        note(f"Its tensors are taken as they are stored. {error}")
+        return open_pretrained(source, member, to_run=False, dequantize=False)
 
 
 def _tensors_of(*models: Model) -> list[Mapping[str, Tensor]]:

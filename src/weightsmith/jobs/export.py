@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
+from weightsmith.core.report import reporting
 from weightsmith.formats.table import ONNX
 from weightsmith.sources.generators import DECODER, DECODER_ALONE
 from weightsmith.sources.source import Source, open_source
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from weightsmith.torch.export.report import ExportReport
 
 
+@reporting
 def export(
     src: Location,
     dst: Location | None = None,

@@ -7,16 +7,17 @@ from weightsmith.archive.reader import Archive
 from weightsmith.core.dtypes import name_of
 from weightsmith.core.errors import InputError, MissingExtraError, UsageError
 from weightsmith.core.extras import require_extra
+from weightsmith.core.notes import note
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.progress import announced
-from weightsmith.core.report import Report
+from weightsmith.core.report import Report, reporting
 from weightsmith.core.tensor import Role
 from weightsmith.core.units import format_bytes, plural
 from weightsmith.formats.adapters.settings import AdapterFacts
 from weightsmith.formats.model import Model, UnreadableTensor
 from weightsmith.shrink.summary import Interface, LayerCost, Summary, summarise
 from weightsmith.sources.adapters import settings_of
-from weightsmith.sources.source import open_source, unused_base
+from weightsmith.sources.source import note_unused_base, open_source
 from weightsmith.steps.shapes import Shapes, parse_shapes
 from weightsmith.storage.locations import Location
 
@@ -63,6 +64,7 @@ class InspectReport(Report):
     graph: Interface | None = None
 
 
+@reporting
 def inspect(
     src: Location,
     *,
@@ -84,20 +86,22 @@ def inspect(
             f"--shape is for an ONNX model's inputs, and {model.label} is a {model.format} file."
         )
     checkpoint = model.checkpoint
-    notes = ([model.flaw] if model.flaw else []) + model.notes + unused_base(base, source)
+    if model.flaw:
+        note(model.flaw)
+    note_unused_base(base, source)
     if isinstance(source.tree, Archive):
         kind, size = "lossy" if source.tree.index.lossy else "lossless", format_bytes(source.tree.file.size)
-        notes.append(f"This is a {kind} archive of {size}. The sizes above are as it unpacks.")
+        note(f"This is a {kind} archive of {size}. The sizes above are as it unpacks.")
     summaries = _summaries(model, threads) if stats else {}
     if broken := [name for name, summary in summaries.items() if summary.nans or summary.infinities]:
-        notes.append(f"NaN or infinity occurs in {plural(len(broken), 'tensor')}, first in {broken[0]!r}.")
-    graph, layers = _graph(model, shapes, notes) if model.format.has_graph else (None, [])
+        note(f"NaN or infinity occurs in {plural(len(broken), 'tensor')}, first in {broken[0]!r}.")
+    graph, layers = _graph(model, shapes) if model.format.has_graph else (None, [])
     counted = [layer.macs for layer in layers if layer.macs is not None]
     entries = [_entry(model, name, summaries) for name in checkpoint]
     dtypes = _dtype_totals([entry for entry in entries if entry.tied_to is None])
     tensor_bytes = sum(total.bytes for total in dtypes)
     if tensor_bytes > model.file_bytes:
-        notes.append("Tensors are given as they are read. The file holds some in a smaller form.")
+        note("Tensors are given as they are read. The file holds some in a smaller form.")
     return InspectReport(
         source=source.label,
         format=model.format.name,
@@ -111,16 +115,15 @@ def inspect(
         macs=sum(counted) if 0 < len(counted) == len(layers) else None,
         layers=layers,
         graph=graph,
-        adapter=_adapter(model, notes),
-        notes=notes,
+        adapter=_adapter(model),
     )
 
 
-def _adapter(model: Model, notes: list[str]) -> AdapterFacts | None:
+def _adapter(model: Model) -> AdapterFacts | None:
     try:
         settings = settings_of(model)
     except InputError as error:
-        notes.append(str(error))
+        note(str(error))
         return None
     return settings.facts if settings else None
 
@@ -165,22 +168,18 @@ def _dtype_totals(entries: list[TensorEntry]) -> list[DtypeTotal]:
     ]
 
 
-def _graph(
-    model: Model, shapes: dict[str, tuple[int, ...]], notes: list[str]
-) -> tuple[Interface | None, list[LayerCost]]:
+def _graph(model: Model, shapes: dict[str, tuple[int, ...]]) -> tuple[Interface | None, list[LayerCost]]:
     """Return a graph's interface and cost. A failure is only a note, unless `shapes` were given."""
     try:
         require_extra("onnx", "Counting multiply-accumulates")
         from weightsmith.onnx.graph.files import load_graph
         from weightsmith.onnx.graph.interface import interface_of
-        from weightsmith.onnx.measure.cost import count_macs
+        from weightsmith.onnx.measure.cost import layer_costs
 
         graph = load_graph(model, weights=False)
-        cost = count_macs(graph, shapes)
+        return interface_of(graph), layer_costs(graph, shapes)
     except (MissingExtraError, InputError) as error:
         if shapes:
             raise
-        notes.append(str(error))
+        note(str(error))
         return None, []
-    notes += cost.notes
-    return interface_of(graph), cost.layers

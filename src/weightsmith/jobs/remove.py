@@ -1,7 +1,6 @@
 """Removing archives from a store, without losing those that were packed against them."""
 
 import os
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -10,7 +9,7 @@ from weightsmith.archive.container import is_archive
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import tell
-from weightsmith.core.report import Report
+from weightsmith.core.report import TimedReport, reporting
 from weightsmith.sources.store import Store, root_around
 from weightsmith.steps.dependants import Scope, released, store_around
 from weightsmith.steps.recoding import Recoded
@@ -20,14 +19,14 @@ from weightsmith.storage.rules import ARCHIVE_SUFFIX
 
 
 @dataclass(frozen=True, kw_only=True)
-class RemoveReport(Report):
+class RemoveReport(TimedReport):
     removed: list[str]
     stores: list[str]  # where dependants were looked for
     recoded: list[Recoded]
     freed_bytes: int  # less what the dependants grew by
-    seconds: float
 
 
+@reporting
 def remove(
     src: Location | Iterable[Location], *, store: Location | None = None, threads: int | None = None
 ) -> RemoveReport:
@@ -36,7 +35,7 @@ def remove(
     An archive stays if a dependant that it has recorded cannot be found. `store` names the folder that holds
     all the dependants that are left.
     """
-    started, threads = time.perf_counter(), thread_count(threads)
+    threads = thread_count(threads)
     given = [os.fspath(each) for each in ([src] if isinstance(src, str | os.PathLike) else src)]
     named = {address_of(each): each for each in given}
     if store is not None and locate(store)[1] is not None:
@@ -68,7 +67,6 @@ def remove(
         stores=list(dict.fromkeys(label_of(each.root) for each in stores.values())),
         recoded=recoded,
         freed_bytes=freed,
-        seconds=time.perf_counter() - started,
     )
 
 

@@ -1,14 +1,13 @@
 """Giving back what was packed."""
 
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from weightsmith.archive.index import Index
 from weightsmith.core.errors import OutputError
 from weightsmith.core.parallel import thread_count
-from weightsmith.core.report import Report
+from weightsmith.core.report import TimedReport, reporting
 from weightsmith.formats.part_names import may_have_peers
 from weightsmith.sources.chains import LinkedArchive, open_archive
 from weightsmith.steps.names import stem_of
@@ -28,7 +27,7 @@ from weightsmith.storage.outputs import Output, names_in
 
 
 @dataclass(frozen=True, kw_only=True)
-class UnpackReport(Report):
+class UnpackReport(TimedReport):
     source: str
     output: str
     lossy: bool
@@ -36,9 +35,9 @@ class UnpackReport(Report):
     bases: list[str]  # the chain that was followed, nearest first
     source_bytes: int
     output_bytes: int
-    seconds: float
 
 
+@reporting
 def unpack(
     src: Location,
     dst: Location | None = None,
@@ -52,7 +51,6 @@ def unpack(
     A lossy one adds `_lossy` to that name, so as never to take its original's place. Nothing gets its name
     until it matches its recorded hash.
     """
-    start = time.perf_counter()
     threads = thread_count(threads)
     archive = open_archive(src, base)
     index = archive.index
@@ -85,6 +83,7 @@ def unpack(
         as_folder=entry is None,
         empty_folders=index.empty_folders,
     )
+    archive.note_reading()
     return UnpackReport(
         source=label_of(src),
         output=output.location,
@@ -93,8 +92,6 @@ def unpack(
         bases=bases,
         source_bytes=archive.file.size,
         output_bytes=size,
-        seconds=time.perf_counter() - start,
-        notes=archive.notes(),
     )
 
 

@@ -1,7 +1,6 @@
 """Checking an archive against its own hashes, and against the original."""
 
 import os
-import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from weightsmith.core.blob import Blob
 from weightsmith.core.dtypes import Array
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import Advance, progress
-from weightsmith.core.report import Report
+from weightsmith.core.report import TimedReport, reporting
 from weightsmith.sources.chains import LinkedArchive, open_archive
 from weightsmith.sources.source import Source, open_source
 from weightsmith.steps.dependants import needed_in_turn
@@ -21,7 +20,7 @@ from weightsmith.storage.tree import TreeWithout
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyReport(Report):
+class VerifyReport(TimedReport):
     source: str
     against: str | None
     passed: bool
@@ -32,9 +31,9 @@ class VerifyReport(Report):
     left_out: list[str]  # files of `against` that were not compared: a Hub model's copies in other formats
     source_bytes: int
     content_bytes: int
-    seconds: float
 
 
+@reporting
 def verify(
     src: Location,
     *,
@@ -49,7 +48,6 @@ def verify(
     the archive and its `bases`. A batch names in `without` the paths of a folder that it checks apart, or
     that have been deleted.
     """
-    start = time.perf_counter()
     threads = thread_count(threads)
     archive = open_archive(src, base)
     bases = archive.chain()
@@ -70,6 +68,9 @@ def verify(
             member = archive.blob(path)
             if fault := _compare(member.checked_chunks(threads), member.size, originals.get(path), advance):
                 differences[path] = fault
+    archive.note_reading()
+    if hub:
+        hub.note_gaps()
     return VerifyReport(
         source=label_of(src),
         against=None if against is None else label_of(against),
@@ -81,8 +82,6 @@ def verify(
         left_out=hub.copies() if hub else [],
         source_bytes=archive.file.size,
         content_bytes=size,
-        seconds=time.perf_counter() - start,
-        notes=archive.notes() + (hub.notes() if hub else []),
     )
 
 

@@ -4,6 +4,7 @@ import posixpath
 from dataclasses import replace
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.formats.model import Model
 from weightsmith.onnx.float16.pipeline import lower_to_float16
 from weightsmith.onnx.graph.files import load_graph
@@ -38,11 +39,10 @@ def _lower_pair(pair: Pair, request: Request) -> dict[str, Lowered]:
     if request.inputs is None:
         return {ENCODER: lower_encoder(pair.encoder, reading), DECODER: lower_decoder(pair.decoder, writing)}
     chain, budget = chain_of(pair, request.threads), request.budget
-    inputs, notes = with_decoder_ids(request.inputs, chain)
+    inputs = with_decoder_ids(request.inputs, chain)
     whole = PairEvaluator(chain, Split(Samples(inputs, chain), str(inputs)), budget.rule if budget else None)
     share = budget.halved() if budget and lower_decoder is _lower else budget
     first = lower_encoder(pair.encoder, replace(reading, inputs=inputs, budget=share), whole)
-    first = replace(first, notes=notes + first.notes)
     if lower_decoder is _kept:
         return {ENCODER: first, DECODER: replace(_kept(pair.decoder, writing), run=first.run)}
     whole = replace(whole, encoder=chain.encoder.variant(first.model, fused=not request.symmetric))
@@ -56,7 +56,8 @@ def _is_excluded(source: Model, request: Request) -> bool:
 
 
 def _kept(source: Model, request: Request, whole: PairEvaluator | None = None) -> Lowered:
-    return Lowered(load_graph(source), [], notes=[f"{source.label} is excluded, and stays as it is."])
+    note(f"{source.label} is excluded, and stays as it is.")
+    return Lowered(load_graph(source), [])
 
 
 def _lower(source: Model, request: Request, whole: PairEvaluator | None = None) -> Lowered:
@@ -71,14 +72,10 @@ def _lower(source: Model, request: Request, whole: PairEvaluator | None = None) 
         evaluator = HeldOutEvaluator(original, request.inputs, request.budget, narrowed, whole)
     lower = lower_to_float16 if request.precision == "float16" else lower_to_integers
     lowered = lower(model, source.label, request, evaluator)
-    notes = [*(evaluator.notes if evaluator else ()), *lowered.notes]
-    if request.shapes and (
-        free := [n for n, shape in input_shapes(model).items() if fixed_lengths(shape) is None]
-    ):
-        notes.append(f"The shape of {', '.join(map(repr, free))} is still free. --shape can fix that too.")
-    lowered = replace(
-        lowered, uncalibrated=[weights.get(name, name) for name in lowered.uncalibrated], notes=notes
-    )
+    free = [name for name, shape in input_shapes(model).items() if fixed_lengths(shape) is None]
+    if request.shapes and free:
+        note(f"The shape of {', '.join(map(repr, free))} is still free. --shape can fix that too.")
+    lowered = replace(lowered, uncalibrated=[weights.get(name, name) for name in lowered.uncalibrated])
     return lowered if evaluator else _timed(source, lowered, request.threads)
 
 
@@ -86,7 +83,8 @@ def _timed(source: Model, lowered: Lowered, threads: int) -> Lowered:
     try:
         original = Session(source, threads=threads)
     except InputError as error:  # a custom operator, perhaps
-        return replace(lowered, notes=[*lowered.notes, f"Speed was not measured. {error}"])
+        note(f"Speed was not measured. {error}")
+        return lowered
     session = original.variant(lowered.model)
     if not (batches := made_up(session, original)):
         return lowered

@@ -1,1 +1,1 @@
-"""Reports to the terminal and to JSON."""
+"""Reports for people: in a terminal, or as a page."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 
-from weightsmith.core.report import LossyReport, Report
+from weightsmith.core.report import LossyReport, Report, TimedReport
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ def view_of(report: Report) -> View:
     layer, module = type(report).__module__.split(".")[1:3]
     module = layer if module == "report" else module
     view: View = import_module(f"weightsmith.render.views.{module}").view(report)
+    if isinstance(report, TimedReport):
+        view = replace(view, facts=[*view.facts, ("time", f"{report.seconds:.1f} s")])
     if isinstance(report, LossyReport) and report.passed is False:
         result = getattr(report, "output", "A result")
         alarms = [f"{result} is unusable. {reason}" for reason in report.unusable]

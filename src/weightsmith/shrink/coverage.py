@@ -8,6 +8,7 @@ import numpy as np
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import is_float
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.report import Report
 from weightsmith.core.roles import WEIGHT_ROLES, role_of
 from weightsmith.core.tensor import Tensor
@@ -43,7 +44,6 @@ class Calibrated:
     data: str  # a label of what the model was really run on
     samples: int  # for text, its windows
     tokens: int | None
-    notes: list[str]
 
 
 def covered_layers(layers: Mapping[str, LayerStatistics]) -> list[CoveredLayer]:
@@ -86,24 +86,23 @@ def coverage_of(covered: list[CoveredLayer], checkpoint: Checkpoint, label: str)
         and is_float(tensor.dtype)
         and role_of(name, tensor) in WEIGHT_ROLES
     ]
-    notes = []
     if starved := [layer for layer in covered if layer.vectors < layer.inputs]:
         worst = min(starved, key=lambda layer: layer.vectors / layer.inputs)
-        notes.append(
+        note(
             f"Too little data for {plural(len(starved), 'layer')}: {worst.name!r} saw "
             f"{plural(worst.vectors, 'vector')} of {worst.inputs:,} inputs. Such Hessians are singular "
             "and are damped heavily, so more data will do better."
         )
     if dead := [layer for layer in covered if layer.dead_inputs]:
-        notes.append(
+        note(
             f"Dead inputs in {plural(len(dead), 'layer')}, such as {dead[0].name!r}: "
             f"{sum(layer.dead_inputs for layer in dead):,} in all were always zero. They count as faint ones."
         )
     if unreached:
-        notes.append(
+        note(
             f"No statistics for {plural(len(unreached), 'weight')}, such as {unreached[0]!r}: no finite data "
             "passed through to the main output, or the operator is not covered. The data-free rule applies."
         )
         if broken := first_with_nan(checkpoint):
-            notes.append(f"The tensor {broken!r} holds NaN, which spoils all that is computed from it.")
-    return Coverage(layers=covered, unreached=unreached, notes=notes)
+            note(f"The tensor {broken!r} holds NaN, which spoils all that is computed from it.")
+    return Coverage(layers=covered, unreached=unreached)

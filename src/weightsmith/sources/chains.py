@@ -12,6 +12,7 @@ from weightsmith.archive.index import BaseLink, FileIdentity
 from weightsmith.archive.reader import Archive, Member
 from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError, WeightsmithError
+from weightsmith.core.notes import note
 from weightsmith.formats.registry import read_model
 from weightsmith.sources.links import guises, resolve_link
 from weightsmith.sources.store import Store, Summary, root_around
@@ -96,14 +97,12 @@ class LinkedArchive(Archive):
                 places += filter(None, (tree.place(path) for path, _ in archive.base_files()))
         return places
 
-    def notes(self) -> list[str]:
-        """For the report of whoever reads it whole."""
-        notes = []
+    def note_reading(self) -> None:
+        """Note what a user who reads it whole should know."""
         if self.index.lossy:
-            notes.append("The archive is lossy: its weights are near the original's, not equal to them.")
+            note("The archive is lossy: its weights are near the original's, not equal to them.")
         if self._given is not None and self.index.base is None:
-            notes.append("The archive has no base, so --base was not used.")
-        return notes
+            note("The archive has no base, so --base was not used.")
 
     def _own_base(self, link: BaseLink, search: bool = True) -> Link:
         try:

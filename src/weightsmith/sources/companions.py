@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from weightsmith.core.notes import note
 from weightsmith.core.shard_names import is_index_name
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Model
@@ -70,14 +71,13 @@ class Companions:
     kept: list[str]  # by their paths in the tree, without the model's own files
     left: dict[str, str]  # why each other file stays behind
 
-    def notes(self) -> list[str]:
-        """A sentence for each reason, in which a folder that stays behind whole is named once."""
+    def note_left(self) -> None:
+        """Note what stays behind for each reason. A folder that does so whole is named once."""
         by_reason = defaultdict(list)
         for path, reason in self.left.items():
             by_reason[reason].append(path)
-        return [
-            f"Left behind, as {reason}: {_named(paths, self.kept)}." for reason, paths in by_reason.items()
-        ]
+        for reason, paths in by_reason.items():
+            note(f"Left behind, as {reason}: {_named(paths, self.kept)}.")
 
 
 def companions_in_kind(
@@ -121,12 +121,11 @@ def companions_alone(
     return _sorted_out(tree, below, folder, own, {}, has_card)
 
 
-def hidden_notes(paths: Collection[str]) -> list[str]:
-    """For a lossless archive, which alone keeps hidden files."""
-    if not (hidden := list(filter(is_hidden, paths))):
-        return []
-    names = _named(hidden, [path for path in paths if not is_hidden(path)])
-    return [f"Hidden files were packed too, so look at them before you share the archive: {names}."]
+def note_hidden(paths: Collection[str]) -> None:
+    """Note the hidden files of a lossless archive, which alone keeps them."""
+    if hidden := list(filter(is_hidden, paths)):
+        names = _named(hidden, [path for path in paths if not is_hidden(path)])
+        note(f"Hidden files were packed too, so look at them before you share the archive: {names}.")
 
 
 def is_weights(path: str) -> bool:

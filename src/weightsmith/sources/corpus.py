@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from weightsmith.core.notes import note
 from weightsmith.sources.text_file import WHOLE, Span
 from weightsmith.storage.locations import Location, label_of
 
@@ -24,10 +25,9 @@ class Corpus:
         """Return a part to calibrate on, and a part to evaluate on that shares nothing with it."""
         return replace(self, span=(0.0, _HELD_OUT_FROM)), Corpus(self.file, span=(_HELD_OUT_FROM, 1.0))
 
-    def shortfall_notes(self, used: "Corpus") -> list[str]:
-        """Return a note for the report, if this was too short and `used` stood in for it."""
-        note = f"There is too little new text in {self}, so the outputs were compared on {used}."
-        return [] if str(self) == str(used) else [note]
+    def note_shortfall(self, used: "Corpus") -> None:
+        if str(self) != str(used):
+            note(f"There is too little new text in {self}, so the outputs were compared on {used}.")
 
     def __str__(self) -> str:
         if self.file is None:

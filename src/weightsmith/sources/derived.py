@@ -10,6 +10,7 @@ from weightsmith.core.casts import cast
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, DType, bits_of, is_float
 from weightsmith.core.errors import InputError, naming
+from weightsmith.core.notes import note
 from weightsmith.core.tensor import Tensor
 from weightsmith.core.units import plural
 from weightsmith.formats import quantized
@@ -80,13 +81,18 @@ def derive(
     keeps_float64: bool,
 ) -> Model:
     """Return the model with the adapter merged, and if asked, its codes rebuilt. Nothing is read yet."""
-    config, checkpoint, notes = files.fields(CONFIG), model.checkpoint, list(model.notes)
+    config, checkpoint = files.fields(CONFIG), model.checkpoint
     rebuilt = _rebuilt(model, files, config) if dequantize else None
     if not adapter and not rebuilt:
         return model
     if rebuilt:
         checkpoint = rebuilt.checkpoint
-        notes += _rebuilt_notes(model, rebuilt)
+        note(f"Read as floats: {plural(len(rebuilt.rebuilt), 'quantised weight')} of {model.label}.")
+        if rebuilt.unused:
+            note(
+                "It also rounds its activations as it runs, which floats do not. The scales for that, such "
+                f"as {min(rebuilt.unused)!r}, were left out."
+            )
     elif quantized.settings_in(config):
         raise InputError(
             f"{model.label} is quantised, so an adapter cannot be added to it. Add --dequantize."
@@ -104,13 +110,11 @@ def derive(
     if adapter:
         merged = merge(checkpoint, config, adapter.weights.checkpoint, adapter.settings, dtype_for)
         checkpoint = merged.checkpoint
-        notes += [
-            *merged.notes,
-            *([] if adapter.is_named else [f"The adapter in {adapter.label} was applied."]),
-        ]
+        if not adapter.is_named:
+            note(f"The adapter in {adapter.label} was applied.")
     rounded = {name: cast(name, checkpoint[name], usual) for name in decoded}
     beside = ModelFiles.beside(model)
-    overlay = _overlay(files, beside, _renewed(files, merged, bool(rebuilt)), adapter, notes)
+    overlay = _overlay(files, beside, _renewed(files, merged, bool(rebuilt)), adapter)
     blobs = {posixpath.join(beside.path, name): blob for name, blob in overlay.items()}
     return DerivedModel(
         format=model.format,
@@ -120,7 +124,6 @@ def derive(
         storages=model.storages,
         fixed=model.fixed,
         stored_axes={} if rebuilt else model.stored_axes,
-        notes=notes,
         keeps_names=model.keeps_names,
         stored=model,
         added=[path for path, blob in blobs.items() if blob],
@@ -139,16 +142,6 @@ def _rebuilt(model: Model, files: ModelFiles, config: Mapping[str, Any]) -> quan
     with naming(model.label):
         found = quantized.dequantize(model.checkpoint, config, settings)
     return found if found.rebuilt else None
-
-
-def _rebuilt_notes(model: Model, rebuilt: quantized.Dequantized) -> list[str]:
-    notes = [f"Read as floats: {plural(len(rebuilt.rebuilt), 'quantised weight')} of {model.label}."]
-    if rebuilt.unused:
-        notes.append(
-            f"It also rounds its activations as it runs, which floats do not. The scales for that, such as "
-            f"{min(rebuilt.unused)!r}, were left out."
-        )
-    return notes
 
 
 def _usual_dtype(checkpoint: Checkpoint, config: Mapping[str, Any]) -> DType:
@@ -172,7 +165,7 @@ def _renewed(files: ModelFiles, merged: Merged | None, is_rebuilt: bool) -> byte
 
 
 def _overlay(
-    files: ModelFiles, beside: ModelFiles, config: bytes | None, adapter: Adapter | None, notes: list[str]
+    files: ModelFiles, beside: ModelFiles, config: bytes | None, adapter: Adapter | None
 ) -> dict[str, Blob | None]:
     """Return the files `beside` the weights that change or go. The model's own `files` may lie elsewhere."""
 
@@ -187,5 +180,5 @@ def _overlay(
     tuned = ModelFiles.beside(adapter.weights) if adapter else files
     if adapter and tuned != files and (own := blobs(tuned, *TOKENIZER_FILES)):
         overlay |= dict.fromkeys(TOKENIZER_FILES if own.keys() & VOCABULARIES else ()) | own
-        notes.append(f"The tokenizer is that of {adapter.label}.")
+        note(f"The tokenizer is that of {adapter.label}.")
     return overlay

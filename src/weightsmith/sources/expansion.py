@@ -10,6 +10,7 @@ from pathlib import Path
 
 from weightsmith.archive.container import is_archive
 from weightsmith.core.errors import InputError, WeightsmithError
+from weightsmith.core.notes import note
 from weightsmith.core.report import Failure
 from weightsmith.core.shard_names import is_index_name, without_index_suffix
 from weightsmith.core.units import plural
@@ -53,7 +54,6 @@ class Expansion:
     failures: list[Failure] = field(default_factory=list)
     named: set[Item] = field(default_factory=set)  # the files that the user named, and no search found
     lists: list[str] = field(default_factory=list)  # those that were read
-    notes: list[str] = field(default_factory=list)
 
     def local_inputs(self) -> tuple[Place, ...]:
         """The files that an output must not replace."""
@@ -145,7 +145,7 @@ class _Walk:
                     entry.location, posixpath.join(relative, places[entry.location]), entry.origin(label)
                 )
             else:
-                self.found.notes.append(f"Line {entry.line} of {label} has no name, and was passed over.")
+                note(f"Line {entry.line} of {label} has no name, and was passed over.")
 
     def _add_folder(self, folder: str, relative: str, tree: Tree) -> None:
         if self._unit is Unit.NAMED:
@@ -184,15 +184,13 @@ class _Walk:
                 self.add(location, posixpath.join(relative, path))
                 taken.add(path)
             elif runs.isdisjoint(folders_above(path)) or self._unit is not Unit.FOLDER:
-                self.found.notes.append(
-                    f"{redact(location)} is not a list of weight files, and was passed over."
-                )
+                note(f"{redact(location)} is not a list of weight files, and was passed over.")
                 taken.add(path)
         left = [path for path in paths if path not in taken and not home[path]]
         for run in sorted(runs, reverse=True) if self._unit is Unit.FOLDER else ():
             left = self._add_loose_files(folder, relative, tree, run, left)
         if left and self._unit in (Unit.MODEL, Unit.FOLDER):
-            self.found.notes.append(
+            note(
                 f"Left out of {redact(folder)}: {plural(len(left), 'file')} that no model owns, "
                 f"such as {left[0]}."
             )
@@ -221,7 +219,7 @@ class _Walk:
         if self._unit is Unit.MODEL and len(folder.models) > 1:
             member = posixpath.relpath(folder.weights[0], folder.path or ".")
             if steps := [p for p in folder.models if p != folder.weights[0] and not is_training_state(p)]:
-                self.found.notes.append(
+                note(
                     f"Taken as training state: {plural(len(steps), 'earlier checkpoint')}, "
                     f"such as {redact(inside(top, steps[0]))}. Name their folders to work on them."
                 )

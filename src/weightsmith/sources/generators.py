@@ -71,7 +71,6 @@ def pair_in(source: Source, member: str | None) -> Pair | None:
         storages={**encoder.storages, **decoder.storages},
         fixed=prefixed(encoder.fixed, decoder.fixed),
         stored_axes=prefixed(encoder.stored_axes, decoder.stored_axes),
-        notes=encoder.notes + decoder.notes,
         encoder=encoder,
         decoder=decoder,
     )

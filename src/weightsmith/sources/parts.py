@@ -12,16 +12,16 @@ from weightsmith.formats.model import Model
 _RANK = re.compile(r"(?:(?<=consolidated\.)|(?<=mp_rank_))\d\d(?!\d)")
 
 
-def part_notes(model: Model) -> list[str]:
-    """Return a note if the model is not whole, with what is missing or how to get it."""
+def describe_part(model: Model) -> str | None:
+    """Return, for a model that is not whole, what is missing or how to get it."""
     part = model.part or (None if model.keeps_names else _shard(model) or _rank(model))
-    return [f"{model.label} {part}"] if part else []
+    return part and f"{model.label} {part}"
 
 
 def require_whole(model: Model) -> None:
     """Refuse a part of a model, which would pass for the whole in whatever is made of it."""
-    for note in part_notes(model):
-        raise InputError(f"{note} To work on this part alone, name its file, as the source or by --member.")
+    if part := describe_part(model):
+        raise InputError(f"{part} To work on this part alone, name its file, as the source or by --member.")
 
 
 def _shard(model: Model) -> str | None:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from weightsmith.core.dtypes import DTYPES, DType
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.formats.adapters.settings import ADAPTER_CONFIG
 from weightsmith.formats.configs import CONFIG, WEIGHTS, ModelFiles
 from weightsmith.formats.model import Model
@@ -17,8 +18,6 @@ from weightsmith.sources.source import Source
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.rules import Chunks
 
-NOT_APPLIED = "was not applied."
-
 
 @dataclass(frozen=True)
 class Pretrained:
@@ -27,6 +26,7 @@ class Pretrained:
     label: str  # of the source that has the files
     model: Model
     files: ModelFiles
+    skips_adapter: bool = False  # one lies beside the weights, and was not applied
 
     @staticmethod
     def of(source: Source, model: Model) -> "Pretrained":
@@ -52,10 +52,10 @@ class Pretrained:
             if not is_weights(path) and posixpath.basename(path) != ADAPTER_CONFIG
         }
 
-    def left_behind(self) -> list[str]:
-        """Return notes on the files that are neither among the `companions` nor weights."""
+    def note_left(self) -> None:
+        """Note the files that are neither among the `companions` nor weights."""
         left = {path: why for path, why in self._sorted_out.left.items() if not is_weights(path)}
-        return Companions(self._sorted_out.kept, left).notes()
+        Companions(self._sorted_out.kept, left).note_left()
 
     @cached_property
     def _sorted_out(self) -> Companions:
@@ -88,9 +88,8 @@ def open_pretrained(
             "Python, adapter=)."
         )
     has_one_beside = not is_adapter(model) and ModelFiles.beside(model).has(ADAPTER_CONFIG)
-    if has_one_beside and (source.adapter or not adapter):
-        note = f"The adapter that lies beside {model.label} {NOT_APPLIED}"
-        model = replace(model, notes=[*model.notes, note])
+    if skips_adapter := has_one_beside and bool(source.adapter or not adapter):
+        note(f"The adapter that lies beside {model.label} was not applied.")
     if adapter and model.format.has_graph:
         raise InputError(
             f"An adapter is for a torch model, and {model.label} is ONNX. Merge it, and then export."
@@ -98,7 +97,7 @@ def open_pretrained(
     if adapter or (dequantize and not model.format.has_graph):
         files = Pretrained.of(source, model).files
         model = derive(model, files, adapter, dequantize=dequantize, dtype=dtype, keeps_float64=to_run)
-    return Pretrained.of(source, model)
+    return replace(Pretrained.of(source, model), skips_adapter=skips_adapter)
 
 
 def folders_of(source: Source) -> list[ModelFiles]:
@@ -115,8 +114,6 @@ def folders_around(graph: Model) -> list[ModelFiles]:
     return folders
 
 
-def unused_trust(trust_remote_code: bool, runs_on_text: bool) -> list[str]:
-    """Return a note if the option was given to a job that builds no transformers model."""
-    if runs_on_text or not trust_remote_code:
-        return []
-    return ["--trust-remote-code was not used: no transformers model was run."]
+def note_unused_trust(trust_remote_code: bool, runs_on_text: bool) -> None:
+    if trust_remote_code and not runs_on_text:
+        note("--trust-remote-code was not used: no transformers model was run.")

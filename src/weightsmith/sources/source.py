@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.patterns import suggest
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Model
@@ -17,7 +18,7 @@ from weightsmith.sources.chains import LinkedArchive, open_location
 from weightsmith.sources.discovery import Findings, find_model, find_models, is_hidden
 from weightsmith.sources.folders import ModelFolder, is_training_state
 from weightsmith.sources.hub_models import main_model, model_under, named_models
-from weightsmith.sources.parts import part_notes, require_whole
+from weightsmith.sources.parts import describe_part, require_whole
 from weightsmith.storage.hub import HubTree
 from weightsmith.storage.locations import Location, Place, is_remote, label_of, local_path, place_of
 from weightsmith.storage.tree import Tree, TreeWithout
@@ -77,14 +78,14 @@ class Source:
         """Raise if any of the source's files is named like weights and is damaged."""
         _ = self.models
 
-    def packing_notes(self) -> list[str]:
-        """Return what is odd about files that can be packed all the same."""
+    def note_oddities(self) -> None:
+        """Note what is odd about files that can be packed all the same."""
         odd = [*self._found.unread.values(), *(model.flaw for model in self.own_models if model.flaw)]
         notes = [f"Packed as it is: {why}" for why in odd]
-        notes += [note for model in self.own_models for note in part_notes(model)]
+        notes += filter(None, map(describe_part, self.own_models))
         if len(notes) > _MOST_NOTES + 1:
             notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES:,} more files are unfamiliar or only parts."]
-        return notes
+        note(*notes)
 
     def paths(self) -> list[str]:
         """Return every file that travels with the source."""
@@ -119,7 +120,7 @@ class Source:
     def model(self, member: str | None = None, *, usual: Sequence[str] = ()) -> Model:
         """Return the one checkpoint here, or the one whose file or folder `member` names.
 
-        Training state beside a model is passed over, and the model's notes say so. A part of a model is
+        Training state beside a model is passed over, with a note. A part of a model is
         refused unless `member` is that very file. If the folder has one of the `usual` files, the first wins.
         """
         paths = (posixpath.join(member or "", name) for name in usual if self.entry is None)
@@ -135,16 +136,16 @@ class Source:
     def listed_model(self, member: str | None = None) -> Model:
         """Return the same checkpoint as `model`, even if it has a flaw or is a part."""
         model = self._choose(member)
-        notes = part_notes(model) + model.notes
+        note(*filter(None, [describe_part(model)]), *model.notes)
         # Where the choice needed no search, as on the Hub, none is made for the sake of a note.
         if member is None and "_found" in vars(self):
             others = sorted({*(each.path for each in self.own_models), *self._found.unread} - {model.path})
             if others:
-                notes.append(
+                note(
                     f"This is {model.path}. {self.label} also holds {some_of(others, 12)}. "
                     "--member picks another checkpoint."
                 )
-        return replace(model, notes=notes)
+        return model
 
     def _choose(self, member: str | None) -> Model:
         if member is not None:
@@ -215,18 +216,16 @@ def require_whole_at(location: Location, member: str | None = None) -> None:
     """Refuse a part of a model that a search of a folder found, and that the user thus did not name."""
     source = open_source(location)
     if not isinstance(source.tree, LinkedArchive) and (source.entry or member):
-        for model in [source.listed_model(member)] if member else source.models:
+        for model in [source._member(member)] if member else source.models:
             require_whole(model)
 
 
-def unused_base(base: Location | None, *sources: Source) -> list[str]:
-    """Return a note if `base` was given, and none of the sources has any use for it."""
-    if base is None or any(isinstance(s.tree, LinkedArchive) and s.tree.index.base for s in sources):
-        return []
-    return [
-        "--base was not used. It says where the base of an archive is, and no archive with a base was "
-        "given. To merge an adapter, name its base as the source, and add --adapter."
-    ]
+def note_unused_base(base: Location | None, *sources: Source) -> None:
+    if base is not None and not any(isinstance(s.tree, LinkedArchive) and s.tree.index.base for s in sources):
+        note(
+            "--base was not used. It says where the base of an archive is, and no archive with a base was "
+            "given. To merge an adapter, name its base as the source, and add --adapter."
+        )
 
 
 def _normal(member: str) -> str:

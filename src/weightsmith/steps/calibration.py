@@ -44,14 +44,13 @@ class CalibrationSource:
 
     @contextmanager
     def statistics(
-        self, pretrained: Pretrained, output: Output, runner: Runner, notes: list[str]
+        self, pretrained: Pretrained, output: Output, runner: Runner
     ) -> Iterator[tuple[Mapping[str, LayerStatistics], str | None]]:
         """Yield each layer's statistics, and a label of their source for the report."""
         if self.calibration is not None:
             yield open_statistics(self.calibration, pretrained.model), label_of(self.calibration)
         elif self.calibrates:
             with calibrated_on(Corpus(self.text, self.blend).split()[0], pretrained, output, runner) as done:
-                notes += done.coverage.notes + done.notes
                 yield statistics_in(done.parts, done.identities, pretrained.model), done.data
         else:
             yield {}, None

@@ -6,7 +6,7 @@ whenever the work stops, every archive unpacks.
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import chain
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from weightsmith.archive.container import is_archive
 from weightsmith.archive.index import Index
+from weightsmith.core.context import setting
 from weightsmith.core.errors import InputError, OutputError, WeightsmithError
 from weightsmith.core.progress import tell
 from weightsmith.core.units import some_of
@@ -88,14 +89,9 @@ def needed_in_turn(archive: LinkedArchive, is_deleted: Callable[[str], bool]) ->
     return None
 
 
-@contextmanager
-def within(scope: Scope | None) -> Iterator[None]:
+def within(scope: Scope | None) -> AbstractContextManager[None]:
     """Jobs that run inside this look for dependants there, and list no store themselves."""
-    token = _scope.set(scope)
-    try:
-        yield
-    finally:
-        _scope.reset(token)
+    return setting(_scope, scope)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
+from weightsmith.core.parallel import thread_count
 from weightsmith.evaluation.budget import Rule
 from weightsmith.evaluation.evaluator import Evaluator
 from weightsmith.formats.configs import CONFIG, WEIGHTS
@@ -62,20 +63,18 @@ def evaluator_for(
     data, runner, model, original = given.data, given.runner, original.model, original.or_files_of(other)
     if isinstance(data, Corpus) and not (data.file and model.format.has_graph):
         return _text_evaluator(original, data, runner, other)
-    label, notes = str(data), list[str]()
+    label = str(data)
     if isinstance(data, Corpus):
         if other:
             other.model.require_graph(f"Comparing with {model.label} on --text")
         maker = GraphText(original, runner.trust_remote_code, runner.threads)
         used, inputs = maker.to_evaluate(data)
-        label, notes = str(used), data.shortfall_notes(used)
-        data = inputs
+        data.note_shortfall(used)
+        label, data = str(used), inputs
     require_extra("onnx", "Comparing outputs")
     from weightsmith.onnx.runtime.evaluators import GraphEvaluator
 
-    evaluator = GraphEvaluator(model, data, label, given.rule, runner.threads, chooses=other is None)
-    evaluator.notes[:0] = notes
-    return evaluator
+    return GraphEvaluator(model, data, label, given.rule, thread_count(runner.threads), chooses=not other)
 
 
 def require_runs_on_text(pretrained: Pretrained) -> None:

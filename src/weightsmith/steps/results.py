@@ -107,17 +107,11 @@ def write_packed(
     return packed
 
 
-def write_changed(
-    source: Source,
-    model: Model,
-    changes: Mapping[str, Tensor],
-    output: Output,
-    notes: list[str],
-) -> int:
+def write_changed(source: Source, model: Model, changes: Mapping[str, Tensor], output: Output) -> int:
     """Write the source with tensors of one model replaced, and return the bytes written.
 
     `changes` are as for `Model.rewrite`, but in the checkpoint's own axis order. A folder gives a folder with
-    its companions, and `notes` is told what stayed behind. A shard index gives a folder too.
+    its companions, and so does a shard index.
     """
     stored = {name: model.as_stored(name, tensor) for name, tensor in changes.items()}
     as_folder = source.entry is None or model.keeps_names
@@ -127,7 +121,7 @@ def write_changed(
         companions = companions_in_kind(
             model.tree, paths_with(source, model), [model], source.models, has_card=not is_merged(model)
         )
-        notes += companions.notes()
+        companions.note_left()
         others: Files = {path: [whole(model.tree.blob(path))] for path in companions.kept}
         size += sum(model.tree.blob(path).size for path in others)
         folder = posixpath.dirname(model.path)

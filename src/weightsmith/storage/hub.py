@@ -5,6 +5,7 @@ from pathlib import Path
 
 from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.units import some_of
 from weightsmith.storage.hub_address import HubAddress
 from weightsmith.storage.hub_copies import copies_among
@@ -38,22 +39,21 @@ class HubTree(Tree):
         """Return what `paths` leaves out: the safetensors model again, in other formats."""
         return copies_among(self._sizes)
 
-    def notes(self) -> list[str]:
-        """Return where `paths` falls short of what the Hub has now, or may do."""
-        snapshot, notes = self._snapshot, []
+    def note_gaps(self) -> None:
+        """Note where `paths` falls short of what the Hub has now, or may do."""
+        snapshot = self._snapshot
         if copies := self.copies():
-            notes.append(
+            note(
                 f"Left out, as the same model in other formats: {', '.join(copies)}. To pack one, name it in "
                 "the address."
             )
         if not snapshot.is_listed:
-            notes.append(
+            note(
                 f"The Hub could not list {self.label}, so only its cached files were taken, and it may have "
                 f"more: {some_of(self.paths())}."
             )
         elif snapshot.may_be_stale:
-            notes.append(f"{self.label} was read from the cache, at {snapshot.commit}. It may have changed.")
-        return notes
+            note(f"{self.label} was read from the cache, at {snapshot.commit}. It may have changed.")
 
     def listed_size(self, path: str) -> int:
         """Return a file's size with no download, or 0 if the listing has none."""

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from weightsmith.core.notes import note
 from weightsmith.storage.workspace import Workspace
 from weightsmith.torch.lazy import LazyTensor, WeightCache
 
@@ -75,14 +76,14 @@ class BlockRunner:
         tables = [
             each for each in model.modules() if isinstance(each, nn.Embedding) and id(each) not in inner
         ]
-        self._units = [*blocks, *tables] if blocks else []
+        self._units = [*blocks, *tables]
         self._stages: list[dict[str, Any]] = []  # for each, its module's number and what each batch gave
-        self._why_whole = "no blocks were found in it"
+        if not blocks:
+            self._run_whole("no blocks were found in it")
 
-    @property
-    def notes(self) -> list[str]:
-        whole = f"{type(self.model).__name__} ran whole, and all in memory, since {self._why_whole}."
-        return [] if self._units else [whole]
+    def _run_whole(self, reason: str) -> None:
+        self._units, self._stages = [], []
+        note(f"{type(self.model).__name__} ran whole, and all in memory, since {reason}.")
 
     def forward(self, advance: Callable[[nn.Module], None] = lambda module: None) -> int:
         """Run and record every stage but the last, unless it is recorded already. Return the last's number.
@@ -95,7 +96,7 @@ class BlockRunner:
                 try:
                     self.workspace.write(name, [json.dumps(self._record(len(self._stages))).encode()])
                 except UnsupportedBlockError as error:
-                    self._units, self._stages, self._why_whole = [], [], str(error)
+                    self._run_whole(str(error))
                     return 0
             if (stage := json.loads(self.workspace.read(name))) is None:
                 return len(self._stages)

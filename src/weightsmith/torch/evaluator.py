@@ -29,17 +29,12 @@ class TextEvaluator:
     """Keeps the original's outputs on a text on disk. Each model runs one block at a time."""
 
     def __init__(
-        self,
-        original: Pretrained,
-        text: Corpus,
-        trust_remote_code: bool,
-        device: str | None,
-        threads: int | None,
+        self, original: Pretrained, text: Corpus, trusts_code: bool, device: str | None, threads: int | None
     ) -> None:
-        self._original, self._trusts = original, trust_remote_code
+        self._original, self._trusts = original, trusts_code
         self._device, self._threads, spill = device_named(device), threads, Spill()
         self._outputs: list[Tensor] = []
-        with builder_for(original, trust_remote_code) as builder:
+        with builder_for(original, trusts_code) as builder:
             model = LanguageModel.of(builder, self._device)
             writer = ModuleWriter(model, builder.tokenizer())
             with using_threads(threads):
@@ -51,7 +46,7 @@ class TextEvaluator:
                         f"{original.model.label} gives NaN or infinity, so it cannot be the reference."
                     )
                 self._outputs.append(spill.keep(values))
-        self.notes = text.shortfall_notes(self._corpus) + writer.notes + self._first.notes
+        text.note_shortfall(self._corpus)
 
     def evaluate(self, other: Pretrained) -> Run:
         """Run the model by its own config, or by the original's if it has none."""
@@ -82,14 +77,12 @@ class _Pass:
         self._model, self._windows, self._threads = model, windows, threads
         self.output = "logits"  # or the hidden states, for a model that has no head
         self.seconds, self.perplexity = 0.0, Perplexity()
-        self.notes: list[str] = []
 
     def __iter__(self) -> Iterator[Array]:
         with temporary_workspace() as workspace:
             runner = self._model.runner(self._windows, workspace)
             with self._running(), progress("Running", len(self._model.blocks)) as advance:
                 last = runner.forward(lambda module: advance(module in self._model.blocks))
-            self.notes = runner.notes
             with runner.weight_cache.active():
                 for number, window in enumerate(self._windows):
                     with self._running():

@@ -17,7 +17,7 @@ from weightsmith.core.extras import require_extra
 from weightsmith.core.units import some_of
 from weightsmith.formats.configs import CONFIG, GENERATION_CONFIG, ModelFiles
 from weightsmith.sources.adapters import adapter_for
-from weightsmith.sources.pretrained import NOT_APPLIED, Pretrained, folders_of, open_pretrained
+from weightsmith.sources.pretrained import Pretrained, folders_of, open_pretrained
 from weightsmith.sources.source import open_source
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import Location
@@ -57,9 +57,8 @@ def from_pretrained(
     dtype = DTYPES.get(str(options.get("dtype", options.get("torch_dtype"))).removeprefix("torch."))
     has_adapter = adapter_for(source, member) is not None
     own = open_pretrained(source, member, dequantize=has_adapter, dtype=dtype)
-    for note in own.model.notes:
-        if note.endswith(NOT_APPLIED):
-            warnings.warn(note, stacklevel=2)
+    if own.skips_adapter:
+        warnings.warn(f"The adapter that lies beside {own.model.label} was not applied.", stacklevel=2)
     if attention := getattr(config, "_attn_implementation", None):  # which a config's file leaves out
         options.setdefault("attn_implementation", attention)
     wants_info = options.pop("output_loading_info", False)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from transformers import Cache
 
+from weightsmith.core.notes import note
 from weightsmith.core.progress import progress, tell
 from weightsmith.core.units import format_bytes, plural
 from weightsmith.formats.configs import ModelFiles
@@ -42,7 +43,6 @@ class Writer(ABC):
     def __init__(self, label: str, tokenizer: Any, config: Any, ends: Any) -> None:
         self.label, self.tokenizer, self.config = label, tokenizer, config
         self.ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        self.notes: list[str] = []
 
     @cached_property
     def can_write(self) -> bool:
@@ -121,7 +121,7 @@ class ModuleWriter(Writer):
 
     @contextmanager
     def _ready(self, tokens: int) -> Iterator[float]:
-        weight_budget, cache_budget = _memory_budgets(self._model, tokens, self.notes)
+        weight_budget, cache_budget = _memory_budgets(self._model, tokens)
         with quietly(), torch.no_grad(), StoredDtypeCache(self._model.device, weight_budget).active():
             yield cache_budget
 
@@ -169,17 +169,18 @@ def _cache_bytes(config: Any) -> int:
     return int(8 * _LENGTH * getattr(config, "num_hidden_layers", 1) * kv_heads * width)
 
 
-def _memory_budgets(model: LanguageModel, tokens: int, notes: list[str]) -> tuple[float, float]:
+def _memory_budgets(model: LanguageModel, tokens: int) -> tuple[float, float]:
     """Return the bytes that the weights may take, and those that the cache may."""
     size = sum(tensor.nbytes for tensor in model.weights.checkpoint.distinct().values())
     spare = 0.8 * free_memory(model.device) - 4 * max(each.numel() for each in model.module.parameters())
     cache = min(max(_LEAST_CACHE, size / 2), spare / 3)
     if size > spare - cache:
-        notes.append(
+        slow = (
             f"The weights take {format_bytes(size)} and do not fit in memory, so writing text means "
             "reading them again for each token. --text with --no-blend is much faster."
         )
-        tell(notes[-1])
+        tell(slow)
+        note(slow)
     else:
         tell(
             f"The model writes {plural(tokens, 'token')} of its own, which is slow on a CPU. "

@@ -136,7 +136,7 @@ def load(weights, folder, prefix="module."):
 
 @pytest.mark.parametrize("prefix", ["module.", ""])
 def test_an_authors_checkpoint_gives_the_same_model_and_names_what_is_unused(
-    model, authors_weights, tmp_path, prefix
+    model, authors_weights, tmp_path, prefix, notes
 ):
     loaded = load(authors_weights, tmp_path, prefix)
     inputs = torch.randn(1, 3, 64, 64), torch.tensor([LONG])
@@ -144,7 +144,7 @@ def test_an_authors_checkpoint_gives_the_same_model_and_names_what_is_unused(
         actual, expected = loaded.model(*inputs), model(*inputs)
     torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(actual.pred_boxes, expected.pred_boxes, atol=1e-4, rtol=0)
-    (note,) = loaded.notes
+    (note,) = notes
     assert "label_enc.weight" in note
 
 

@@ -12,6 +12,7 @@ from weightsmith.core.casts import cast
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, Array, DType, as_float32, bits_of, is_float
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.tensor import RowTensor, Tensor, rows_of
 from weightsmith.core.units import some_of
 from weightsmith.formats.adapters.modules import TOKENS, Names, TensorChange, changes_in
@@ -30,7 +31,6 @@ class Merged:
     updated: list[UpdatedTensor]
     replaced: list[str]
     config: dict[str, Any]  # the settings of the base that must change
-    notes: list[str]
 
 
 def merge(
@@ -45,19 +45,17 @@ def merge(
     tie, tensors, aliases = tie_in(base, config), dict(base), dict(base.aliases)
     changes = _by_base_names(adapter, settings, Names([*base, *([tie.head] if tie else [])]))
     _require_every_block(changes, base, config, settings)
-    notes, altered = [], dict[str, Any]()
+    altered: dict[str, Any] = {}
     if tie and tie.is_broken_by(changes, settings):
         tensors[tie.head], altered["tie_word_embeddings"] = tensors[tie.embedding], False
         aliases = {alias: first for alias, first in aliases.items() if tie.head not in (alias, first)}
-        notes.append(
-            f"The adapter treats the embedding and the head apart, so {tie.head!r} is no longer tied."
-        )
+        note(f"The adapter treats the embedding and the head apart, so {tie.head!r} is no longer tied.")
     elif tie and tie.head in base and changes.keys() & {tie.embedding, tie.head}:
         aliases = {alias: first for alias, first in aliases.items() if alias != tie.embedding}
         aliases[tie.head] = tie.embedding
     changes = tie.applied(changes, settings) if tie else changes
     if new := [name for name in changes if name not in tensors]:
-        notes.append(f"The base lacks {some_of(new, 3)}. Load the result with the class that was trained.")
+        note(f"The base lacks {some_of(new, 3)}. Load the result with the class that was trained.")
 
     merger, done = _Merger(settings, config, dtype_for), dict[str, Tensor]()
     for name, change in changes.items():
@@ -77,7 +75,7 @@ def merge(
     tensors |= {alias: tensors[first] for alias, first in aliases.items()}
     updated = [tensor for tensor in done.values() if isinstance(tensor, UpdatedTensor)]
     replaced = [name for name, tensor in done.items() if not isinstance(tensor, UpdatedTensor)]
-    return Merged(Checkpoint(tensors, base.metadata, aliases), updated, replaced, altered, notes)
+    return Merged(Checkpoint(tensors, base.metadata, aliases), updated, replaced, altered)
 
 
 def _by_base_names(adapter: Checkpoint, settings: AdapterConfig, names: Names) -> dict[str, TensorChange]:

@@ -22,7 +22,6 @@ __all__ = ["Conversion", "Converted", "convert_to_gguf"]
 class Conversion:
     architecture: str
     tensors: dict[str, Converted]  # by GGUF name, in file order
-    notes: list[str]
     left_out: list[str]  # tensors of the checkpoint that the language model does not need
     metadata: Mapping[str, GGUFValue]
 
@@ -34,8 +33,7 @@ def convert_to_gguf(checkpoint: Checkpoint, files: ModelFiles, label: str) -> Co
             f"{label} has no {CONFIG} beside its weights. GGUF is written from a transformers model, "
             "with its config and its tokenizer."
         )
-    notes: list[str] = []
-    family = family_of(Config.read(files, CONFIG), notes)
+    family = family_of(Config.read(files, CONFIG))
     writer = GGUFWriter(None, family.architecture)  # it only gathers the metadata
     family.add_metadata(writer)
     computed = family.add_rope(writer)
@@ -44,6 +42,6 @@ def convert_to_gguf(checkpoint: Checkpoint, files: ModelFiles, label: str) -> Co
     tensors = mapper.tensors()
     for target, values in computed.items():
         tensors[f"{TENSOR_NAMES[target]}.weight"] = Converted(ArrayTensor(values), ())
-    left_out = mapper.left_out(notes)
-    add_tokenizer(writer, files, family.vocabulary, label, notes)
-    return Conversion(family.architecture, tensors, notes, left_out, writer.kv_data[0])
+    left_out = mapper.left_out()
+    add_tokenizer(writer, files, family.vocabulary, label)
+    return Conversion(family.architecture, tensors, left_out, writer.kv_data[0])

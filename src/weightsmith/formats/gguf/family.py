@@ -26,9 +26,8 @@ class Family(ABC):
     buffers: tuple[str, ...] = ()  # older checkpoints hold these, though the model computes them
     vision_modules: tuple[str, ...] = ()
 
-    def __init__(self, config: Config, notes: list[str]) -> None:
+    def __init__(self, config: Config) -> None:
         self.config = config.over({key: values[0] for key, values in self.fixed.items()} | self.defaults)
-        self.notes = notes
         for key, values in self.fixed.items():
             self.config.require(key, values)
 

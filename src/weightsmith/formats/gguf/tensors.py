@@ -9,6 +9,7 @@ from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, Array, as_float32, bits_of, is_float, name_of
 from weightsmith.core.errors import InputError
 from weightsmith.core.joined import JoinedTensor
+from weightsmith.core.notes import note
 from weightsmith.core.strided import StridedTensor, contiguous_strides
 from weightsmith.core.tensor import ComputedTensor, Tensor, map_values
 from weightsmith.core.units import plural, some_of
@@ -42,7 +43,7 @@ class TensorMapper:
         tensors |= {_name(part): self._convert(part, self._prefix) for part in family.outside_blocks()}
         return tensors | ({"output.weight": head} if head else {})
 
-    def left_out(self, notes: list[str]) -> list[str]:
+    def left_out(self) -> list[str]:
         """Return the names that `tensors` did not take. Raises if the language model may need any."""
         family = self._family
         vision = {n for n in self._untaken if n.removeprefix("model.").split(".")[0] in family.vision_modules}
@@ -54,7 +55,7 @@ class TensorMapper:
                 "If the model runs without them, leave them out with convert --exclude."
             )
         if vision:
-            notes.append("Only the language model was written. The file takes text, and no images.")
+            note("Only the language model was written. The file takes text, and no images.")
         return list(self._untaken)
 
     def _embedding_and_head(self) -> tuple[Converted, Converted | None]:

@@ -11,6 +11,7 @@ from weightsmith.core.casts import cast
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, DType, bits_of, dtype_named, is_float, name_of
 from weightsmith.core.errors import InputError, UsageError
+from weightsmith.core.notes import note
 from weightsmith.core.patterns import Filter
 from weightsmith.core.roles import WEIGHT_ROLES, role_of
 from weightsmith.core.strided import stored_order, transpose
@@ -40,13 +41,12 @@ class Casts:
     names: list[str]
     spares_codes: bool
     hurt: dict[str, str]
-    notes: list[str]
 
     @staticmethod
     def of(tensors: Mapping[str, Tensor], asked: DType | None, format: Format) -> "Casts":
         """Plan the casts. If there may be any, the tensors must come from `with_roles_marked`."""
         if (dtype := _only_float(format, asked)) is None:
-            return Casts(format, None, [], False, {}, [])
+            return Casts(format, None, [], False, {})
         spared: dict[str, Role] = {}
         errors: dict[str, Error] = {}
         for name, tensor in tensors.items():
@@ -67,14 +67,10 @@ class Casts:
                 f"a {format.name.upper()} file holds its floats as {dtype}, and {name!r} is "
                 f"{_SPARED[spared[name]]}. Leave it out with --key or --exclude, or choose another format."
             )
-        notes = [
-            f"Not cast: {plural(len(names), 'tensor')}, such as {min(names)!r}, taken for {what}."
-            for role, what in _SPARED.items()
-            if (names := [name for name in spared if spared[name] is role])
-        ]
-        return Casts(
-            format, dtype, list(errors), Role.QUANTIZED in spared.values(), hurt_by_rounding(errors), notes
-        )
+        for role, what in _SPARED.items():
+            if names := [name for name in spared if spared[name] is role]:
+                note(f"Not cast: {plural(len(names), 'tensor')}, such as {min(names)!r}, taken for {what}.")
+        return Casts(format, dtype, list(errors), Role.QUANTIZED in spared.values(), hurt_by_rounding(errors))
 
     def applied(self, checkpoint: Checkpoint) -> Checkpoint:
         if self.dtype is None or self.format.only_float is not None:  # then the writer does its own casting

@@ -4,6 +4,7 @@ import posixpath
 
 from weightsmith.core.dtypes import DType, bits_of, name_of
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.formats.configs import CONFIG, DTYPE_KEYS, ModelFiles, encode_config, objects_in
 from weightsmith.formats.model import Files, Model
 from weightsmith.formats.pieces import whole
@@ -13,22 +14,22 @@ from weightsmith.sources.source import Source
 from weightsmith.steps.loader_names import stem_in_folder
 
 
-def files_beside(source: Source, model: Model, dtype: DType | None, notes: list[str]) -> Files:
+def files_beside(source: Source, model: Model, dtype: DType | None) -> Files:
     """Return the model's companions, with a config that gives the new `dtype`."""
     folder = posixpath.dirname(model.path)
     companions = companions_alone(
         model.tree, paths_with(source, model), folder, model.storages, has_card=not is_merged(model)
     )
-    notes += companions.notes()
+    companions.note_left()
     files: Files = {
         posixpath.relpath(each, folder or "."): [whole(model.tree.blob(each))] for each in companions.kept
     }
     if CONFIG not in files:
         if stem_in_folder(model.path, files) == "model":  # or else it is another library's
-            notes.append(f"The folder has no {CONFIG}, which transformers needs to load it.")
+            note(f"The folder has no {CONFIG}, which transformers needs to load it.")
     elif dtype is not None and (config := _config_with_dtype(ModelFiles.beside(model), dtype)):
         files[CONFIG] = [config]
-        notes.append(f"{CONFIG} now gives the dtype {name_of(dtype)}.")
+        note(f"{CONFIG} now gives the dtype {name_of(dtype)}.")
     return files
 
 

@@ -1,14 +1,13 @@
 """The steps of a conversion, in order. Each is lazy: no value is read until the output is written."""
 
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import name_of
 from weightsmith.core.errors import InputError, naming
+from weightsmith.core.notes import note
 from weightsmith.core.patterns import Filter, Patterns, as_patterns
-from weightsmith.core.report import LossyReport
+from weightsmith.core.report import LossyReport, reporting
 from weightsmith.core.units import format_bytes, plural
 from weightsmith.evaluation.usability import unusable
 from weightsmith.formats.configs import CONFIG, ModelFiles
@@ -21,7 +20,7 @@ from weightsmith.jobs.convert.renamer import apply_rules
 from weightsmith.jobs.convert.rules import load_rules
 from weightsmith.sources.derived import DerivedModel
 from weightsmith.sources.pretrained import open_pretrained
-from weightsmith.sources.source import open_source, unused_base
+from weightsmith.sources.source import note_unused_base, open_source
 from weightsmith.steps.destination import SCALE_KEY, Destination
 from weightsmith.steps.tensors import checkpoint_of
 from weightsmith.storage.locations import Location
@@ -44,9 +43,9 @@ class ConvertReport(LossyReport):
     merge: MergeReport | None = None
     source_bytes: int
     output_bytes: int
-    seconds: float
 
 
+@reporting
 def convert(
     src: Location,
     dst: Location,
@@ -72,7 +71,6 @@ def convert(
 
     The options from `member` to `dtype` act in the order in which they are listed.
     """
-    started = time.perf_counter()
     target = None if dtype is None else cast_target(dtype)
     rules = None if rename is None else load_rules(rename)
     source = open_source(src, base, adapter)
@@ -82,10 +80,10 @@ def convert(
     model = pretrained.model
     derived = model if isinstance(model, DerivedModel) else None
     original = model.checkpoint
-    notes = model.notes + unused_base(base, source)
+    note_unused_base(base, source)
     rebuilt = derived.rebuilt.rebuilt if derived and derived.rebuilt else []
     if dequantize and not rebuilt:
-        notes.append("--dequantize had no effect: no codes with scales beside them were there to rebuild.")
+        note("--dequantize had no effect: no codes with scales beside them were there to rebuild.")
 
     with naming(source.label):
         chosen = Filter.of(include, exclude).narrow(wrappers.names_under(key, original))
@@ -95,18 +93,18 @@ def convert(
         tensors = {name: marked[original.aliases.get(name, name)] for name in chosen}
         left_out = [name for name in original if name not in tensors]
         tensors = wrappers.strip_key(tensors, key)
-        tensors = wrappers.strip_prefixes(tensors, as_patterns(strip), keep_wrappers, notes)
+        tensors = wrappers.strip_prefixes(tensors, as_patterns(strip), keep_wrappers)
         # transformers knows neither name of a masked weight, and would draw it at random.
         if destination.is_folder and not keep_wrappers and wrappers.masked_names(tensors):
             fold_masks = fold_masks or ModelFiles.beside(model).has(CONFIG)
-        tensors = wrappers.fold_masks(tensors, notes) if fold_masks else tensors
+        tensors = wrappers.fold_masks(tensors) if fold_masks else tensors
         if rules:
             tensors, dropped = apply_rules(rules, tensors)
             left_out += dropped
         if not tensors:
             raise InputError("no tensor is left to write." if original else "it holds no tensors.")
     if not fold_masks and (masked := wrappers.masked_names(tensors)):
-        notes.append(f"{masked[0]!r} is kept as a value and a pruning mask. --fold-masks multiplies them.")
+        note(f"{masked[0]!r} is kept as a value and a pruning mask. --fold-masks multiplies them.")
 
     checkpoint = checkpoint_of(tensors, original.metadata)
     if to_run:
@@ -115,22 +113,20 @@ def convert(
         file = FloatFile.of(pretrained, checkpoint, target)
         checkpoint, target, recast = file.checkpoint, file.dtype, file.recast
         left_out += file.conversion.left_out
-        notes += file.conversion.notes
         written, hurt = file.write(destination.output, threads), file.hurt()
     else:
         with naming(source.label):
             casts = Casts.of(tensors, target, destination.format)
         checkpoint, target, recast, hurt = casts.applied(checkpoint), casts.dtype, casts.names, casts.hurt
         if dtype and not recast and not derived:  # whose new tensors were rounded to it straight away
-            notes.append(f"--dtype had no effect: no tensor was there to cast to {target}.")
-        notes += [*casts.notes, *_losses(checkpoint, destination.format)]
+            note(f"--dtype had no effect: no tensor was there to cast to {target}.")
+        _note_losses(checkpoint, destination.format)
         declared = None if casts.spares_codes else target
-        companions = files_beside(source, model, declared, notes) if destination.is_folder else {}
+        companions = files_beside(source, model, declared) if destination.is_folder else {}
         with naming(source.label):
             written = destination.write(checkpoint, threads, companions, model.path)
         if max_shard_size is not None and len(written.files) == len(companions) + 1:
-            notes.append("--max-shard-size had no effect: the tensors went into one file.")
-    merge = MergeReport.of_model(derived) if derived else None
+            note("--max-shard-size had no effect: the tensors went into one file.")
     return ConvertReport(
         source=source.label,
         output=str(written.path),
@@ -145,22 +141,20 @@ def convert(
         hurt=hurt,
         unusable=unusable(hurt, remedy="Choose a dtype with more range, such as bfloat16."),
         dequantized=rebuilt,
-        merge=merge,
+        merge=MergeReport.of_model(derived) if derived else None,
         source_bytes=model.file_bytes,
         output_bytes=written.size,
-        seconds=time.perf_counter() - started,
-        notes=(merge.warnings() if merge else []) + notes,
     )
 
 
-def _losses(checkpoint: Checkpoint, format: Format) -> Iterator[str]:
-    """Yield a note for each thing that the format cannot hold."""
+def _note_losses(checkpoint: Checkpoint, format: Format) -> None:
+    """Note each thing that the format cannot hold."""
     if checkpoint.aliases and not format.has_ties:
         alias, first = next(iter(checkpoint.aliases.items()))
         size = format_bytes(sum(checkpoint[name].nbytes for name in checkpoint.aliases))
-        yield (
+        note(
             f"{format} files have no ties, so {plural(len(checkpoint.aliases), 'tied name')} got a copy, "
             f"{size} in all: {alias!r} repeats {first!r}. --exclude leaves a copy out."
         )
     if not format.has_metadata and (keys := checkpoint.metadata.keys() - {"format", SCALE_KEY}):
-        yield f"{format} files hold no metadata, so {plural(len(keys), 'field')} of it stayed behind."
+        note(f"{format} files hold no metadata, so {plural(len(keys), 'field')} of it stayed behind.")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from weightsmith.core.notes import note
 from weightsmith.core.units import format_share
 from weightsmith.formats.adapters.settings import AdapterFacts
 from weightsmith.formats.adapters.update import Survival
@@ -29,19 +30,17 @@ class MergeReport(Survival):
             return None
         written = [each for each in model.merged.updated if each.tallies.any()]
         tensors = [MergedTensor(name=each.name, **vars(Survival.of([each]))) for each in written]
+        survival = Survival.of(written)
+        if survival.survived < _ENOUGH:
+            note(
+                f"Rounding lost {format_share(1 - survival.survived)} of the adapter's update, so the result "
+                "will not behave quite as the adapter did. --dtype float32 keeps it, and "
+                "`quantize --adapter` starts from that."
+            )
         return MergeReport(
             source=model.adapter.label,
             adapter=model.adapter.settings.facts,
             tensors=sorted(tensors, key=lambda each: each.survived),
             replaced=model.merged.replaced,
-            **vars(Survival.of(written)),
+            **vars(survival),
         )
-
-    def warnings(self) -> list[str]:
-        if self.survived >= _ENOUGH:
-            return []
-        return [
-            f"Rounding lost {format_share(1 - self.survived)} of the adapter's update, so the result will "
-            "not behave quite as the adapter did. --dtype float32 keeps it, and `quantize --adapter` "
-            "starts from that."
-        ]

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.patterns import suggest
 from weightsmith.core.tensor import ComputedTensor, Tensor
 from weightsmith.core.units import plural
@@ -36,9 +37,7 @@ def strip_key(tensors: Tensors, key: str | None) -> Tensors:
     return tensors if key is None else _renamed(tensors, lambda name: name.removeprefix(_as_prefix(key)))
 
 
-def strip_prefixes(
-    tensors: Tensors, prefixes: Sequence[str], keep_wrappers: bool, notes: list[str]
-) -> Tensors:
+def strip_prefixes(tensors: Tensors, prefixes: Sequence[str], keep_wrappers: bool) -> Tensors:
     """Remove each of `prefixes` from the names that start with it, and then the wrappers that torch adds."""
     for prefix in map(_as_prefix, prefixes):
         if not any(name.startswith(prefix) for name in tensors):
@@ -47,7 +46,7 @@ def strip_prefixes(
     inner = sorted(_INNER_WRAPPERS.intersection(part for name in tensors for part in name.split(".")[:-1]))
     if keep_wrappers:
         if not inner and not _outer_wrapper(tensors):
-            notes.append("--keep-wrappers had no effect: the names have no wrapper.")
+            note("--keep-wrappers had no effect: the names have no wrapper.")
         return tensors
     if inner:
         tensors = _renamed(tensors, _without_inner_wrappers)
@@ -57,7 +56,7 @@ def strip_prefixes(
         removed.append(outer[:-1])
     if removed:
         wrappers = " and ".join(f"'{wrapper}.'" for wrapper in dict.fromkeys(removed))
-        notes.append(f"Removed {wrappers} from the names. --keep-wrappers leaves them as they were.")
+        note(f"Removed {wrappers} from the names. --keep-wrappers leaves them as they were.")
     return tensors
 
 
@@ -71,7 +70,7 @@ def masked_names(tensors: Tensors) -> list[str]:
     return [stem for stem in stems if f"{stem}_mask" in tensors]
 
 
-def fold_masks(tensors: Tensors, notes: list[str]) -> Tensors:
+def fold_masks(tensors: Tensors) -> Tensors:
     """Replace each masked pair by its product, under the name that the plain model uses."""
     stems = {f"{stem}_orig": stem for stem in masked_names(tensors)}
     masks = {f"{stem}_mask" for stem in stems.values()}
@@ -81,7 +80,7 @@ def fold_masks(tensors: Tensors, notes: list[str]) -> Tensors:
         if name not in masks
     }
     done = f"Folded {plural(len(stems), 'pruning mask')}."
-    notes.append(done if stems else "--fold-masks had no effect: no tensor has a pruning mask.")
+    note(done if stems else "--fold-masks had no effect: no tensor has a pruning mask.")
     return _renamed(folded, lambda name: stems.get(name, name))
 
 

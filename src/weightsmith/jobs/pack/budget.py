@@ -78,12 +78,5 @@ def pack_to_budget(
         )
         for trial in search.trials
     ]
+    search.best.run.note_caveats()
     return best, BudgetSearch(spent=search.best.spent, run=search.best.run, tried=tried)
-
-
-def budget_notes(search: BudgetSearch, is_calibrated: bool) -> list[str]:
-    if search.spent > 1:
-        return ["No rounding met the budget, so this is the nearest. Without --budget, packing is lossless."]
-    return (
-        [] if is_calibrated else ["With --calibration, from `calibrate`, the same budget takes fewer bits."]
-    )

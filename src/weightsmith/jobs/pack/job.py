@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections import Counter
 from collections.abc import Collection
 from contextlib import nullcontext
@@ -12,11 +11,13 @@ from typing import Literal
 
 from weightsmith.archive.writer import Packed
 from weightsmith.core.errors import InputError, OutputError, UsageError, WeightsmithError
+from weightsmith.core.notes import note
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Filter, Patterns
+from weightsmith.core.report import reporting
 from weightsmith.core.units import format_bytes, some_of
 from weightsmith.evaluation.usability import unusable
-from weightsmith.jobs.pack.budget import budget_notes, pack_to_budget
+from weightsmith.jobs.pack.budget import pack_to_budget
 from weightsmith.jobs.pack.calibration import Calibration
 from weightsmith.jobs.pack.optimizer import Moments
 from weightsmith.jobs.pack.packer import Attempt, Packer
@@ -34,15 +35,15 @@ from weightsmith.jobs.pack.targets import PackTarget, Quality, Scale, target_of
 from weightsmith.jobs.pack.weights import Weights, find_weights
 from weightsmith.shrink.fixed_point import check_extents, extents_of
 from weightsmith.sources.chains import MAX_DEPTH, identify, open_archive
-from weightsmith.sources.companions import Companions, companions_in_kind, hidden_notes
+from weightsmith.sources.companions import Companions, companions_in_kind, note_hidden
 from weightsmith.sources.discovery import is_hidden
 from weightsmith.sources.inputs import Inputs, Numbers
-from weightsmith.sources.pretrained import unused_trust
+from weightsmith.sources.pretrained import note_unused_trust
 from weightsmith.sources.source import Source, open_source
 from weightsmith.steps.evaluate import EvaluationData
 from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.lineage import Lineage, base_in_store
-from weightsmith.steps.selection.select import FIXED_POINT, SHRINK
+from weightsmith.steps.selection.select import FIXED_POINT, SHRINK, note_overruled
 from weightsmith.storage.locations import Location, Place, destination_of, label_of, location_of, place_of
 from weightsmith.storage.outputs import Output
 from weightsmith.storage.rules import ARCHIVE_SUFFIX
@@ -51,6 +52,7 @@ _CODERS = ("rans", "exp-golomb")
 _LARGE_COMPANION = 16_000_000  # bytes; tokenizers are smaller
 
 
+@reporting
 def pack(
     src: Location,
     dst: Location | None = None,
@@ -89,7 +91,6 @@ def pack(
     A `budget` such as "kl=0.02" finds the smallest archive whose outputs keep to it, on `inputs` or `text`
     that calibration has not seen. If there is none, the nearest is written, and `passed` is false.
     """
-    start = time.perf_counter()
     threads = thread_count(threads)
     names = Filter.of(include, exclude, also)
     samples = Inputs.of(inputs, image_size, image_mean, image_std)
@@ -120,34 +121,33 @@ def pack(
         whole = packer
         if weights or optimizer_bits is not None:
             companions = _companions(source, weights)
-            packer, weights = (
-                replace(packer, companions=companions),
-                weights and weights.without(companions.left),
-            )
+            packer = replace(packer, companions=companions)
+            weights = weights and weights.without(companions.left)
         moments = None
         if optimizer_bits is not None:
             moments = Moments.of(packer, optimizer_bits, weights.chosen if weights else ())
             packer = replace(packer, moments=changes) if (changes := moments.changes()) or weights else whole
-        result = (
-            _pack_lossy(packer, weights, target, base)
-            if target and weights
-            else _Result(packer.write({}, {}))
-        )
+        if target and weights:
+            result = _pack_lossy(packer, weights, target, base)
+        else:
+            result = _Result(packer.write({}, {}))
 
     packed, search = result.attempt.packed, result.search
     files = _files(source, packed)
-    notes = result.weights.notes() if result.weights else []
-    notes += packer.companions.notes() if packer.companions else _hidden_notes(source)
-    notes += _source_notes(source, files) + _base_notes(lineage, packed)
-    if result.weights and not result.attempt.errors:
-        cause = "it fits that size without loss" if result.weights.chosen else "there is no weight to round"
-        notes.append(f"{'No weight' if packer.moments else 'Nothing'} was rounded: {cause}.")
+    if weights:
+        note_overruled({weights.label(key): role for key, role in weights.overruled.items()})
+    _note_files(packer, files)
+    if lineage and lineage.is_too_deep:
+        note(f"The chain of bases has reached its depth of {MAX_DEPTH}, so this was coded without a base.")
+    elif lineage and not packed.index.base:
+        note(f"No tensor has the name and shape of one in {lineage.source.label}, so no base was used.")
+    if weights and not result.attempt.errors:
+        cause = "it fits that size without loss" if weights.chosen else "there is no weight to round"
+        note(f"{'No weight' if packer.moments else 'Nothing'} was rounded: {cause}.")
     if moments and not packer.moments:
-        notes.append("This has no moments of Adam or its kin, so --optimizer-bits had no effect on it.")
-    notes += source.packing_notes() + unused_trust(trust_remote_code, runs_on_text=text is not None)
-    if search:
-        notes += budget_notes(search, is_calibrated=calibration is not None)
-    rounding = result.weights.report(result.attempt, packer.moments, result.hurt) if result.weights else None
+        note("This has no moments of Adam or its kin, so --optimizer-bits had no effect on it.")
+    note_unused_trust(trust_remote_code, runs_on_text=text is not None)
+    rounding = weights.report(result.attempt, packer.moments, result.hurt) if weights else None
     return PackReport(
         source=source.label,
         output=output.location,
@@ -173,15 +173,12 @@ def pack(
         search=search,
         unusable=_unusable(rounding, target, search),
         passed=search.spent <= 1 if search else None,
-        seconds=time.perf_counter() - start,
-        notes=notes,
     )
 
 
 @dataclass(frozen=True)
 class _Result:
     attempt: Attempt
-    weights: Weights | None = None
     uncalibrated: dict[str, str] = field(default_factory=dict)
     search: BudgetSearch | None = None
     hurt: dict[str, str] = field(default_factory=dict)  # by the statistics
@@ -200,19 +197,13 @@ def _companions(source: Source, weights: Weights | None) -> Companions:
     return companions_in_kind(source.tree, source.paths(), changed, source.models, has_card=True)
 
 
-def _hidden_notes(source: Source) -> list[str]:
-    """A distributed checkpoint's `.metadata` is part of the model."""
-    own = {path for model in source.own_models for path in model.storages}
-    return hidden_notes([path for path in source.paths() if not (path in own and is_hidden(path))])
-
-
 def _pack_lossy(packer: Packer, weights: Weights, target: PackTarget, base: Location | None) -> _Result:
     source, threads = packer.source, packer.threads
     if isinstance(target, Scale):
         labelled = {weights.label(key): tensor for key, tensor in weights.chosen.items()}
         check_extents(extents_of(labelled, threads), target.scale, source.label)
         changes = {key: target.rounded(tensor) for key, tensor in weights.chosen.items()}
-        return _Result(packer.write(changes, weights.chosen), weights)
+        return _Result(packer.write(changes, weights.chosen))
     if isinstance(target, Quality):
         for model in weights.models.values():
             require_held_out(target.evaluation.data, target.calibration, model, threads)
@@ -220,13 +211,15 @@ def _pack_lossy(packer: Packer, weights: Weights, target: PackTarget, base: Loca
     planned = calibration.rounding if calibration else partial(data_free_rounding, weights, threads)
     if isinstance(target, Quality):
         attempt, search = pack_to_budget(packer, weights, planned, target.budget, target.evaluation, base)
+        if search.spent > 1:
+            note("No rounding met the budget, so this is the nearest. Without --budget, packing is lossless.")
+        elif calibration is None:
+            note("With --calibration, from `calibrate`, the same budget takes fewer bits.")
     else:
         attempt, search = pack_to_size(packer, weights, target.bits, planned), None
     if calibration is None:
-        return _Result(attempt, weights, search=search)
-    return _Result(
-        attempt, weights, calibration.uncalibrated, search, {} if search else calibration.hurt(attempt)
-    )
+        return _Result(attempt, search=search)
+    return _Result(attempt, calibration.uncalibrated, search, {} if search else calibration.hurt(attempt))
 
 
 def _unusable(
@@ -297,13 +290,19 @@ def _files(source: Source, packed: Packed) -> list[PackedFile]:
     ]
 
 
-def _source_notes(source: Source, files: list[PackedFile]) -> list[str]:
-    notes = [
-        f"{file.path} ({format_bytes(file.source_bytes)}) is not a weight file, and went through zstd."
-        for file in files
-        if file.format is None and file.source_bytes >= _LARGE_COMPANION
-    ]
-    return notes + (source.hub_folder.notes() if source.hub_folder else [])
+def _note_files(packer: Packer, files: list[PackedFile]) -> None:
+    source = packer.source
+    if packer.companions:
+        packer.companions.note_left()
+    else:  # a distributed checkpoint's `.metadata` is part of the model
+        own = {path for model in source.own_models for path in model.storages}
+        note_hidden([path for path in source.paths() if not (path in own and is_hidden(path))])
+    for file in files:
+        if file.format is None and (size := file.source_bytes) >= _LARGE_COMPANION:
+            note(f"{file.path} ({format_bytes(size)}) is not a weight file, and went through zstd.")
+    if source.hub_folder:
+        source.hub_folder.note_gaps()
+    source.note_oddities()
 
 
 def _base_use(lineage: Lineage | None, packed: Packed) -> BaseUse | None:
@@ -317,11 +316,3 @@ def _base_use(lineage: Lineage | None, packed: Packed) -> BaseUse | None:
         matched=matched,
         unmatched=len(tensors) - matched,
     )
-
-
-def _base_notes(lineage: Lineage | None, packed: Packed) -> list[str]:
-    if lineage is None or packed.index.base:
-        return []
-    if lineage.is_too_deep:
-        return [f"The chain of bases has reached its depth of {MAX_DEPTH}, so this was coded without a base."]
-    return [f"No tensor has the name and shape of one in {lineage.source.label}, so no base was used."]

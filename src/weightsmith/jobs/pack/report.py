@@ -86,4 +86,3 @@ class PackReport(LossyReport):
     uncalibrated: dict[str, str]  # why each of these was rounded without the statistics
     budget: str | None
     search: BudgetSearch | None
-    seconds: float

@@ -15,7 +15,7 @@ from weightsmith.jobs.pack.parts import Key
 from weightsmith.jobs.pack.report import LossyPacking
 from weightsmith.sources.source import Source
 from weightsmith.steps.losses import tensor_losses, total_loss
-from weightsmith.steps.selection.select import SHRINK, Change, overruled_notes, select_tensors
+from weightsmith.steps.selection.select import SHRINK, Change, select_tensors
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,6 @@ class Weights:
             left={self.label(key): reason for key, reason in self.left.items() if key not in moments},
             hurt=hurt | self._hurt(attempt),
         )
-
-    def notes(self) -> list[str]:
-        return overruled_notes({self.label(key): role for key, role in self.overruled.items()})
 
     def _hurt(self, attempt: Attempt) -> dict[str, str]:
         plain = {self.label(key): each for key, each in attempt.errors.items() if key not in attempt.steered}

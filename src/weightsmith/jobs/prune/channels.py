@@ -1,7 +1,5 @@
 """Pruning that removes whole channels from an ONNX graph."""
 
-import time
-
 from weightsmith.core.errors import InputError, NothingToDoError
 from weightsmith.core.extras import require_extra
 from weightsmith.formats.model import Model
@@ -13,7 +11,6 @@ from weightsmith.storage.outputs import Output
 
 
 def prune_channels(source: Source, model: Model, output: Output, options: PruneOptions) -> PruneReport:
-    started = time.perf_counter()
     require_extra("onnx", "Removing channels")
     from weightsmith.onnx.channels.removal import remove_channels
     from weightsmith.onnx.graph.files import load_graph, save_graph
@@ -38,20 +35,17 @@ def prune_channels(source: Source, model: Model, output: Output, options: PruneO
                 "Without --channels, their weights can be zeroed."
             )
         raise NothingToDoError(f"{model.label} has nothing to prune: {cause}")
-    removed = removal.weights_before - removal.weights_after
     output_bytes = save_graph(graph, output)
     return PruneReport(
         source=source.label,
         output=output.location,
         source_bytes=model.file_bytes,
         output_bytes=output_bytes,
-        seconds=time.perf_counter() - started,
         method=options.method,
         sparsity=options.sparsity,
         weights=removal.weights_before,
-        weights_removed=removed,
+        weights_removed=removal.weights_before - removal.weights_after,
         groups=removal.groups,
         uncalibrated=dict.fromkeys(removal.uncalibrated, "no statistics"),
         corrected_biases=removal.corrected_biases,
-        notes=[] if removed else ["There was nothing to prune: every group was left whole."],
     )

@@ -1,12 +1,13 @@
 """Pruning one model."""
 
-import time
 from collections.abc import Iterable
 from dataclasses import replace
 
 from weightsmith.core.errors import UsageError
 from weightsmith.core.extras import require_extra
+from weightsmith.core.notes import note
 from weightsmith.core.patterns import Filter, Patterns
+from weightsmith.core.report import reporting
 from weightsmith.evaluation.budget import Budget, Rule
 from weightsmith.formats.statistics import open_statistics
 from weightsmith.jobs.prune.channels import prune_channels
@@ -20,6 +21,7 @@ from weightsmith.steps.results import output_in_kind
 from weightsmith.storage.locations import Location, label_of
 
 
+@reporting
 def prune(
     src: Location,
     dst: Location | None = None,
@@ -63,7 +65,6 @@ def prune(
 
     A result that is found unfit to use is written, but has not `passed`, and `unusable` says why.
     """
-    started = time.perf_counter()
     names, limits = Filter.of(include, exclude, also), Budget.of(budget)
     options = check_options(sparsity, scope, pattern, channels, ops, transforms, names, limits, threads)
     samples = Inputs.of(inputs, image_size, image_mean, image_std)
@@ -99,9 +100,7 @@ def prune(
     else:
         report = method(source, model, output, options)
     if pattern is not None and scope != "global":
-        report.notes.append("--scope had no effect: a pattern compares only the weights of each run.")
-    return replace(
-        report,
-        calibration=label_of(calibration) if calibration else report.calibration,
-        seconds=time.perf_counter() - started,
-    )
+        note("--scope had no effect: a pattern compares only the weights of each run.")
+    if channels and not report.weights_removed:
+        note("There was nothing to prune: every group was left whole.")
+    return replace(report, calibration=label_of(calibration)) if calibration else report

@@ -43,14 +43,9 @@ def prune_measured(
 ) -> PruneReport:
     """Write the very result that was evaluated. Raises CheckError if none meets the budget."""
     evaluator = HeldOutEvaluator(Session(model, threads=options.threads), inputs, budget)
-    notes = list(evaluator.notes)
     if calibrates:
-        split = evaluator.split
-        statistics, remarks = calibrate_graph(
-            model, evaluator.original, split.calibration("Calibrating"), split.calibration_samples
-        )
-        options, notes = replace(options, statistics=statistics), notes + remarks
-
+        batches, count = evaluator.split.calibration("Calibrating"), evaluator.split.calibration_samples
+        options = replace(options, statistics=calibrate_graph(model, evaluator.original, batches, count))
     with tempfile.TemporaryDirectory(prefix="weightsmith-") as scratch:
 
         def attempt(sparsity: float) -> tuple[_Pruned, Run]:
@@ -66,13 +61,9 @@ def prune_measured(
         tree = LocalTree(best.path if as_folder else best.path.parent)
         # The graph comes last, as it names the others.
         files = {name: tree.blob(name).chunks() for name in sorted(tree.paths(), key=best.path.name.__eq__)}
-        write_result(
-            output,
-            files,
-            size=best.report.output_bytes,
-            as_folder=as_folder,
-            empty_folders=tree.empty_folders(),
-        )
+        size, empty = best.report.output_bytes, tree.empty_folders()
+        write_result(output, files, size=size, as_folder=as_folder, empty_folders=empty)
+    run.note_caveats()
     hurt, outputs = (None, budget.unbounded(run)) if budget else (best.report.hurt, run.outputs)
     return replace(
         best.report,
@@ -81,7 +72,6 @@ def prune_measured(
         budget=str(budget) if budget else None,
         unusable=unusable(hurt, outputs, remedy="Prune less, or bound the loss with --budget."),
         passed=True if budget else None,
-        notes=best.report.notes + notes + run.caveats(),
         calibration=str(inputs) if options.statistics else None,
     )
 

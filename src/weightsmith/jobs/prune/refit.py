@@ -7,6 +7,7 @@ import numpy as np
 from weightsmith.core.dtypes import is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
+from weightsmith.core.notes import note
 from weightsmith.core.progress import announced
 from weightsmith.core.roles import role_of
 from weightsmith.core.strided import untranspose
@@ -25,7 +26,6 @@ class Refitted:
     weights: dict[str, Tensor] = field(default_factory=dict)
     biases: dict[str, Tensor] = field(default_factory=dict)
     uncalibrated: dict[str, str] = field(default_factory=dict)  # with the reasons
-    notes: list[str] = field(default_factory=list)
 
 
 def refit(model: Model, selection: Selection, options: PruneOptions) -> Refitted:
@@ -72,7 +72,7 @@ def refit(model: Model, selection: Selection, options: PruneOptions) -> Refitted
             result.biases[biases[name]] = spill.keep(narrowed(moved, bias.dtype))
         starved += [name] if layer.statistics.count < layout.inputs else []
     if starved:
-        result.notes.append(
+        note(
             f"Too little data: {len(starved):,} of the layers, such as {starved[0]!r}, saw fewer vectors "
             "than they have inputs, and so were refitted with heavy damping. Calibrate on more."
         )

@@ -24,7 +24,6 @@ class PruneReport(LossyReport):
     output: str
     source_bytes: int
     output_bytes: int
-    seconds: float
     method: str  # "global", "tensor", "pattern" or "channels"
     sparsity: float  # as asked for, or as a budget allowed
     pattern: str | None = None

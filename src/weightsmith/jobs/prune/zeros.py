@@ -1,11 +1,11 @@
 """Pruning that keeps every shape: the chosen weights are measured, then rewritten with zeros."""
 
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.progress import announced
 from weightsmith.core.strided import transpose, untranspose
@@ -22,12 +22,11 @@ from weightsmith.shrink.error import Error, array_error
 from weightsmith.shrink.magnitudes import keep_largest, threshold_for, zero_below
 from weightsmith.sources.source import Source
 from weightsmith.steps.results import write_changed
-from weightsmith.steps.selection.select import Selection, overruled_notes
+from weightsmith.steps.selection.select import Selection, note_overruled
 from weightsmith.storage.outputs import Output
 
 
 def zero_weights(source: Source, model: Model, output: Output, options: PruneOptions) -> PruneReport:
-    started = time.perf_counter()
     selection = choose(model, options)
     fitted = refit(model, selection, options)
     plain = [name for name in selection.chosen if name not in fitted.weights]
@@ -35,8 +34,8 @@ def zero_weights(source: Source, model: Model, output: Output, options: PruneOpt
     changes |= fitted.weights
     rows = _measure(model, changes, thresholds, options.threads)
     changed = {row.name: changes[row.name] for row in rows if row.zeroed}
-    notes = [*model.notes, *fitted.notes, *_notes(model, selection)]
-    output_bytes = write_changed(source, model, changed | fitted.biases, output, notes)
+    _note_outcome(model, selection)
+    output_bytes = write_changed(source, model, changed | fitted.biases, output)
     outcomes = {row.name: (row.zeros / row.weights, row.relative_error) for row in rows}
     hurt = hurt_by_pruning(outcomes, options.sparsity, fitted.weights)
     return PruneReport(
@@ -44,7 +43,6 @@ def zero_weights(source: Source, model: Model, output: Output, options: PruneOpt
         output=output.location,
         source_bytes=source.size,
         output_bytes=output_bytes,
-        seconds=time.perf_counter() - started,
         method=options.method,
         sparsity=options.sparsity,
         pattern="{}:{}".format(*options.pattern) if options.pattern else None,
@@ -57,7 +55,6 @@ def zero_weights(source: Source, model: Model, output: Output, options: PruneOpt
         unusable=unusable(hurt, remedy="Prune less, or use --scope tensor or --exclude."),
         uncalibrated=fitted.uncalibrated,
         corrected_biases=list(fitted.biases),
-        notes=notes,
     )
 
 
@@ -142,9 +139,9 @@ def _measure(
     ]
 
 
-def _notes(model: Model, selection: Selection) -> Iterator[str]:
+def _note_outcome(model: Model, selection: Selection) -> None:
     if quantized := sum(reason == Role.QUANTIZED for reason in selection.left.values()):
-        yield f"Left as already quantised: {plural(quantized, 'tensor')}, counting scales and zero points."
-    yield from overruled_notes({n: r for n, r in selection.overruled.items() if r is not Role.QUANTIZED})
+        note(f"Left as already quantised: {plural(quantized, 'tensor')}, counting scales and zero points.")
+    note_overruled({n: r for n, r in selection.overruled.items() if r is not Role.QUANTIZED})
     faster = ", and --channels makes it faster" if model.format.has_graph else ""
-    yield f"Zeros alone save neither bytes nor time: `weightsmith pack` makes the result smaller{faster}."
+    note(f"Zeros alone save neither bytes nor time: `weightsmith pack` makes the result smaller{faster}.")

@@ -1,7 +1,6 @@
 """The fixed-point target: the rounded floats, or the int32 values themselves."""
 
 import json
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from weightsmith.core.blob import CHUNK_BYTES
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, name_of
 from weightsmith.core.errors import InputError, UsageError
+from weightsmith.core.notes import note
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import announced
 from weightsmith.core.report import LossyReport
@@ -34,7 +34,7 @@ from weightsmith.steps.destination import SCALE_KEY, Destination
 from weightsmith.steps.losses import Loss, TensorLoss, tensor_losses, total_loss
 from weightsmith.steps.names import beside, mirrored
 from weightsmith.steps.results import output_in_kind, write_changed
-from weightsmith.steps.selection.select import FIXED_POINT, overruled_notes, select_tensors
+from weightsmith.steps.selection.select import FIXED_POINT, note_overruled, select_tensors
 
 _DTYPES_KEY = "weightsmith.dtypes"
 
@@ -52,12 +52,11 @@ class QuantizeReport(LossyReport):
     tensors: list[TensorLoss]
     left: dict[str, str]  # why each other tensor is exact
     hurt: dict[str, str]  # what happened to each tensor that was badly hurt
-    seconds: float
 
 
 def _write(options: Options, tag: str) -> QuantizeReport:
     assert options.scale is not None
-    start, scale, threads = time.perf_counter(), check_scale(options.scale), thread_count(options.threads)
+    scale, threads = check_scale(options.scale), thread_count(options.threads)
     source, member = open_source(options.src, adapter=options.adapter), options.member
     # The folder's other files are copied, so an adapter among them is applied when the result is loaded.
     if options.adapter is None:
@@ -82,14 +81,15 @@ def _write(options: Options, tag: str) -> QuantizeReport:
         for name, tensor in announced("Measuring", originals.items(), total, lambda item: item[1].size)
     }
     hurt = hurt_by_rounding(errors)
-    notes = model.notes + overruled_notes(selection.overruled)
-    notes += [] if originals else ["No tensor was rounded."]
+    note_overruled(selection.overruled)
+    if not originals:
+        note("No tensor was rounded.")
     if destination and whole_numbers is not None:
         size = destination.write(whole_numbers, threads).size
         if not model.format.is_flat or source.entry is None:
-            notes.append("The output holds the tensors alone, under their dotted names.")
+            note("The output holds the tensors alone, under their dotted names.")
     else:
-        size = write_changed(source, model, rounded, output, notes)
+        size = write_changed(source, model, rounded, output)
     return QuantizeReport(
         source=source.label,
         output=output.location,
@@ -103,8 +103,6 @@ def _write(options: Options, tag: str) -> QuantizeReport:
         left=selection.left,
         hurt=hurt,
         unusable=unusable(hurt, remedy="Use a larger --scale, or --exclude."),
-        seconds=time.perf_counter() - start,
-        notes=notes,
     )
 
 

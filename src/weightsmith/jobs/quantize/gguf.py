@@ -1,7 +1,6 @@
 """The GGUF target: calibrate a transformers model, choose types, round, evaluate and write."""
 
 import math
-import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import partial
@@ -61,7 +60,7 @@ def _write(options: Options, tag: str) -> GgufReport:
     from weightsmith.formats.gguf.conversion import convert_to_gguf
     from weightsmith.formats.gguf.writer import write_gguf
 
-    started, precision = time.perf_counter(), _precision(options)
+    precision = _precision(options)
     budget = None if options.budget is None else Budget.parse(options.budget)
     data = CalibrationSource(options.text, options.blend, options.calibration, options.no_calibration)
     runner = Runner(options.trust_remote_code, options.device, threads := thread_count(options.threads))
@@ -79,12 +78,12 @@ def _write(options: Options, tag: str) -> GgufReport:
     left = select_tensors(model, options.names, REBUILD, other_names=other_names).left
     left |= {alias: left[first] for alias, first in model.checkpoint.aliases.items() if first in left}
     choices = TypeChoices.of(conversion, precision, left)
-    bits, notes = choices.bits_for(precision, options.bits), model.notes + conversion.notes
+    bits = choices.bits_for(precision, options.bits)
     if budget:
         require_held_out(data.held_out, data.calibration, model, threads)
     evaluator = evaluator_for(original, EvaluationData(data.held_out, runner)) if is_evaluated else None
 
-    with data.statistics(original, output, runner, notes) as (statistics, calibration):
+    with data.statistics(original, output, runner) as (statistics, calibration):
         quantizer = Quantizer(choices.sets, statistics, threads)
         candidates = quantizer.candidates()
 
@@ -135,8 +134,6 @@ def _write(options: Options, tag: str) -> GgufReport:
         # The bits are those of the rounded tensors, since floats beside them make the loss no smaller.
         unusable=[] if budget else unusable(hurt, run.outputs if run else [], best.bits, _REMEDY),
         passed=True if budget else None,
-        seconds=time.perf_counter() - started,
-        notes=list(dict.fromkeys(notes + (evaluator.notes if evaluator else []))),
     )
 
 

@@ -2,23 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from importlib import import_module
 from typing import Any, TypeAlias
 
 from weightsmith.core.errors import UsageError
 from weightsmith.core.patterns import Patterns
+from weightsmith.core.report import reporting
 from weightsmith.evaluation.budget import Rule
-from weightsmith.jobs.quantize import fixed_point, gguf, onnx
-from weightsmith.jobs.quantize.target import Options, Target
+from weightsmith.jobs.quantize.fixed_point import QuantizeReport
+from weightsmith.jobs.quantize.gguf import GgufReport
+from weightsmith.jobs.quantize.onnx import PrecisionReport
+from weightsmith.jobs.quantize.target import LayersReport, Options, Target
 from weightsmith.sources.inputs import Numbers
 from weightsmith.steps.names import mirrored
 from weightsmith.steps.shapes import Shapes
 from weightsmith.storage.locations import Location
 
-AnyReport: TypeAlias = fixed_point.QuantizeReport | gguf.GgufReport | onnx.PrecisionReport
-# The first that claims a request has it.
-TARGETS: tuple[Target[AnyReport], ...] = (fixed_point.TARGET, gguf.TARGET, onnx.TARGET)
+AnyReport: TypeAlias = QuantizeReport | GgufReport | PrecisionReport | LayersReport
+# Each is a module of this package. The first that claims a request has it.
+_MODULES = ("fixed_point", "gguf", "onnx")
+TARGETS: list[Target[AnyReport]] = [import_module(f"{__package__}.{name}").TARGET for name in _MODULES]
 
 
+@reporting
 def quantize(
     src: Location,
     dst: Location | None = None,

@@ -1,12 +1,11 @@
 """The ONNX target: a graph that runs in float16, int8 or int4."""
 
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from weightsmith.core.errors import UsageError
 from weightsmith.core.extras import require_extra
+from weightsmith.core.notes import note
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.tensor import Role
 from weightsmith.evaluation.budget import Budget
@@ -48,7 +47,7 @@ class PrecisionReport(LayersReport):
 
 
 def _write(options: Options, precision: str) -> PrecisionReport:
-    start, threads, calibration = time.perf_counter(), thread_count(options.threads), options.calibration
+    threads, calibration = thread_count(options.threads), options.calibration
     inputs = Inputs.of(options.inputs, options.image_size, options.image_mean, options.image_std)
     shapes, budget = parse_shapes(options.shape or ()), Budget.of(options.budget)
     _check_options(options)
@@ -86,11 +85,11 @@ def _write(options: Options, precision: str) -> PrecisionReport:
     if as_folder:
         with staged({name: each.model for name, each in graphs.items()}, output, allow_custom=False) as files:
             output_bytes = write_generator(output, pretrained.companions() | files)
+        pretrained.note_left()
     else:
         output_bytes = save_graph(next(iter(graphs.values())).model, output, allow_custom=False)
     lowered = _as_one(*graphs.values())
-    run, notes = lowered.run, lowered.notes + list(_notes(request, options, lowered.run))
-    notes += pretrained.left_behind() if as_folder else []
+    _note_outcome(request, options, run := lowered.run)
     reasons = _unusable(request, run) if run else []
     if run and held_out:
         run = replace(run, data=str(held_out))
@@ -109,10 +108,8 @@ def _write(options: Options, precision: str) -> PrecisionReport:
         layers=lowered.layers,
         float32_nodes=lowered.float32_nodes,
         run=run,
-        seconds=time.perf_counter() - start,
         unusable=reasons,
         passed=True if budget else None,
-        notes=notes,
     )
 
 
@@ -168,7 +165,6 @@ def _as_one(first: "Lowered", second: "Lowered | None" = None) -> "Lowered":
             replace(each, name=prefix + each.name) for prefix, part in parts for each in part.float32_nodes
         ],
         uncalibrated=[prefix + name for prefix, part in parts for name in part.uncalibrated],
-        notes=list(dict.fromkeys(first.notes + second.notes)),
     )
 
 
@@ -183,17 +179,17 @@ def _exact_weights(model: Model, options: Options) -> dict[str, str]:
     } | exact
 
 
-def _notes(request: "Request", options: Options, run: Run | None) -> Iterator[str]:
+def _note_outcome(request: "Request", options: Options, run: Run | None) -> None:
     if not request.inputs:
         lacks_statistics = not options.calibration and request.precision != "float16"
         more = ", and correct each rounding error" if lacks_statistics else ""
-        yield f"A few dozen real --inputs would {_WHAT_INPUTS_GAIN[request.precision]}{more}."
+        note(f"A few dozen real --inputs would {_WHAT_INPUTS_GAIN[request.precision]}{more}.")
     elif run:
-        yield from run.caveats()
+        run.note_caveats()
     if run and (request.symmetric or request.precision == "float16"):
-        yield "The speed is that of this CPU, and this precision is for a GPU or an NPU. Time it there."
+        note("The speed is that of this CPU, and this precision is for a GPU or an NPU. Time it there.")
     elif run and (ratio := run.seconds_b / run.seconds_a) > 1:
-        yield (
+        note(
             f"The result is slower here, taking {ratio:.2f} times as long as the original. "
             "Time both on the machine that is to run it."
         )

@@ -79,4 +79,3 @@ class LayersReport(LossyReport):
     output_bytes: int
     layers: list[LayerChoice]
     run: Run | None  # None if the model was not run
-    seconds: float

@@ -2,15 +2,15 @@
 
 import os
 import posixpath
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from weightsmith.codecs.golomb import MAX_ORDER
 from weightsmith.core.errors import InputError, UsageError, WeightsmithError
+from weightsmith.core.notes import note
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.patterns import Filter, Patterns
-from weightsmith.core.report import Failure, Report
+from weightsmith.core.report import Failure, TimedReport, reporting
 from weightsmith.core.units import plural
 from weightsmith.evaluation.usability import hurt_by_rounding, unusable
 from weightsmith.formats.model import Model
@@ -25,7 +25,7 @@ from weightsmith.storage.outputs import output_at
 
 
 @dataclass(frozen=True, kw_only=True)
-class SurveyReport(Report):
+class SurveyReport(TimedReport):
     scales: list[float]
     order: int
     signed: str
@@ -33,7 +33,6 @@ class SurveyReport(Report):
     failures: list[Failure]
     hurt: dict[str, str] = field(default_factory=dict)  # what happened to each tensor that was badly hurt
     output: str | None  # the CSV file
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,7 @@ class _Options:
     threads: int
 
 
+@reporting
 def survey(
     src: Location | Iterable[Location],
     *,
@@ -62,7 +62,6 @@ def survey(
     `src` is files, folders and CSV lists. A file that cannot be read, or overflows at a scale, is among the
     report's `failures`, and the rest go on.
     """
-    start = time.perf_counter()
     options = _Options(
         _scales(scale), _code(order, signed), Filter.of(include, exclude, also), thread_count(threads)
     )
@@ -81,6 +80,7 @@ def survey(
     rows = [result for result in results if isinstance(result, SurveyRow)]
     if output and rows:
         output.write_file([rows_as_csv(rows, order, signed)])
+    note_doubts(rows, hurt)
     return SurveyReport(
         scales=options.scales,
         order=order,
@@ -89,8 +89,6 @@ def survey(
         failures=found.failures + [result for result in results if isinstance(result, Failure)],
         hurt=hurt,
         output=output.location if output and rows else None,
-        seconds=time.perf_counter() - start,
-        notes=[*unusable(hurt), *found.notes, *uncounted(rows)],
     )
 
 
@@ -152,10 +150,11 @@ def _survey_model(
         yield row
 
 
-def uncounted(rows: list[SurveyRow]) -> Iterator[str]:
-    """Yield notes on what the rows leave out."""
+def note_doubts(rows: list[SurveyRow], hurt: dict[str, str]) -> None:
+    """Note the scales that would ruin a model, and what the rows leave out."""
+    note(*unusable(hurt))
     files = {row.source: row for row in rows}.values()
     if left := sum(row.left_tensors for row in files):
-        yield f"Not counted: {plural(left, 'tensor')} that quantize leaves exact, such as integers."
+        note(f"Not counted: {plural(left, 'tensor')} that quantize leaves exact, such as integers.")
     if non_finite := sum(row.non_finite for row in files):
-        yield f"Not counted in bits or errors: {plural(non_finite, 'value')} of NaN or infinity."
+        note(f"Not counted in bits or errors: {plural(non_finite, 'value')} of NaN or infinity.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from weightsmith.core.notes import note
 from weightsmith.core.progress import announced
 from weightsmith.formats.model import Model
 from weightsmith.onnx.graph.files import load_graph
@@ -18,41 +19,32 @@ from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.sources.generators import Pair, prefixed
 from weightsmith.sources.inputs import Inputs
 
+Layers = dict[str, LayerStatistics]
+
 _PROBED_SAMPLES = 6  # each costs a run of the model for every layer
 _PROBED_TOKENS = 64  # each position is a sample of the noise
-_UNMEASURED = (
-    "The layers' sensitivities could not be measured, as happens if the outputs are random or change their "
-    "shape. Every layer is taken to matter alike."
-)
 
 
-def calibrate_model(
-    model: Model, inputs: Inputs, threads: int | None
-) -> tuple[dict[str, LayerStatistics], int, list[str]]:
-    """Return statistics by weight from all the samples, their number, and notes for the report."""
+def calibrate_model(model: Model, inputs: Inputs, threads: int | None) -> tuple[Layers, int]:
+    """Return statistics by weight from all the samples, and their number."""
     if isinstance(model, Pair):
         chain = chain_of(model, threads)
-        inputs, notes = with_decoder_ids(inputs, chain)
-        reading, count, first = _calibrate(model.encoder, chain.encoder, inputs)
-        writing, _, second = _calibrate(model.decoder, chain.decoder, for_decoder(inputs, chain))
-        return prefixed(reading, writing), count, list(dict.fromkeys(notes + first + second))
+        inputs = with_decoder_ids(inputs, chain)
+        reading, count = _calibrate(model.encoder, chain.encoder, inputs)
+        writing, _ = _calibrate(model.decoder, chain.decoder, for_decoder(inputs, chain))
+        return prefixed(reading, writing), count
     return _calibrate(model, Session(model, threads=threads), inputs)
 
 
-def _calibrate(
-    model: Model, session: Session, inputs: Inputs
-) -> tuple[dict[str, LayerStatistics], int, list[str]]:
+def _calibrate(model: Model, session: Session, inputs: Inputs) -> tuple[Layers, int]:
     samples = Samples(inputs, session)
     samples.require_variety()
     batches = announced("Calibrating", samples.batches(), samples.count, lambda each: each.count)
-    layers, notes = calibrate_graph(model, session, batches, samples.count)
-    return layers, samples.count, samples.notes + notes
+    return calibrate_graph(model, session, batches, samples.count), samples.count
 
 
-def calibrate_graph(
-    model: Model, session: Session, batches: Iterable[Batch], samples: int
-) -> tuple[dict[str, LayerStatistics], list[str]]:
-    """Return statistics by weight, from batches of so many `samples` in all, and notes for the report."""
+def calibrate_graph(model: Model, session: Session, batches: Iterable[Batch], samples: int) -> Layers:
+    """Return statistics by weight, from batches of so many `samples` in all."""
     graph = load_graph(model)
     probed: list[Batch] = []
 
@@ -67,6 +59,12 @@ def calibrate_graph(
     found = [layer for layer in find_layers(GraphIndex(graph.graph)) if layer.weight in model.checkpoint]
     layers = gather_statistics(graph, found, keeping_some(), session)
     if not layers:
-        return {}, ["No layer could be calibrated. Those inside an If or a Loop never are."]
-    measured = add_sensitivities(graph, found, layers, probed, session)
-    return (measured, []) if measured else (layers, [_UNMEASURED])
+        note("No layer could be calibrated. Those inside an If or a Loop never are.")
+    elif measured := add_sensitivities(graph, found, layers, probed, session):
+        return measured
+    else:
+        note(
+            "The layers' sensitivities could not be measured, as happens if the outputs are random or change "
+            "their shape. Every layer is taken to matter alike."
+        )
+    return layers

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import onnx
 from onnx import inliner
 
+from weightsmith.core.notes import note
 from weightsmith.core.units import plural
 from weightsmith.onnx.graph.fixing import shapes_given
 from weightsmith.onnx.graph.nodes import attribute, input_at, name_of, nested_nodes, operator_of, subgraphs
@@ -40,21 +40,15 @@ _FORMS = {
 _NOT_COUNTED = frozenset({"Attention", "DeformConv", "Einsum", "GRU", "LSTM", "MultiHeadAttention", "RNN"})
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cost:
-    layers: list[LayerCost]
-    macs: int  # of the layers that have a count: the model's total only if `complete`
-    complete: bool
-    input_shapes: dict[str, list[int | None] | None]  # that the counts are for
-    notes: list[str]
-
-
-def count_macs(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]] | None = None) -> Cost:
-    """Return the cost of one run. The weights' values are not needed.
+def layer_costs(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> list[LayerCost]:
+    """Return each layer's cost in one run. The weights' values are not needed.
 
     `shapes` gives inputs' shapes. Otherwise a free first axis is taken as 1, and others stay unknown.
     """
-    inputs, notes = _input_shapes(model, shapes or {})
+    inputs = shapes_given(model, shapes)
+    if batched := with_batch(inputs, 1):
+        note("Multiply-accumulates are for a batch of one.")
+        inputs |= batched
     light = without_weights(model)
     if light.functions:
         with suppress(RuntimeError, onnx.checker.ValidationError):  # then they are reported as not counted
@@ -66,32 +60,15 @@ def count_macs(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]] | Non
         free = [repr(name) for name, shape in inputs.items() if fixed_lengths(shape) is None]
         cause = f"the size of {', '.join(free)}" if free else "shapes that are known only while it runs"
         remedy = " Give that with --shape, as in NAME=1x3x224x224." if free else ""
-        notes.append(
-            f"The cost of {plural(unknown, 'layer')} depends on {cause}, so there is no total.{remedy}"
-        )
+        note(f"The cost of {plural(unknown, 'layer')} depends on {cause}, so there is no total.{remedy}")
 
     nested = [inner for node in light.graph.node for graph in subgraphs(node) for inner in graph.node]
     nested += [node for function in light.functions for node in function.node]
     if inner := [_layer(node, {}) for node in nested_nodes(nested) if operator_of(node) in _FORMS]:
-        notes.append(f"Not counted: {plural(len(inner), 'layer')} in branches, loops or functions.")
+        note(f"Not counted: {plural(len(inner), 'layer')} in branches, loops or functions.")
     if others := _NOT_COUNTED & {node.op_type for node in nested_nodes(light.graph.node)}:
-        notes.append(f"Not counted: the work inside {', '.join(sorted(others))}.")
-    return Cost(
-        layers=layers + inner,
-        macs=sum(layer.macs or 0 for layer in layers),
-        complete=not (unknown or inner or others),
-        input_shapes={name: None if shape is None else list(shape) for name, shape in inputs.items()},
-        notes=notes,
-    )
-
-
-def _input_shapes(
-    model: onnx.ModelProto, given: Mapping[str, Sequence[int]]
-) -> tuple[dict[str, Shape | None], list[str]]:
-    shapes = shapes_given(model, given)
-    batched = with_batch(shapes, 1)
-    notes = ["Multiply-accumulates are for a batch of one."] if batched else []
-    return shapes | batched, notes
+        note(f"Not counted: the work inside {', '.join(sorted(others))}.")
+    return layers + inner
 
 
 def _layer(node: onnx.NodeProto, shapes: Mapping[str, Shape]) -> LayerCost:

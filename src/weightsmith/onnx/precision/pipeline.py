@@ -10,6 +10,7 @@ from typing import cast
 import onnx
 
 from weightsmith.core.errors import CheckError, InputError
+from weightsmith.core.notes import note
 from weightsmith.core.progress import announced
 from weightsmith.core.units import plural
 from weightsmith.evaluation.outputs import Run
@@ -106,7 +107,7 @@ def _with_inputs(model: onnx.ModelProto, request: Request, evaluator: HeldOutEva
     if unseen := [
         each.weight for each in plan.layers if each.others and each in losses and not losses[each].loss
     ]:
-        lowered.notes.append(
+        note(
             f"The samples that were probed do not reach {plural(len(unseen), 'weight')}, such as "
             f"{unseen[0]!r}, so the error of that branch may be unmeasured."
         )

@@ -2,8 +2,6 @@
 
 from enum import Enum
 
-import numpy as np
-
 from weightsmith.core.dtypes import DTYPES, Array
 from weightsmith.quant.packing import pack_bits
 from weightsmith.quant.schemes.integer import IntegerScheme
@@ -47,5 +45,5 @@ def scheme_of(precision: Precision, symmetric: bool) -> IntegerScheme:
 
 def pack_blocks(matrix: Quantized) -> Array:
     """Return uint8 [outputs, blocks, bytes], with the codes counted from the lowest."""
-    bits = matrix.scheme.code_bits
-    return pack_bits(matrix.scheme.in_groups(matrix.codes[0]).view(np.uint8) + np.uint8(1 << bits - 1), bits)
+    scheme = matrix.scheme
+    return pack_bits(scheme.code_words(scheme.in_groups(matrix.codes[0])), scheme.code_bits)

@@ -43,4 +43,3 @@ class Lowered:
     float32_nodes: list[Float32Node] = field(default_factory=list)
     uncalibrated: list[str] = field(default_factory=list)  # the weights that were rounded with no statistics
     run: Run | None = None  # without inputs, only its times and any overflow mean anything
-    notes: list[str] = field(default_factory=list)

@@ -1,8 +1,9 @@
 """Evaluating ONNX models in onnxruntime."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import collecting, note
 from weightsmith.evaluation.budget import Budget, Rule
 from weightsmith.evaluation.evaluator import Evaluator
 from weightsmith.evaluation.outputs import Run
@@ -23,29 +24,20 @@ class GraphEvaluator:
     """Evaluates models on all of the samples, which `data` names."""
 
     def __init__(
-        self,
-        original: Model,
-        inputs: Inputs,
-        data: str,
-        rule: Rule | None,
-        threads: int | None,
-        chooses: bool,
+        self, original: Model, inputs: Inputs, data: str, rule: Rule | None, threads: int, chooses: bool
     ) -> None:
         self._original, self._data, self._rule, self._threads = start(original, threads), data, rule, threads
-        samples = Samples(inputs, self._original)  # unfit inputs are refused before any long work
+        with collecting():  # and dropping them, as the other model may take arrays that this does not
+            samples = Samples(inputs, self._original)  # unfit inputs are refused before any long work
         if chooses:
             samples.require_variety()
         else:  # one sample may serve, however often it comes
             samples.require_values()
-        self._inputs, self.notes = (
-            with_decoder_ids(inputs, self._original) if isinstance(self._original, Chain) else (inputs, [])
-        )
+        first = self._original
+        self._inputs = with_decoder_ids(inputs, first) if isinstance(first, Chain) else inputs
 
     def evaluate(self, other: Pretrained) -> Run:
-        run, notes = compare_outputs(
-            self._original, start(other.model, self._threads), self._inputs, self._rule
-        )
-        self.notes = list(dict.fromkeys(self.notes + notes))
+        run = compare_outputs(self._original, start(other.model, self._threads), self._inputs, self._rule)
         return replace(run, data=self._data)
 
 
@@ -57,7 +49,6 @@ class PairEvaluator:
     split: Split
     rule: Rule | None
     encoder: Session | None = None
-    notes: list[str] = field(default_factory=list)
 
     def evaluate(self, graph: Session) -> Run:
         graphs = (self.encoder, graph) if self.encoder else (graph, self.original.decoder)
@@ -82,16 +73,13 @@ class HeldOutEvaluator:
     ) -> None:
         self.original, self.narrowed = original, narrowed or original
         self._rule, self._whole = budget.rule if budget else None, whole
-        samples = Samples(inputs, self.narrowed)
-        self.split, self.notes = Split(samples, str(inputs)), list(samples.notes)
+        self.split = Split(Samples(inputs, self.narrowed), str(inputs))
         if not self.split.holds_out:
             if budget:
                 raise InputError(
                     f"{inputs} holds one batch, and --budget needs others to hold out. Give more samples."
                 )
-            self.notes.append(
-                "With one batch of inputs none is held out, so expect more error on others. Give more."
-            )
+            note("With one batch of inputs none is held out, so expect more error on others. Give more.")
         # This raises if the budget bounds none of the outputs, which is better known before the long work.
         if budget and not (budget.rule or whole):
             budget.spent(run_both(original, original, self.split.calibration("Checking", 1), str(inputs)))

@@ -13,6 +13,7 @@ from PIL import Image
 
 from weightsmith.core.dtypes import Array, is_float
 from weightsmith.core.errors import InputError, UsageError
+from weightsmith.core.notes import note
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import ComputedTensor, Tensor
 from weightsmith.core.units import plural, some_of
@@ -96,8 +97,8 @@ class Preparation:
         return height, width
 
 
-def image_tensors(source: Source, session: Session, inputs: Inputs) -> tuple[list[Tensor], list[str]]:
-    """Return a folder's images, as a lazy tensor for each shape that they take, and notes for the report."""
+def image_tensors(source: Source, session: Session, inputs: Inputs) -> list[Tensor]:
+    """Return a folder's images, as a lazy tensor for each shape that they take."""
     paths = [path for path in source.paths() if path.lower().endswith(SUFFIXES) and "/." not in f"/{path}"]
     if not paths:
         raise InputError(
@@ -125,12 +126,13 @@ def image_tensors(source: Source, session: Session, inputs: Inputs) -> tuple[lis
         raise InputError(
             f"No image in {source.label} can be read: {some_of(unreadable)}. Give JPEG or PNG files."
         )
-    notes = [f"{plural(len(paths) - len(unreadable), 'image')} prepared {preparation}."]
-    notes += [f"Left out, as images that cannot be read: {some_of(unreadable, 20)}."] if unreadable else []
+    note(f"{plural(len(paths) - len(unreadable), 'image')} prepared {preparation}.")
+    if unreadable:
+        note(f"Left out, as images that cannot be read: {some_of(unreadable, 20)}.")
     return [
         ComputedTensor(dtype, (len(own), *shape), partial(pixels, own, math.prod(shape)))
         for shape, own in alike.items()
-    ], notes
+    ]
 
 
 def _preparation_for(session: Session, inputs: Inputs) -> Preparation:

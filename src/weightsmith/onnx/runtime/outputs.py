@@ -12,6 +12,7 @@ import numpy as np
 
 from weightsmith.core.dtypes import is_float
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.progress import announced
 from weightsmith.evaluation.budget import Rule, is_accepted
 from weightsmith.evaluation.outputs import Perplexity, Run, Tally
@@ -31,19 +32,16 @@ _NAMED_AS_LOGITS = re.compile("logit", re.I)
 _NAMED_AS_FEATURES = re.compile("embed|hidden|pool|feat|box|state|latent|audio|wav", re.I)
 
 
-def compare_outputs(
-    first: Runnable, second: Runnable, inputs: Inputs, rule: Rule | None = None
-) -> tuple[Run, list[str]]:
-    """Run both models on all the samples, and return the figures and notes for a report."""
+def compare_outputs(first: Runnable, second: Runnable, inputs: Inputs, rule: Rule | None = None) -> Run:
+    """Run both models on all the samples, in batches as large as memory allows."""
     samples = Samples(inputs, first, second)
     batch = next(samples.batches())
-    notes = _pair_outputs(first, second, batch.feeds)[1] + samples.notes
+    _pair_outputs(first, second, batch.feeds)  # which refuses two unlike models before they run
     arrays = [*batch.feeds.values(), *first.run(batch.feeds).values(), *second.run(batch.feeds).values()]
     sample_bytes = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray)) // batch.size
     batches = samples.batches(max(1, min(_MOST_IN_BATCH, _BATCH_BYTES // max(1, sample_bytes))))
     batches = announced("Running", batches, samples.count, lambda each: each.count)
-    run = run_both(first, second, batches, str(inputs), rule, per_batch=False)
-    return run, notes + run.caveats()
+    return run_both(first, second, batches, str(inputs), rule, per_batch=False)
 
 
 def run_both(
@@ -59,7 +57,7 @@ def run_both(
     The times are the median `per_batch`, or else the total. Decoders that start empty are timed by the token.
     """
     head = next(rest := iter(batches))
-    pairs = _pair_outputs(first, second, head.feeds)[0]
+    pairs = _pair_outputs(first, second, head.feeds)
     per_token = first.starts_empty(head.feeds) and second.starts_empty(head.feeds)
     tallies: dict[str, Tally] = {}
     seconds: tuple[list[float], list[float]] = [], []
@@ -124,22 +122,22 @@ def loss_of(
     return total
 
 
-def _pair_outputs(
-    first: Runnable, second: Runnable, given: Collection[str]
-) -> tuple[dict[str, str], list[str]]:
+def _pair_outputs(first: Runnable, second: Runnable, given: Collection[str]) -> dict[str, str]:
     firsts, seconds = first.outputs_from(given), second.outputs_from(given)
     pairs = {name: name for name in firsts if name in seconds}
     only_first = [name for name in firsts if name not in pairs]
     only_second = [name for name in seconds if name not in pairs]
     if len(only_first) == len(only_second):
         renamed = dict(zip(only_first, only_second, strict=True))
-        return pairs | renamed, [f"{a!r} is compared with {b!r}, by position." for a, b in renamed.items()]
+        note(*(f"{a!r} is compared with {b!r}, by position." for a, b in renamed.items()))
+        return pairs | renamed
     if not pairs:
         raise InputError(
             f"{first.label} and {second.label} have no output in common: one gives {only_first}, and the "
             f"other {only_second}. Compare two versions of one model."
         )
-    return pairs, [f"Only one model has the output {name!r}." for name in only_first + only_second]
+    note(*(f"Only one model has the output {name!r}." for name in only_first + only_second))
+    return pairs
 
 
 def _looks_like_logits(name: str, values: Any) -> bool:

@@ -19,15 +19,15 @@ from weightsmith.storage.spill import Spill
 _MOST_TOKENS = 64
 
 
-def with_decoder_ids(inputs: Inputs, chain: Chain) -> tuple[Inputs, list[str]]:
-    """Give samples with no `decoder_input_ids` those that the model writes, and return notes too."""
+def with_decoder_ids(inputs: Inputs, chain: Chain) -> Inputs:
+    """Give samples with no `decoder_input_ids` those that the model writes."""
     samples = Samples(inputs, chain)
     batches = announced("Generating", samples.batches(), samples.count, lambda each: each.count)
     completed = (
         each.feeds if DECODER_IDS in each.feeds else {**each.feeds, DECODER_IDS: _written(chain, each.feeds)}
         for each in batches
     )
-    return _kept(inputs, completed), samples.notes
+    return _kept(inputs, completed)
 
 
 def for_decoder(inputs: Inputs, chain: Chain) -> Inputs:

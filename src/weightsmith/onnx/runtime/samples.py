@@ -12,6 +12,7 @@ from weightsmith.core.dtypes import Array, is_float, is_integer
 from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.fingerprint import hash_sample
+from weightsmith.core.notes import note
 from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.registry import read_model
@@ -53,9 +54,7 @@ class _File:
     count: int
     batch_size: int | None  # if the models fix it
     settings: dict[str, Tensor]  # the same for every sample
-    batched: dict[str, tuple[Tensor, int]] = field(
-        default_factory=dict
-    )  # with the model's axis for the samples
+    batched: dict[str, tuple[Tensor, int]] = field(default_factory=dict)  # with the axis for the samples
     stacked: dict[str, Tensor] = field(default_factory=dict)  # each sample is a whole input
 
     def samples(self) -> Iterator[list[Array]]:
@@ -69,7 +68,7 @@ class Samples:
     """The samples at a location, checked against the models that are to run on them, and read on demand."""
 
     def __init__(self, inputs: Inputs, *sessions: Runnable) -> None:
-        files, self.notes = _open_files(inputs, sessions[0])
+        files = _open_files(inputs, sessions[0])
         given = {name for file in files for name in file.tensors}
         self._label, self._is_text, self.held_out = str(inputs), inputs.is_text, inputs.held_out
         takers = [_Taker(session.label, session.inputs_from(given)) for session in sessions]
@@ -78,14 +77,10 @@ class Samples:
             raise InputError(f"{sessions[0].label} takes {other}, which --text cannot give. Use --inputs.")
         self._files = [_fit(file, takers) for file in files]
         self.count = sum(file.count for file in self._files)
-        unused = [] if inputs.made else sorted(given - {each.name for each in self._inputs})
-        self.notes += [
-            f"The model has no input named {name!r}, so that array was not used." for name in unused
-        ]
+        for name in () if inputs.made else sorted(given - {each.name for each in self._inputs}):
+            note(f"The model has no input named {name!r}, so that array was not used.")
         if any(session.is_random for session in sessions):
-            self.notes.append(
-                "The model draws random numbers. Every run that was measured got the same ones."
-            )
+            note("The model draws random numbers. Every run that was measured got the same ones.")
 
     @cached_property
     def hashes(self) -> list[int]:
@@ -124,23 +119,22 @@ class Samples:
                 yield Batch(feeds, stop - start, len(rows), self._is_text)
 
 
-def _open_files(inputs: Inputs, model: Runnable) -> tuple[list[_Arrays], list[str]]:
+def _open_files(inputs: Inputs, model: Runnable) -> list[_Arrays]:
     if inputs.made:
-        return [_Arrays(str(inputs), each) for each in inputs.made], []
+        return [_Arrays(str(inputs), each) for each in inputs.made]
     source = open_source(inputs.location)
     paths = [path for path in source.paths() if path.lower().endswith(".npz")]
     if source.entry or paths:
         files = [source.model()] if source.entry else [read_model(source.tree, path) for path in paths]
-        unused = [
-            "The --image options were not used, since the inputs are arrays."
-        ] * inputs.has_image_options
-        return [_Arrays(file.label, file.checkpoint) for file in files], unused
+        if inputs.has_image_options:
+            note("The --image options were not used, since the inputs are arrays.")
+        return [_Arrays(file.label, file.checkpoint) for file in files]
     require_extra("onnx", "Reading images", "PIL")
     from weightsmith.onnx.runtime.images import image_tensors
 
     session = model.encoder if isinstance(model, Chain) else model
-    tensors, notes = image_tensors(source, session, inputs)
-    return [_Arrays(source.label, {session.inputs[0].name: each}) for each in tensors], notes
+    tensors = image_tensors(source, session, inputs)
+    return [_Arrays(source.label, {session.inputs[0].name: each}) for each in tensors]
 
 
 def _read(tensor: Tensor, start: int, stop: int) -> Array:

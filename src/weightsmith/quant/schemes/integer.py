@@ -61,9 +61,14 @@ class IntegerScheme(Scheme):
         return self.code_bits + scale_bits * (1 + self.has_offset)
 
     def round(self, targets: Array, feedback: Feedback) -> Quantized:
-        return (
-            self._search_scales(targets, feedback) if self.group_size else self.round_rows(targets, feedback)
-        )
+        rule = self._search_scales if self.group_size else self.round_rows
+        return rule(targets, feedback)
+
+    def code_words(self, codes: Array) -> Array:
+        """Return each code's place, counted from the lowest."""
+        places = np.zeros(256, np.uint8)
+        places[list(every := self.table or range(self.low, self.high + 1))] = range(len(every))
+        return places[codes.view(np.uint8)]
 
     def round_rows(
         self, targets: Array, feedback: Feedback, gains: Array | float = 1, least_scales: Array | float = 0

@@ -33,6 +33,10 @@ class Scheme(ABC):
     def round(self, targets: Array, feedback: Feedback) -> "Quantized":
         """Round [matrices, outputs, inputs]. The feedback's order takes one group after another."""
 
+    def code_words(self, codes: Array) -> Array:
+        """Return the bits that stand for each code, as uint8. By default they are those of its own type."""
+        return codes.view(np.uint8)
+
     def in_groups(self, rows: Array) -> Array:
         """Return [..., inputs] as [..., groups, size], with the last group filled out with zeros."""
         size = self.group_size or rows.shape[-1]
@@ -65,10 +69,8 @@ class Quantized:
         outputs, inputs = self.codes.shape[-2:]
         for start in range(0, outputs, step := max(1, _BAND_WEIGHTS // inputs)):
             rows = slice(start, start + step)
-            yield (
-                rows,
-                replace(self, **{name: each[..., rows, :] for name, each in self._by_output().items()}),
-            )
+            band = {name: each[..., rows, :] for name, each in self._by_output().items()}
+            yield rows, replace(self, **band)
 
     @staticmethod
     def joined(parts: "list[Quantized]", outputs: list[Array]) -> "Quantized":

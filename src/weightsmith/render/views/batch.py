@@ -25,7 +25,6 @@ def view(report: BatchReport) -> View:
     facts = [
         *([("output", report.output)] if report.output else []),
         *([("size", size)] if report.items else []),
-        ("time", f"{report.seconds:.1f} s"),
     ]
     done = [item for item in report.items if not item.skipped]
     tables = [

@@ -14,7 +14,6 @@ def view(report: CalibrateReport) -> View:
             f"{len(report.layers):,} of {plural(len(report.layers) + len(report.unreached), 'weight')}",
         ),
         ("size", format_bytes(report.output_bytes)),
-        ("time", f"{report.seconds:.1f} s"),
     ]
     unreached = Table(["weight"], [[name] for name in report.unreached], "No statistics", most_rows=10)
     return View(f"Calibrated {report.source} to {report.output}", facts, [unreached])

@@ -31,6 +31,5 @@ def view(report: ConvertReport) -> View:
         facts.append(
             ("unchanged", f"{format_share(merge.unchanged)} of those weights rounded back to the base's")
         )
-    facts.append(("time", f"{report.seconds:.1f} s"))
     left_out = Table([f"left out ({len(report.left_out):,})"], [[n] for n in report.left_out], most_rows=10)
     return View(f"Converted {report.source} to {report.output}", facts, [left_out])

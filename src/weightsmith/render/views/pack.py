@@ -52,7 +52,6 @@ def view(report: PackReport) -> View:
         verdict = f"{'met' if report.passed else 'NOT met'}, {search.spent:.3g} of it spent"
         facts.append(("budget", f"{report.budget} {verdict}, after {plural(len(search.tried), 'trial')}"))
         tables.insert(0, outputs_table(search.run.outputs))
-    facts.append(("time", f"{report.seconds:.1f} s"))
     return View(
         f"Packed {report.source} to {report.output}, {'lossy' if report.lossy else 'lossless'}", facts, tables
     )

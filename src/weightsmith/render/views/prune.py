@@ -45,7 +45,6 @@ def _zeros(report: PruneReport) -> View:
             ("rule", rule),
             ("zeros now", f"{format_share(zeros, report.weights)} of those weights"),
             *_calibration(report),
-            ("time", f"{report.seconds:.1f} s"),
         ],
         [
             Table(("tensor", "shape", "zeros", "relative"), rows, "Error, worst first", most_rows=_MOST_ROWS),
@@ -74,7 +73,6 @@ def _channels(report: PruneReport) -> View:
             ("groups", f"{len(narrowed):,} narrowed, {len(whole):,} left whole"),
             ("channels", f"{gone:,} gone: {shares}"),
             *_calibration(report),
-            ("time", f"{report.seconds:.1f} s"),
         ],
         [
             Table(("group", "reason", "width"), whole, "Left whole", text_columns=2, most_rows=_MOST_ROWS),

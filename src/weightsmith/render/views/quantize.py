@@ -15,9 +15,9 @@ from weightsmith.render.views.losses import describe_loss, left_table, loss_tabl
 
 
 def view(report: AnyReport) -> View:
-    if isinstance(report, GgufReport):
-        return _gguf_view(report)
-    return _precision_view(report) if isinstance(report, PrecisionReport) else _scale_view(report)
+    if isinstance(report, QuantizeReport):
+        return _scale_view(report)
+    return _onnx_view(report) if isinstance(report, PrecisionReport) else _layers_view(report)
 
 
 def _scale_view(report: QuantizeReport) -> View:
@@ -30,20 +30,19 @@ def _scale_view(report: QuantizeReport) -> View:
         ("error", describe_loss(report.error)),
         *evaluation_facts(None, advice),
         ("size", format_resize(report.source_bytes, report.output_bytes)),
-        ("time", f"{report.seconds:.1f} s"),
     ]
     tables = [loss_table(report.tensors), left_table(report.left)]
     return View(f"Quantised {report.source} to {report.output}", facts, tables)
 
 
-def _precision_view(report: PrecisionReport) -> View:
+def _onnx_view(report: PrecisionReport) -> View:
     counts = Counter(layer.precision for layer in report.layers).most_common()
     facts = [
         ("size", format_resize(report.source_bytes, report.output_bytes)),
         *evaluation_facts(report.run, by_comparing(report.source, report.output, is_graph=True)),
         ("layers", ", ".join(f"{count:,} in {precision}" for precision, count in counts) or "none"),
         *([("calibrated", f"from {report.calibration}")] if report.calibration else []),
-        *_closing_facts(report),
+        *([("budget", f"{report.budget}, met")] if report.budget else []),
     ]
     kept = [
         [each.name, each.precision, each.reason, f"{each.weights:,}"] for each in report.layers if each.reason
@@ -64,15 +63,16 @@ def _precision_view(report: PrecisionReport) -> View:
     )
 
 
-def _gguf_view(report: GgufReport) -> View:
-    size = format_resize(report.source_bytes, report.output_bytes)
-    size += f", {report.bits_per_weight:.2f} bits a weight"
+def _layers_view(report: LayersReport) -> View:
+    size, adapter = format_resize(report.source_bytes, report.output_bytes), None
+    if isinstance(report, GgufReport):
+        size, adapter = f"{size}, {report.bits_per_weight:.2f} bits a weight", report.adapter
     facts = [
         ("size", size),
-        *([("adapter", f"{report.adapter}, merged")] if report.adapter else []),
+        *([("adapter", f"{adapter}, merged")] if adapter else []),
         ("calibrated", f"on {report.calibration}" if report.calibration else "no"),
         *evaluation_facts(report.run, "Quantise with --text FILE, which needs torch.", timed=False),
-        *_closing_facts(report),
+        *([("budget", f"{report.budget}, met")] if report.budget else []),
     ]
     alike = defaultdict(list)
     for layer in report.layers:
@@ -91,11 +91,6 @@ def _gguf_view(report: GgufReport) -> View:
         facts,
         [table, uncalibrated_table(report.uncalibrated)],
     )
-
-
-def _closing_facts(report: LayersReport) -> list[tuple[str, str]]:
-    budget = [("budget", f"{report.budget}, met")] if report.budget else []
-    return [*budget, ("time", f"{report.seconds:.1f} s")]
 
 
 def _describe_types(layers: list[LayerChoice]) -> str:

@@ -11,6 +11,6 @@ def view(report: RemoveReport) -> View:
     ]
     return View(
         f"Removed {some_of(report.removed, 3)}",
-        [(change, format_bytes(abs(report.freed_bytes))), ("time", f"{report.seconds:.1f} s")],
+        [(change, format_bytes(abs(report.freed_bytes)))],
         [Table(["recoded and verified", "new base", "before", "after"], rows, text_columns=2, most_rows=40)],
     )

@@ -14,7 +14,6 @@ def view(report: SurveyReport) -> View:
     facts = [("Exp-Golomb", f"order {report.order}, {_FORMS[report.signed]}")]
     if report.output:
         facts.append(("CSV", report.output))
-    facts.append(("time", f"{report.seconds:.1f} s"))
     # Two tables, as one would not fit a terminal.
     tables = [
         Table(_COLUMNS, [_counts(row) for row in report.rows], "Values"),

@@ -7,6 +7,5 @@ def view(report: UnpackReport) -> View:
     facts = [
         ("size", f"{format_bytes(report.output_bytes)} in {plural(len(report.files), 'file')}"),
         *(("base", base) for base in report.bases),
-        ("time", f"{report.seconds:.1f} s"),
     ]
     return View(f"Unpacked {report.source} to {report.output}", facts)

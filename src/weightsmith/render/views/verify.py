@@ -16,7 +16,6 @@ def view(report: VerifyReport) -> View:
     facts = [
         ("checked", f"{format_bytes(report.content_bytes)} in {plural(len(report.files), 'file')}"),
         *(("base", base) for base in report.bases),
-        ("time", f"{report.seconds:.1f} s"),
     ]
     differences = Table(
         ["file", "difference"], list(report.differences.items()), text_columns=2, most_rows=20

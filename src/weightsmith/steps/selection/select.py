@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import bits_of, is_float
+from weightsmith.core.notes import note
 from weightsmith.core.patterns import Filter, matches, select
 from weightsmith.core.roles import WEIGHT_ROLES, is_counter, role_of
 from weightsmith.core.tensor import Role, Tensor
@@ -107,14 +108,14 @@ def select_tensors(
     return selection
 
 
-def overruled_notes(overruled: Mapping[str, Role]) -> list[str]:
-    """Return notes that say what the evidence was taken to show, since it can mislead."""
-    return [
-        f"Left exact: {plural(len(names), 'tensor')}, such as {names[0]!r}, taken for {evidence}. "
-        "--also changes them all the same."
-        for role, evidence in _GROUNDS.items()
-        if (names := [name for name in overruled if overruled[name] is role])
-    ]
+def note_overruled(overruled: Mapping[str, Role]) -> None:
+    """Note what the evidence was taken to show, since it can mislead."""
+    for role, evidence in _GROUNDS.items():
+        if names := [name for name in overruled if overruled[name] is role]:
+            note(
+                f"Left exact: {plural(len(names), 'tensor')}, such as {names[0]!r}, taken for {evidence}. "
+                "--also changes them all the same."
+            )
 
 
 def named_by(

@@ -8,6 +8,7 @@ from torch import nn
 
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.fingerprint import Fingerprint, hash_sample
+from weightsmith.core.report import reporting
 from weightsmith.core.tensor import ArrayTensor
 from weightsmith.formats.statistics import write_statistics
 from weightsmith.shrink.coverage import Coverage, coverage_of, covered_layers
@@ -18,6 +19,7 @@ from weightsmith.torch.live import named_tensors
 from weightsmith.torch.tensors import to_numpy
 
 
+@reporting
 def calibrate(
     model: nn.Module, batches: Iterable[Any], dst: Location, *, logits: bool = False, force: bool = False
 ) -> Coverage:

@@ -12,6 +12,7 @@ import xxhash
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import Array, as_float32, is_float
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.progress import progress, tell
 from weightsmith.formats import safetensors
 from weightsmith.formats.pieces import chunks_of
@@ -54,7 +55,7 @@ def calibrate_pretrained(
     with using_threads(threads):
         tokens = text.tokens or tokens_for(model) * (_OWN_TEXT_FACTOR if writes_own(text, writer) else 1)
     mix = calibration_mix(text, writer, tokens)
-    windows, notes = list(mix.read), writer.notes
+    windows = list(mix.read)
     needs = Resources.of(model, mix.own_tokens + sum(each.numel() for each in windows))
     needs.require_memory(model.device)
     if broken := first_with_nan(weights.checkpoint):
@@ -67,21 +68,19 @@ def calibrate_pretrained(
         workspace.require_room(needs.disk)
         tell(str(needs))
         if workspace.has("stage-0.json") or workspace.has("text.npy"):
-            notes.append("An earlier run was cut short, and this one went on from where it stopped.")
+            note("An earlier run was cut short, and this one went on from where it stopped.")
         if mix.own_tokens:
             if not workspace.has("text.npy"):
                 workspace.save("text", writer.write(mix.own_tokens).numpy())
             windows += as_windows(torch.from_numpy(workspace.load("text")))
-        runner = model.runner(windows, workspace)
-        parts = _sweep(model, runner, identities)
-        notes += runner.notes
+        parts = _sweep(model, model.runner(windows, workspace), identities)
         order = {name: place for place, name in enumerate(weights.checkpoint)}
         covered = [CoveredLayer(**each) for part in parts for each in json.loads(part.metadata["covered"])]
         coverage = coverage_of(
             sorted(covered, key=lambda each: order[each.name]), weights.checkpoint, weights.label
         )
         samples, tokens = sum(map(len, windows)), sum(each.numel() for each in windows)
-        yield Calibrated(coverage, parts, identities, str(mix.corpus), samples, tokens, notes)
+        yield Calibrated(coverage, parts, identities, str(mix.corpus), samples, tokens)
 
 
 def _resume_key(

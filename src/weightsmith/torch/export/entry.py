@@ -6,6 +6,8 @@ from dataclasses import replace
 import torch
 
 from weightsmith.core.errors import UsageError
+from weightsmith.core.notes import note
+from weightsmith.core.report import reporting
 from weightsmith.sources.source import Source
 from weightsmith.storage.locations import Location
 from weightsmith.storage.outputs import Output, output_at
@@ -17,6 +19,7 @@ from weightsmith.torch.export.report import ExportReport
 from weightsmith.torch.export.signatures import recipe_from_signature
 
 
+@reporting
 def export_onnx(
     model: torch.nn.Module,
     inputs: object,
@@ -68,7 +71,7 @@ def export_onnx(
         )
     recipe = _recipe(type(model).__name__, model, settings)
     if inputs is not None:
-        recipe = replace(recipe, notes=["GroundingDINO has six inputs of its own: the example was not used."])
+        note("GroundingDINO has six inputs of its own: the example was not used.")
     return export_recipe(recipe, output, settings)
 
 
@@ -88,13 +91,12 @@ def export_pretrained(
 
     loaded = load_pretrained(source, trust_remote_code)
     recipe = _recipe(source.label, loaded.model, settings).with_shapes(shapes)
-    recipe = replace(recipe, unloaded=loaded.missing, notes=loaded.notes)
+    recipe = replace(recipe, unloaded=loaded.missing)
     if not cache:
         return export_recipe(recipe, output, settings)
-    pretrained = loaded.pretrained
-    report = export_generator(recipe, pretrained.companions() if pretrained else {}, output, settings)
-    report.notes.extend(pretrained.left_behind() if pretrained else ())
-    return report
+    if pretrained := loaded.pretrained:
+        pretrained.note_left()
+    return export_generator(recipe, pretrained.companions() if pretrained else {}, output, settings)
 
 
 def _recipe(label: str, model: torch.nn.Module, settings: ExportSettings) -> Recipe:

@@ -1,6 +1,5 @@
 """`--cache`: a folder that generates, written once its graphs have generated as torch does."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ import onnx
 import torch
 
 from weightsmith.core.errors import CheckError, InputError
+from weightsmith.core.notes import note
 from weightsmith.core.progress import announced, progress
 from weightsmith.formats.registry import read_model
 from weightsmith.onnx.graph.files import write_graph
@@ -54,7 +54,6 @@ def export_generator(
     whole: Recipe, files: Mapping[str, Chunks], output: Output, settings: ExportSettings
 ) -> ExportReport:
     """Export the `whole` model with a key-value cache, as a folder that holds `files` as well."""
-    started = time.perf_counter()
     require_generator(whole)
     with exporting(whole, output, settings) as (whole, scratch):
         step, encoder = decoder_recipe(whole), encoder_recipe(whole)
@@ -65,12 +64,9 @@ def export_generator(
         checks = _check(whole, scratch, name, settings)
         graphs[name] = replace(graphs[name], checks=checks)
         size = write_generator(output, {**files, **{path.name: FileBlob(path).chunks() for path in paths}})
-    notes = []
     if "tokenizer.json" not in files:
-        notes.append(
-            f"{whole.label} has no tokenizer.json to copy, and clients such as transformers.js need one."
-        )
-    return report_on(whole.label, graphs, output, size, settings, started, notes)
+        note(f"{whole.label} has no tokenizer.json to copy, and clients such as transformers.js need one.")
+    return report_on(whole.label, graphs, output, size, settings)
 
 
 def _decoder_graph(step: Recipe, settings: ExportSettings, scratch: Path) -> TracedGraph:

@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
+from weightsmith.core.context import setting
 from weightsmith.core.errors import UsageError
 
 P = ParamSpec("P")
@@ -77,14 +78,9 @@ def custom_operator(
     return declare
 
 
-@contextmanager
-def recording(calls: list[OperatorCall] | None) -> Iterator[None]:
+def recording(calls: list[OperatorCall] | None) -> AbstractContextManager[None]:
     """Trace each custom operator as one node and add its call to `calls`. With None, trace through them."""
-    token = _calls.set(calls)
-    try:
-        yield
-    finally:
-        _calls.reset(token)
+    return setting(_calls, calls)
 
 
 def _bind(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OperatorCall:

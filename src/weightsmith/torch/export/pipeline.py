@@ -1,7 +1,6 @@
 """From a recipe to a file: run torch, trace, check, and only then write."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import torch
 
 from weightsmith.core.errors import CheckError, InputError, UsageError
 from weightsmith.core.extras import require_extra
+from weightsmith.core.notes import note
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import progress
 from weightsmith.core.units import some_of
@@ -62,18 +62,16 @@ class ExportSettings:
 class TracedGraph:
     model: onnx.ModelProto
     operators: list[Operator]  # one for each custom node
-    notes: list[str]
     checks: Sequence[Check] = ()
 
 
 def export_recipe(recipe: Recipe, output: Output, settings: ExportSettings) -> ExportReport:
-    started = time.perf_counter()
     with exporting(recipe, output, settings) as (recipe, scratch):
         graph = checked_graph(recipe, settings, scratch)
     with output.staging() as scratch:
         files = write_graph(graph.model, scratch / output.path.name)
         size = output.write_beside({file.name: FileBlob(file).chunks() for file in files})
-    return report_on(recipe.label, {output.path.name: graph}, output, size, settings, started)
+    return report_on(recipe.label, {output.path.name: graph}, output, size, settings)
 
 
 @contextmanager
@@ -100,9 +98,8 @@ def checked_graph(recipe: Recipe, settings: ExportSettings, scratch: Path) -> Tr
     )
     plugins = {operator for operator in graph.operators if not operator.has_body}
     detach_bodies(graph.model, plugins)
-    return replace(
-        graph, checks=checks, notes=[*graph.notes, *_notes(recipe, checks, plugins, settings.target)]
-    )
+    _note_checks(recipe, checks, plugins, settings.target)
+    return replace(graph, checks=checks)
 
 
 def traced_graph(
@@ -141,23 +138,16 @@ def traced_graph(
 
         with explained(f"onnxslim cannot simplify {recipe.label}", "Export it without simplifying."):
             model = onnxslim.slim(model)
-    notes = list(recipe.notes)
     if frozen.sizes and recipe.sizes:
-        notes.append(
+        note(
             f"A size became a Python value at {some_of(list(frozen.sizes))}. The graph has only the "
             "example's branch or number, which held at every shape that was checked."
         )
-    return TracedGraph(model, attach_bodies(model, calls, settings.opset, scratch), notes)
+    return TracedGraph(model, attach_bodies(model, calls, settings.opset, scratch))
 
 
 def report_on(
-    label: str,
-    graphs: Mapping[str, TracedGraph],
-    output: Output,
-    size: int,
-    settings: ExportSettings,
-    started: float,
-    notes: Sequence[str] = (),
+    label: str, graphs: Mapping[str, TracedGraph], output: Output, size: int, settings: ExportSettings
 ) -> ExportReport:
     """Return the report on `graphs`, which are keyed by the files that they were written to."""
     checks = [check for graph in graphs.values() for check in graph.checks]
@@ -174,8 +164,6 @@ def report_on(
         checks=checks,
         max_error=max(error for check in checks for error in check.errors.values()),
         passed=True,
-        seconds=time.perf_counter() - started,
-        notes=[*dict.fromkeys(note for graph in graphs.values() for note in graph.notes), *notes],
     )
 
 
@@ -198,17 +186,17 @@ def _port(file: str, value: onnx.ValueInfoProto) -> ExportedPort:
     )
 
 
-def _notes(recipe: Recipe, checks: list[Check], plugins: set[Operator], target: str) -> Iterator[str]:
+def _note_checks(recipe: Recipe, checks: list[Check], plugins: set[Operator], target: str) -> None:
     if unused := [name for name in recipe.axes if name not in checks[0].shapes]:
-        yield f"No output depends on these inputs, so the graph does not take them: {some_of(unused)}."
+        note(f"No output depends on these inputs, so the graph does not take them: {some_of(unused)}.")
     if reordered := sum(check.reordered for check in checks):
-        yield (
+        note(
             f"onnxruntime ranked tied candidates differently at {reordered} places of a TopK. "
             "Those checks ran torch with the same ranking."
         )
     for name in sorted(plugin.name for plugin in plugins):
-        yield f"{name} was checked with its reference in its place. The plugin itself was not run."
+        note(f"{name} was checked with its reference in its place. The plugin itself was not run.")
     if plugins and target == "tensorrt":
-        yield "TensorRT 10.11 deprecates version 1 of its plugin. From there on, use --target tensorrt-v2."
+        note("TensorRT 10.11 deprecates version 1 of its plugin. From there on, use --target tensorrt-v2.")
     if target != "portable":
-        yield f"The graph was checked in onnxruntime only: {target} was not run, and no engine was built."
+        note(f"The graph was checked in onnxruntime only: {target} was not run, and no engine was built.")

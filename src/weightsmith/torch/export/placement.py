@@ -14,10 +14,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_any_only, tree_map_only
 
+from weightsmith.core.notes import note
 from weightsmith.torch.export.recipe import Recipe, Tensors
 from weightsmith.torch.live import isolate_attributes, swap_tensor
-
-_UPCAST_NOTE = "onnxruntime cannot run bfloat16 on a CPU, so the graph has float32 in its place."
 
 
 @contextmanager
@@ -25,8 +24,9 @@ def on_the_cpu(recipe: Recipe) -> Iterator[Recipe]:
     """Give the model CPU copies of its tensors meanwhile. Moving it and back would change their addresses."""
     model, example = recipe.model, recipe.example or {}
     tensors = [*model.parameters(), *model.buffers(), *example.values()]
-    is_upcast = any(tensor.dtype == torch.bfloat16 for tensor in tensors)
-    if not is_upcast and not any(map(_is_off_cpu, tensors)):
+    if any(tensor.dtype == torch.bfloat16 for tensor in tensors):
+        note("onnxruntime cannot run bfloat16 on a CPU, so the graph has float32 in its place.")
+    elif not any(map(_is_off_cpu, tensors)):
         yield recipe
         return
 
@@ -48,7 +48,6 @@ def on_the_cpu(recipe: Recipe) -> Iterator[Recipe]:
             example=placed(example) or None,
             checks=[placed(inputs) for inputs in recipe.checks],
             sample=lambda shapes, generator: placed(recipe.sample(shapes, generator)),
-            notes=[*recipe.notes, _UPCAST_NOTE] if is_upcast else recipe.notes,
         )
 
 

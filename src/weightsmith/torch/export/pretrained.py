@@ -6,6 +6,7 @@ from typing import Any
 from weightsmith.archive.reader import Archive
 from weightsmith.core.checkpoint import load_all
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.units import some_of
 from weightsmith.formats.configs import CONFIG
 from weightsmith.sources.pretrained import open_pretrained
@@ -39,7 +40,7 @@ def load_pretrained(source: Source, trust_remote_code: bool) -> Loaded:
         options: dict[str, Any] = {"key_mapping": renames} if renames else {}
         state = load_all(pretrained.model.checkpoint, None, to_torch)
         loaded = load_weights(source.label, kind, config, state_dict=state, use_kernels=False, **options)
-    loaded = replace(loaded, notes=pretrained.model.notes + loaded.notes, pretrained=pretrained)
+    loaded = replace(loaded, pretrained=pretrained)
     return _without_missing_parts(source.label, loaded) if loaded.missing else loaded
 
 
@@ -49,13 +50,13 @@ def _without_missing_parts(label: str, loaded: Loaded) -> Loaded:
     listed = some_of(sorted(missing))
     if is_grounding_dino(model):
         raise InputError(f"{label} lacks weights that the model needs: {listed}.")
-    notes = [*loaded.notes, f"The checkpoint lacks these weights, which the graph does not use: {listed}."]
+    note(f"The checkpoint lacks these weights, which the graph does not use: {listed}.")
     prefix = f"{model.base_model_prefix}."
     shared = {id(weight) for weight in model.base_model.parameters()}
     head = {name for name, weight in model.named_parameters() if id(weight) not in shared}
     if head and head <= missing:
         model, missing = model.base_model, frozenset(name.removeprefix(prefix) for name in missing - head)
-        notes.append(f"As the head has no weights, the bare {type(model).__name__} was exported.")
+        note(f"As the head has no weights, the bare {type(model).__name__} was exported.")
     if {"pooler.dense.weight", "pooler.dense.bias"} <= missing:
         model.pooler = None
-    return replace(loaded, model=model, missing=missing, notes=notes)
+    return replace(loaded, model=model, missing=missing)

@@ -28,7 +28,6 @@ class Recipe:
     check_sizes: Sequence[Sizes] = ()  # sizes to check at, in place of the usual ones
     checks: Sequence[Tensors] = ()  # the user's own inputs to check with, in place of any samples
     unloaded: frozenset[str] = frozenset()  # weights that the checkpoint lacks: the graph may use none
-    notes: Sequence[str] = ()
     axis_names: Mapping[str, str] = field(default_factory=dict)  # in the file, where they differ from ours
     output_axes: Mapping[str, Axes] = field(default_factory=dict)  # those that are known without running
     edit: Callable[[ir.Graph], None] | None = None  # what the traced graph still needs

@@ -1,11 +1,12 @@
 """Running the model in torch at several shapes, to learn which axes may vary and what the graph must give."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.torch.errors import explained
 from weightsmith.torch.export.recipe import Recipe, Sizes, Tensors, format_shapes
 
@@ -38,11 +39,10 @@ def run_references(recipe: Recipe) -> tuple[Recipe, list[ReferenceRun]]:
         if is_new and (run := _nearest(recipe, sizes, generator)):
             runs.append(run)
     stuck = {axis: size for axis, size in recipe.sizes.items() if all(t.sizes[axis] == size for t in runs)}
-    notes = list(recipe.notes)
     if stuck:
         listed = ", ".join(f"{axis} = {size}" for axis, size in stuck.items())
-        notes.append(f"The model ran in torch at no other size of these axes, so they are fixed: {listed}.")
-    return replace(recipe.fixing(stuck), notes=notes), runs
+        note(f"The model ran in torch at no other size of these axes, so they are fixed: {listed}.")
+    return recipe.fixing(stuck), runs
 
 
 def _sizes_of(recipe: Recipe, inputs: Tensors) -> Sizes:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from weightsmith.core.report import Report
+from weightsmith.core.report import TimedReport
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class Check:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportReport(Report):
+class ExportReport(TimedReport):
     source: str
     output: str
     output_bytes: int
@@ -39,4 +39,3 @@ class ExportReport(Report):
     checks: list[Check]
     max_error: float
     passed: bool  # always true: a mismatch raises, as it leaves no file to report on
-    seconds: float

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.units import some_of
 from weightsmith.sources.pretrained import Pretrained
 from weightsmith.torch.errors import explained, quietly
@@ -18,7 +19,6 @@ _ATTENTION = {"grounding-dino": {"": "eager", "text_config": "sdpa", "backbone_c
 class Loaded:
     model: Any
     missing: frozenset[str]  # weights that the checkpoint lacks, and so are random
-    notes: list[str]
     pretrained: Pretrained | None = None
 
 
@@ -38,5 +38,6 @@ def load_weights(label: str, kind: Any, config: Any, **options: Any) -> Loaded:
         raise InputError(f"{label} has weights whose shapes do not fit the model: {some_of(misshapen)}.")
     # A frozen BatchNorm has no place for its count of batches, which is no weight.
     left_over = sorted(name for name in found["unexpected_keys"] if not name.endswith(".num_batches_tracked"))
-    notes = [f"The model has no place for these weights: {some_of(left_over)}."] if left_over else []
-    return Loaded(model, frozenset(found["missing_keys"]), notes)
+    if left_over:
+        note(f"The model has no place for these weights: {some_of(left_over)}.")
+    return Loaded(model, frozenset(found["missing_keys"]))

@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from weightsmith.core.errors import InputError, UsageError
+from weightsmith.core.notes import note
+from weightsmith.core.report import reporting
 from weightsmith.torch.live import identity_of, moved_to, named_tensors, storage_of
 from weightsmith.torch.profiler.costs import ModuleCost, Profile
 from weightsmith.torch.profiler.macs import macs_of
@@ -24,6 +26,7 @@ from weightsmith.torch.profiler.sandbox import sandboxed
 _OPTIMIZER_STATES = {"sgd": 0, "momentum": 1, "adam": 2, "adamw": 2}
 
 
+@reporting
 def profile(model: nn.Module, inputs: Any, *, optimizer: str = "adamw") -> Profile:
     """Return the cost of `model` on `inputs`: a tensor, a tuple of arguments or a mapping of keywords.
 
@@ -33,11 +36,11 @@ def profile(model: nn.Module, inputs: Any, *, optimizer: str = "adamw") -> Profi
         raise UsageError(f"optimizer must be one of {', '.join(_OPTIMIZER_STATES)}, not {optimizer!r}.")
     tensors = named_tensors(model)
     meter = _Meter(model)
-    notes = _count_tensors(tensors, _OPTIMIZER_STATES[optimizer], meter)
+    _count_tensors(tensors, _OPTIMIZER_STATES[optimizer], meter)
     with _as_for_training(), sandboxed(model):
         meter.run(inputs)
     if meter.uncounted:
-        notes.append(f"No multiply-accumulates are counted for {', '.join(sorted(meter.uncounted))}.")
+        note(f"No multiply-accumulates are counted for {', '.join(sorted(meter.uncounted))}.")
     modules = {
         name: ModuleCost(
             name=name,
@@ -48,7 +51,7 @@ def profile(model: nn.Module, inputs: Any, *, optimizer: str = "adamw") -> Profi
         )
         for name, module in model.named_modules(remove_duplicate=False)
     }
-    return Profile(optimizer=optimizer, modules=modules, notes=notes, **meter.costs[""])
+    return Profile(optimizer=optimizer, modules=modules, notes=[], **meter.costs[""])
 
 
 class _Meter(TorchDispatchMode):
@@ -137,8 +140,8 @@ class _Meter(TorchDispatchMode):
         return tensor.detach()  # an output that held its own graph would never be freed
 
 
-def _count_tensors(tensors: Mapping[str, torch.Tensor], states: int, meter: _Meter) -> list[str]:
-    """Charge each parameter and buffer to its first owner, and return a note if any are tied."""
+def _count_tensors(tensors: Mapping[str, torch.Tensor], states: int, meter: _Meter) -> None:
+    """Charge each parameter and buffer to its first owner, and note any that are tied."""
     first_names: dict[Hashable, str] = {}
     ties = []
     for name, tensor in tensors.items():
@@ -154,8 +157,8 @@ def _count_tensors(tensors: Mapping[str, torch.Tensor], states: int, meter: _Met
                 meter.charge(
                     owner, trainable_parameters=count, gradient_bytes=size, optimizer_bytes=states * size
                 )
-    more = f", as do {len(ties) - 1:,} more" if len(ties) > 1 else ""
-    return [f"{ties[0]} and counts once{more}."] if ties else []
+    if ties:
+        note(f"{ties[0]} and counts once" + (f", as do {len(ties) - 1:,} more." if len(ties) > 1 else "."))
 
 
 def _arguments(inputs: Any, fake: FakeTensorMode | None) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,34 +1,34 @@
 """The families of models that can become GGUF."""
 
 import re
+from pkgutil import resolve_name
 
 from weightsmith.core.errors import InputError
 from weightsmith.formats.gguf.config import Config
-from weightsmith.formats.gguf.families import gemma2, gemma3, gpt2, llama, mistral, mixtral, qwen2, qwen3
 from weightsmith.formats.gguf.family import Family
 
-# By the config's model_type.
-FAMILIES: dict[str, type[Family]] = {
-    "llama": llama.Llama,
-    "mistral": mistral.Mistral,
-    "mixtral": mixtral.Mixtral,
-    "qwen2": qwen2.Qwen2,
-    "qwen3": qwen3.Qwen3,
-    "gemma2": gemma2.Gemma2,
-    "gemma3": gemma3.Gemma3,
-    "gemma3_text": gemma3.Gemma3,
-    "gpt2": gpt2.Gpt2,
+# The module and class of each, by the config's model_type.
+FAMILIES = {
+    "llama": "llama:Llama",
+    "mistral": "mistral:Mistral",
+    "mixtral": "mixtral:Mixtral",
+    "qwen2": "qwen2:Qwen2",
+    "qwen3": "qwen3:Qwen3",
+    "gemma2": "gemma2:Gemma2",
+    "gemma3": "gemma3:Gemma3",
+    "gemma3_text": "gemma3:Gemma3",
+    "gpt2": "gpt2:Gpt2",
 }
 # A model that has joined transformers often keeps its old `auto_map`, with the classes' usual names.
 _PLAIN_CLASS = re.compile(rf"(?i).*\.({'|'.join(FAMILIES)})(Text|LMHead)?(Model|For\w+)")
 
 
-def family_of(config: Config, notes: list[str]) -> Family:
+def family_of(config: Config) -> Family:
     """Return the language model that a config describes. Raises if llama.cpp cannot run it."""
     config.require("model_type", FAMILIES)
     if config.get("quantization_config"):
         raise config.refusal("quantization_config", "absent: start from the model's float weights")
-    family = FAMILIES[config.get("model_type")]
+    family: type[Family] = resolve_name(f"{__name__}.{FAMILIES[config.get('model_type')]}")
     if config.get("text_config"):
         tie = {key: value for key, value in config.fields.items() if key == "tie_word_embeddings"}
         config = config.section("text_config").over(tie)
@@ -39,4 +39,4 @@ def family_of(config: Config, notes: list[str]) -> Family:
                 f"as a plain {family.architecture}. If that computes the same, remove auto_map from the "
                 "config."
             )
-    return family(config, notes)
+    return family(config)

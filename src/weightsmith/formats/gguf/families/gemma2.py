@@ -8,6 +8,7 @@ from gguf import GGUFWriter
 
 from weightsmith.core.dtypes import DTYPES, as_float32
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.tensor import map_values
 from weightsmith.formats.gguf.families.llama import Llama
 from weightsmith.formats.gguf.family import TANH_GELU
@@ -81,7 +82,7 @@ class Gemma2(Llama):
         writer.add_sliding_window(config.count("sliding_window"))
         if period != self.window_period:
             writer.add_sliding_window_pattern(period)
-            self.notes.append(
+            note(
                 f"One layer in {period} has full attention. Older builds of llama.cpp do not read that, "
                 f"and take it to be one in {self.window_period}."
             )

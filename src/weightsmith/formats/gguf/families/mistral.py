@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gguf import MODEL_TENSOR as T
 
+from weightsmith.core.notes import note
 from weightsmith.formats.gguf.families.llama import Llama
 from weightsmith.formats.gguf.parts import Part
 
@@ -25,7 +26,7 @@ class Mistral(Llama):
         """Return at most one window, since llama.cpp does not slide it."""
         window = self.config.count("sliding_window", self.context)
         if window < self.context:
-            self.notes.append(
+            note(
                 f"llama.cpp ignores this model's sliding_window, so the file's context is {window:,} tokens "
                 f"and not {self.context:,}. Up to there the outputs are the same."
             )

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from gguf import GGUFWriter, SpecialVocab
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.units import some_of
 from weightsmith.formats.configs import CONFIG, TOKENIZER, TOKENIZER_CONFIG, ModelFiles
 from weightsmith.formats.gguf.config import Config
@@ -18,9 +19,7 @@ _KNOWN_STOPS = frozenset(
 )
 
 
-def add_special_tokens(
-    writer: GGUFWriter, files: ModelFiles, tokenizer: Config, tokens: list[str], notes: list[str]
-) -> None:
+def add_special_tokens(writer: GGUFWriter, files: ModelFiles, tokenizer: Config, tokens: list[str]) -> None:
     special = _special_vocab(files, tokens)
     ids = special.special_token_ids
     # Both flags are always written: the defaults of llama.cpp depend on the pre-tokenizer.
@@ -43,9 +42,7 @@ def add_special_tokens(
     others = [id for id in stops if id != ids["eos"] and tokens[id] not in _KNOWN_STOPS]
     ids.update(zip(("eot", "eom"), others, strict=False))
     if unmarked := [tokens[id] for id in others[2:]]:
-        notes.append(
-            f"A GGUF file has room for three stop tokens, so it runs past these: {some_of(unmarked)}."
-        )
+        note(f"A GGUF file has room for three stop tokens, so it runs past these: {some_of(unmarked)}.")
     special.add_to_gguf(writer, quiet=True)
 
 

@@ -1,12 +1,12 @@
 """A tokenizer's tokens, and the order in which they merge, as GGUF metadata."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.units import plural, some_of
 from weightsmith.formats.configs import TOKENIZER, TOKENIZER_CONFIG, ModelFiles
 from weightsmith.formats.gguf.config import Config
@@ -17,7 +17,7 @@ _SAVE_AGAIN = "Load the tokenizer with transformers and save it again."
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
-def add_tokenizer(writer: GGUFWriter, files: ModelFiles, rows: int, label: str, notes: list[str]) -> None:
+def add_tokenizer(writer: GGUFWriter, files: ModelFiles, rows: int, label: str) -> None:
     """Write the tokenizer, with one token for each of the embedding's `rows`, as llama.cpp wants."""
     if not files.has(TOKENIZER):
         raise InputError(
@@ -27,8 +27,9 @@ def add_tokenizer(writer: GGUFWriter, files: ModelFiles, rows: int, label: str, 
     tokenizer = Config.read(files, TOKENIZER)
     try:
         rules = rules_of(tokenizer)
-        notes += filter(None, [rules.caveat])
-        added = _added_tokens(tokenizer, Config.read(files, TOKENIZER_CONFIG), rules, rows, notes)
+        if rules.caveat:
+            note(rules.caveat)
+        added = _added_tokens(tokenizer, Config.read(files, TOKENIZER_CONFIG), rules, rows)
         tokens, kinds = _tokens(tokenizer, added, rules, rows)
         writer.add_tokenizer_model(rules.model)
         writer.add_tokenizer_pre(rules.pre_tokenizer)
@@ -40,10 +41,10 @@ def add_tokenizer(writer: GGUFWriter, files: ModelFiles, rows: int, label: str, 
             merges = _merges(tokenizer)
             writer.add_token_scores(_scores(tokens, merges))
             normal = {text for text, kind in zip(tokens, kinds, strict=True) if kind == TokenType.NORMAL}
-            notes += _unlisted_merges(normal, merges)
+            _note_unlisted_merges(normal, merges)
         else:
             writer.add_token_merges([f"{left} {right}".encode() for left, right in _merges(tokenizer)])
-        add_special_tokens(writer, files, tokenizer, tokens, notes)
+        add_special_tokens(writer, files, tokenizer, tokens)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{tokenizer.label}, or a tokenizer file beside it, is not laid out as transformers writes it "
@@ -51,9 +52,7 @@ def add_tokenizer(writer: GGUFWriter, files: ModelFiles, rows: int, label: str, 
         ) from None
 
 
-def _added_tokens(
-    tokenizer: Config, settings: Config, rules: Builtin, rows: int, notes: list[str]
-) -> list[dict[str, Any]]:
+def _added_tokens(tokenizer: Config, settings: Config, rules: Builtin, rows: int) -> list[dict[str, Any]]:
     """Return the added tokens that have a row. As in transformers, those in the settings count too."""
     own = tokenizer.get("added_tokens") or []
     further = [
@@ -62,15 +61,13 @@ def _added_tokens(
     listed = {token["content"]: token for token in (*further, *own)}
     added = {text: token for text, token in listed.items() if 0 <= token["id"] < rows}
     if beyond := [text for text in listed if text not in added]:
-        notes.append(
-            f"These added tokens have no row in the embedding, and were left out: {some_of(beyond)}."
-        )
+        note(f"These added tokens have no row in the embedding, and were left out: {some_of(beyond)}.")
 
     options = ["lstrip", "rstrip", "single_word"]
     if rules.adds_space and tokenizer.get("normalizer"):  # which then puts a space before the token too
         options.append("normalized")
     if odd := [text for text, token in added.items() if any(map(token.get, options))]:
-        notes.append(f"llama.cpp treats the spaces around these added tokens differently: {some_of(odd)}.")
+        note(f"llama.cpp treats the spaces around these added tokens differently: {some_of(odd)}.")
     return list(added.values())
 
 
@@ -130,13 +127,12 @@ def _scores(tokens: list[str], merges: list[tuple[str, ...]]) -> list[float]:
     return [-float(ranks.get(text, len(merges))) for text in tokens]
 
 
-def _unlisted_merges(tokens: set[str], merges: list[tuple[str, ...]]) -> Iterator[str]:
-    """Yield a note if a pair that makes a token is not a merge, as every such pair is in SentencePiece."""
+def _note_unlisted_merges(tokens: set[str], merges: list[tuple[str, ...]]) -> None:
+    """Note it if a pair that makes a token is not a merge, as every such pair is in SentencePiece."""
     listed = set(merges)
     pairs = ((text[:cut], text[cut:]) for text in tokens for cut in range(1, len(text)))
-    count = sum(pair not in listed and tokens.issuperset(pair) for pair in pairs)
-    if count:
-        yield (
+    if count := sum(pair not in listed and tokens.issuperset(pair) for pair in pairs):
+        note(
             f"llama.cpp merges {plural(count, 'pair')} of tokens that this tokenizer does not, "
             "so it will split some words differently."
         )

@@ -2,13 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.units import some_of
 from weightsmith.sources.source import Source
 from weightsmith.torch.errors import explained
@@ -56,8 +57,8 @@ def load_authors_checkpoint(source: Source) -> Loaded:
             name for name in copies if not torch.equal(weights[name], weights[_original(name)])
         ),
     }
-    notes = [f"{remark}: {some_of(keys)}." for remark, keys in remarks.items() if keys]
-    return replace(loaded, notes=loaded.notes + notes)
+    note(*(f"{remark}: {some_of(keys)}." for remark, keys in remarks.items() if keys))
+    return loaded
 
 
 def _original(copy: str) -> str:
