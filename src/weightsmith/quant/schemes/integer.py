@@ -66,8 +66,8 @@ class IntegerScheme(Scheme):
 
     def code_words(self, codes: Array) -> Array:
         """Return each code's place, counted from the lowest."""
-        places = np.zeros(256, np.uint8)
-        places[list(every := self.table or range(self.low, self.high + 1))] = range(len(every))
+        places, every = np.zeros(256, np.uint8), list(self.table or range(self.low, self.high + 1))
+        places[every] = range(len(every))
         return places[codes.view(np.uint8)]
 
     def round_rows(
