@@ -27,7 +27,7 @@ _MOST_SUBMITTED = 10_000  # keeps the scheduler's memory flat, and any cluster b
 
 @contextmanager
 def connected(address: str) -> Iterator[Client]:
-    """A client of a scheduler that has a worker."""
+    """Yield a client of a scheduler that has a worker."""
     if "@" in address:
         raise UsageError("A Dask address takes no user or password. Write it as tcp://HOST:8786.")
     require_extra("cluster", "--cluster", "distributed")
@@ -48,7 +48,7 @@ def connected(address: str) -> Iterator[Client]:
 
 
 def on_cluster(tasks: Sequence[Task], client: Client) -> Iterator[tuple[int, Outcome]]:
-    """Each task's index and outcome, as they finish.
+    """Yield each task's index and outcome as it finishes.
 
     Dask gives a lost worker's task to another, which finds the receipt's claim and starts the output afresh.
     """
@@ -119,7 +119,7 @@ def _outcome(future: Any, task: Task) -> Outcome:
 
 
 def _has_worker(client: Client, seconds: float) -> bool:
-    """A paused worker starts no task, so it counts only while it finishes one."""
+    """Say whether any worker can work. A paused one counts only while it finishes a task."""
     deadline = time.monotonic() + seconds
     while client.status == "running" and time.monotonic() < deadline:
         for worker in _workers(client).values():
@@ -130,7 +130,7 @@ def _has_worker(client: Client, seconds: float) -> bool:
 
 
 def _stranded(client: Client, futures: Collection[Any]) -> list[Any]:
-    """Those that wait on a paused worker. Dask leaves them there, however idle the others are."""
+    """Return the tasks that wait on a paused worker, where Dask leaves them however idle the others are."""
     paused = [address for address, worker in _workers(client).items() if worker["status"] == "paused"]
     if paused:
         with suppress(OSError, KeyError):  # the scheduler or a worker has just gone

@@ -21,7 +21,7 @@ def run_verb(
     dst: str | None = None,
     **options: Any,
 ) -> Report:
-    """The job's own report for one model, and a batch's for more, or when an option of batches is given."""
+    """Run the job for one model, or a batch for several or if an option of batches is given."""
     verb = verb_named(name)
     asks_for_batch = (out_dir, jobs, cluster) != (None, None, None)
     if dst is not None and (asks_for_batch or len(src) > 1):

@@ -39,7 +39,7 @@ class Mirror:
         return receipt_location(self.folder, self._verb, name)
 
     def is_output(self, folder: str, path: str) -> bool:
-        """Whether a search of `folder` must pass over `path`.
+        """Say whether a search of `folder` must pass over `path`.
 
         That is all of an output folder within it. Where sources and outputs share a folder, receipts decide.
         """
@@ -52,7 +52,7 @@ class Mirror:
         return any(f"{output}.json" in self._receipts() for output in (name, *folders_above(name)))
 
     def was_run(self, top: Item) -> bool:
-        """Whether an earlier batch packed this folder as the top of a run."""
+        """Say whether an earlier batch packed this folder as the top of a run."""
         name = top.relative + ARCHIVE_SUFFIX
         receipt = read_receipt(self.receipt(name)) if f"{name}.json" in self._receipts() else None
         return receipt is not None and receipt.source == place_hash(top.location)

@@ -33,7 +33,7 @@ class Pack(Verb):
         return not options.keys().isdisjoint(("bits", "scale", "budget", "optimizer_bits"))
 
     def select(self, items: Sequence[Item], options: Options, out_dir: str | None) -> dict[Item, Options]:
-        """A run's logs are packed only losslessly, and only where the archives do not lie among them."""
+        """Take every model, and a run's logs if the packing is lossless and its archives lie elsewhere."""
 
         def is_wanted(item: Item) -> bool:
             return item.has_weights or not (
@@ -49,7 +49,7 @@ class Pack(Verb):
     def schedule(
         self, execute: Executor, options: dict[str, Any], out_dir: str | None, force: bool
     ) -> Executor:
-        """With a tree of outputs, bases are chosen for them all together. A receipt does not record which."""
+        """Pack in waves if bases are to be chosen or replaced. A receipt does not record the base."""
         auto_base = out_dir is not None and bool(options.pop("auto_base", False))
         if auto_base and options.get("base") is not None:
             raise UsageError("Give --base or --auto-base, not both.")
@@ -58,14 +58,14 @@ class Pack(Verb):
         return partial(in_waves, execute=execute, out_dir=out_dir, auto_base=auto_base)
 
     def is_done(self, task: Task, earlier: Receipt, claim: Receipt) -> bool:
-        """An archive must still unpack, which --force reads it to tell. It may hold more than its source."""
+        """Say whether the archive has all of its source and still unpacks, which --force reads it to tell."""
         archive = archive_at(str(task.output)) if earlier.covers(claim) else None
         return archive is not None and _unpacks(archive, None if task.force else earlier.chain)
 
     def may_replace(
         self, task: Task, earlier: Receipt | None, claim: Receipt, usual: Callable[[], bool]
     ) -> bool:
-        """A run goes on with no --force, and its earlier states are kept. So is another source's archive."""
+        """Let a run go on with no --force. Its earlier state is set aside, as is another source's archive."""
         if (old := archive_at(str(task.output))) is None:
             return usual()
         own = earlier if earlier and earlier.source == claim.source else None

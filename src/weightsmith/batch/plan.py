@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -29,7 +29,7 @@ from weightsmith.storage.urls import redact
 def plan(
     verb: Verb, sources: list[str], out_dir: str | None, options: Options, force: bool, threads: int
 ) -> tuple[list[Task], Expansion]:
-    """Nothing is written yet, and outputs that would collide raise."""
+    """Return a task for each model, and what was found. Raises if two outputs would collide."""
     options = _checked(verb, options)
     if out_dir is None and verb.needs_output:
         raise UsageError("Say where to write: -o DST for one model, or --out-dir DIR for many.")
@@ -40,9 +40,7 @@ def plan(
         # Outputs go beside their sources, where a second search would take them for models.
         found = expand(sources, Unit.NAMED if verb.writes and verb.unit is not Unit.ARCHIVE else verb.unit)
     mirrored = _mirrored(options)
-    recorded = (
-        _recorded(verb, {key: options[key] for key in options if key not in mirrored}) if mirror else {}
-    )
+    recorded = _recorded(verb, options, but=mirrored) if mirror else {}
     tasks, named = [], []
     for item, special in verb.select(found.items, options, out_dir).items():
         try:
@@ -51,9 +49,7 @@ def plan(
                 own["calibration"] = _statistics_of(item, options["calibration"])
             name = verb.output_name(item, options) if mirror else ""
             # A run's checkpoints come and go, and are no part of the work on its top.
-            own_recorded = (
-                _recorded(verb, {key: own[key] for key in own if key != "without"}) if mirror else {}
-            )
+            own_recorded = _recorded(verb, own, but=["without"]) if mirror else {}
         except UsageError:
             raise
         except WeightsmithError as error:
@@ -83,7 +79,7 @@ def plan(
 
 
 def _with_inputs_guarded(tasks: list[Task], out_dir: str) -> list[Task]:
-    """A job knows only its own inputs, and --force must not cost another's shards, data files or bases."""
+    """Tell each task whether another reads its output's place, as a shard, a data file or a base."""
     readers: dict[str, str] = {}
     for task in tasks:
         for address in (*parts_of(task.source), *map(address_of, _bases_of(task))):
@@ -96,15 +92,13 @@ def _with_inputs_guarded(tasks: list[Task], out_dir: str) -> list[Task]:
 def _bases_of(task: Task) -> list[str]:
     """Return where the bases of its source lie, and their files, if that is an archive."""
     with suppress(WeightsmithError):  # the task reports this
-        given = (
-            task.options.get("base") if task.verb.unit is not Unit.FOLDER else None
-        )  # there, it is the output's
+        given = None if task.verb.unit is Unit.FOLDER else task.options.get("base")  # pack's is the output's
         return [str(place) for place in open_archive(task.source, given).places_of_bases()]
     return []
 
 
 def anchored(task: Task) -> Task:
-    """The task with absolute paths, for a worker that has another working folder."""
+    """Return the task with absolute paths, for a worker that has another working folder."""
     verb = task.verb
     files = {key: _absolute(value) for key, value in task.options.items() if _names_file(verb, key, value)}
     return replace(
@@ -117,7 +111,7 @@ def anchored(task: Task) -> Task:
 
 
 def _checked(verb: Verb, options: Options) -> dict[str, Any]:
-    """The options that differ from the job's defaults, as plain data."""
+    """Return the options that differ from the job's defaults, as plain data."""
     parameters = inspect.signature(verb.job).parameters
     if unknown := options.keys() - (parameters.keys() - {verb.source, "dst", "csv", "without"}):
         raise UsageError(f"A batch of {verb.name} takes no option {min(unknown)!r}.")
@@ -141,7 +135,7 @@ def _plain(value: object) -> object:
 
 
 def _mirrored(options: Options) -> list[str]:
-    """The options that name a folder with a file for each model."""
+    """Return the options that name a folder with a file for each model."""
     return [key for key in ("against", "calibration") if key in options and locate(options[key])[1] is None]
 
 
@@ -159,8 +153,9 @@ def _member(verb: Verb, item: Item, options: Options) -> dict[str, Any]:
     return {}
 
 
-def _recorded(verb: Verb, options: Options) -> dict[str, Any]:
-    """As a receipt holds them: JSON, with a file given by its stamps and without credentials."""
+def _recorded(verb: Verb, options: Options, but: Container[str]) -> dict[str, Any]:
+    """Return the options as a receipt holds them: JSON, with stamps for a file and no credentials."""
+    options = {key: value for key, value in options.items() if key not in but}
     recorded = {key: redact(value) if isinstance(value, str) else value for key, value in options.items()}
     for key, value in options.items():
         if _names_file(verb, key, value):

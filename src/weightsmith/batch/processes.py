@@ -34,7 +34,7 @@ class _Worker:
         )
 
     def perform(self, task: Task) -> Outcome | None:
-        """None if the process died."""
+        """Return the task's outcome, or None if the process died."""
         assert self._process.stdin
         assert self._process.stdout
         try:
@@ -54,7 +54,7 @@ class _Worker:
 
 
 def in_processes(tasks: Sequence[Task], count: int) -> Iterator[tuple[int, Outcome]]:
-    """Each task's index and outcome, as they finish. A process that dies costs only the task that it held."""
+    """Yield each task's index and outcome as it finishes. A process that dies costs only its task."""
     waiting = list(enumerate(tasks))[::-1]
     workers: list[_Worker] = []
     idle: list[_Worker] = []
@@ -92,7 +92,7 @@ def in_processes(tasks: Sequence[Task], count: int) -> Iterator[tuple[int, Outco
 
 
 def serve() -> None:
-    """A worker's whole life."""
+    """Perform the tasks that arrive, until there are no more."""
     tasks: SimpleQueue[Task] = SimpleQueue()
     threading.Thread(target=_listen, args=(tasks,), daemon=True).start()
     with suppress(BrokenPipeError, SystemExit), open(os.dup(sys.stdout.fileno()), "wb") as answers:

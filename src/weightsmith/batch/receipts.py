@@ -46,12 +46,12 @@ class Receipt:
         return (self.source, self.inputs, self.options) == (other.source, other.inputs, other.options)
 
     def covers(self, later: "Receipt") -> bool:
-        """As `same_work`, but the source may have lost files since."""
+        """Say whether this is the same work, but for any files that the source has lost since."""
         is_alike = (self.source, self.options) == (later.source, later.options)
         return is_alike and all(self.inputs.get(path) == stamp for path, stamp in later.inputs.items())
 
     def vouches_for(self, path: str, blob: Blob) -> bool:
-        """Whether a file of the output is as this work left it."""
+        """Say whether a file of the output is as this work left it."""
         if self.outputs:
             return self.outputs.get(path) == [blob.size, fingerprint(blob)]
         return path in self.written and self.written[path] == hash_of(blob.chunks())
@@ -66,7 +66,7 @@ def receipt_location(out_dir: str, verb: str, name: str) -> str:
 
 
 def read_receipt(location: str) -> Receipt | None:
-    """None if there is none. A damaged one proves nothing, and so counts as none."""
+    """Return the receipt, or None if it is missing or damaged."""
     if not exists(location):
         return None
     try:
@@ -77,7 +77,7 @@ def read_receipt(location: str) -> Receipt | None:
 
 
 def write_receipt(location: str, receipt: Receipt | None) -> None:
-    """None withdraws a claim."""
+    """Write the receipt, or remove it if given None."""
     if receipt is None:
         output_at(location, force=True).remove()
     else:
@@ -94,7 +94,7 @@ def write_json(location: str | Watched, value: object, force: bool) -> None:
 
 
 def input_stamps(location: str, without: Collection[str] | None = None) -> Stamps:
-    """Of a file, model or folder. A local stamp has the time of change too, which no copy can set back."""
+    """Return the stamps of a source's files. A local one has the time of change, which no copy sets back."""
     tree, entry = locate(location)
     return {
         path: _stamp(tree, path) for path in files_of(TreeWithout(tree, without) if without else tree, entry)
@@ -107,7 +107,7 @@ def output_stamps(location: str) -> Stamps:
 
 
 def files_at(output: str, receipt: Receipt) -> dict[str, Blob]:
-    """What is there of an output. The data of a graph may be, though the graph is not."""
+    """Return the files of an output that exist. A graph's data may, though the graph does not."""
     folder = location_of(place_of(output).parent)
     if exists(output):
         tree, entry = locate(output)

@@ -78,7 +78,7 @@ def _in_turn(tasks: Sequence[Task]) -> Iterable[tuple[int, Outcome]]:
 
 
 def perform_all(verb: str, tasks: Sequence[Task], execute: Executor = _in_turn) -> list[Outcome]:
-    """In the tasks' order. Options that every model refuses in the same words are wrong usage, and raise."""
+    """Return the outcomes in the tasks' order. Raises if every model refuses the options alike."""
     activity = f"{verb.capitalize()}: {plural(len(tasks), 'model')}"
     finished = dict(announced(activity, execute(tasks), len(tasks)))
     errors = {outcome.error if isinstance(outcome, Misuse) else None for outcome in finished.values()}

@@ -12,7 +12,7 @@ from weightsmith.storage.locations import exists
 
 
 def is_summary(location: str, out_dir: str | None) -> bool:
-    """Whether a run into `out_dir` wrote this file, and it has not changed since."""
+    """Say whether a run into `out_dir` wrote this file, and it has not changed since."""
     if out_dir is None or not exists(location):
         return False
     receipt = read_receipt(_receipt_location(location, out_dir))

@@ -37,10 +37,9 @@ def _in_batch(
     force: bool,
     **options: Any,
 ) -> SurveyReport:
-    """The rows of models that were skipped come from their reports under `out_dir`."""
-    output = (
-        None if csv is None else output_at(csv, force or is_summary(csv, out_dir), expand(src).local_inputs())
-    )
+    """Survey in a batch. The rows of skipped models come from their reports under `out_dir`."""
+    force_csv = force or (csv is not None and is_summary(csv, out_dir))
+    output = None if csv is None else output_at(csv, force_csv, expand(src).local_inputs())
     batch = run_batch("survey", src, out_dir, order=order, signed=signed, force=force, **options)
     reports = [_report_of(item) for item in batch.items]
     rows = [SurveyRow(**row) for report in reports for row in report["rows"]]

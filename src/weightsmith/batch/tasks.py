@@ -72,7 +72,7 @@ def _without_receipt(task: Task) -> BatchItem:
 
 
 def is_up_to_date(task: Task) -> bool:
-    """Whether performing a task that writes would skip it."""
+    """Say whether performing a task that writes would skip it."""
     with suppress(WeightsmithError):  # performing it reports this
         earlier = read_receipt(task.receipt) if task.receipt else None
         return bool(
@@ -141,7 +141,7 @@ def _is_whole(output: str, receipt: Receipt) -> bool:
 
 
 def _has_content(output: str, receipt: Receipt) -> bool:
-    """Whether it is the archive that was written, though it may have been coded against another base."""
+    """Say whether it is the archive that was written, though it may have been coded against another base."""
     archive = archive_at(output)
     return archive is not None and archive.index.content_hash == receipt.content
 

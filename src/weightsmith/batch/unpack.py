@@ -14,7 +14,7 @@ from weightsmith.storage.rules import ARCHIVE_SUFFIX
 
 class Unpack(Verb):
     def output_name(self, item: Item, options: Options) -> str:
-        """The top of a run goes back beside its checkpoints, so it is named as its largest file there."""
+        """Name a run's top as its largest file, since that goes back beside the checkpoints."""
         top = run_top_at(item)
         if files := [file for file in top.index.files if "/" not in file.path] if top else []:
             return posixpath.join(
@@ -38,9 +38,8 @@ class Unpack(Verb):
 
 def run_top_at(item: Item) -> LinkedArchive | None:
     """Return the archive, if it is the latest of what lies beside a run's checkpoints."""
-    archive = (
-        archive_at(item.location) if posixpath.basename(item.relative) == RUN_TOP + ARCHIVE_SUFFIX else None
-    )
+    is_named = posixpath.basename(item.relative) == RUN_TOP + ARCHIVE_SUFFIX
+    archive = archive_at(item.location) if is_named else None
     return archive if archive and archive.index.is_run_top else None
 
 

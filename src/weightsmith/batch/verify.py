@@ -21,7 +21,7 @@ from weightsmith.storage.rules import ARCHIVE_SUFFIX
 
 class Verify(Verb):
     def select(self, items: Sequence[Item], options: Options, out_dir: str | None) -> dict[Item, Options]:
-        """Each archive is compared with what is left of its original in the folder `against`.
+        """Pair each archive with what is left of its original in the folder `against`.
 
         One whose original is gone is only checked. So is an older one of a whole run, whose top and
         checkpoints now have their own.

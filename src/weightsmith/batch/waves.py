@@ -22,7 +22,7 @@ from weightsmith.storage.locations import address_of, exists, place_of
 def in_waves(
     tasks: Sequence[Task], execute: Executor, out_dir: str, auto_base: bool
 ) -> Iterator[tuple[int, Outcome]]:
-    """The store is listed once, and each task is told what it must know of it.
+    """Run the tasks so that each base comes before its dependants. The store is listed only once.
 
     Replacing an archive that has dependants recodes them, so each such task runs alone.
     """
@@ -36,9 +36,8 @@ def in_waves(
         depths[output] = depths[base] + 1 if base in bases else 0
 
     def dependants(output: str) -> list[str]:
-        return (
-            [each.location for each in store.dependants_of(output)] if address_of(output) in leaving else []
-        )
+        dependants = store.dependants_of(output) if address_of(output) in leaving else []
+        return [each.location for each in dependants]
 
     def prepared(output: str) -> Task:
         task, base = tasks[numbers[output]], bases.get(output)

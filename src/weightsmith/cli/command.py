@@ -63,9 +63,8 @@ def command(
                     return report
                 return job(declaration.__name__, **arguments)
 
-            keep = (
-                None if html is None else partial(_write_page, html, arguments["out_dir"], arguments["force"])
-            )
+            out_dir, force = arguments.get("out_dir"), arguments.get("force", False)
+            keep = None if html is None else partial(_write_page, html, out_dir, force)
             run(work, json=json, quiet=quiet, keep=keep, is_piped=arguments.get("dst") == "-")
 
         unused = ([] if html else ["html"]) + (["out_dir", "jobs", "cluster", "force"] if alone else [])

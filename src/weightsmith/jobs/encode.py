@@ -12,7 +12,7 @@ from weightsmith.steps.tensors import without_torch
 
 
 def encode(array: ArrayLike, *, scale: float | None = None, threads: int | None = None) -> bytes:
-    """An array or a torch tensor as bytes that `decode` turns into an array of its dtype and shape.
+    """Return an array or torch tensor as bytes, which `decode` turns into an array like it.
 
     With `scale`, floats come back as round(x * scale) / scale. The bytes do not depend on `threads`.
     """

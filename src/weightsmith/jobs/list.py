@@ -42,7 +42,7 @@ class ListReport(Report):
 
 
 def list_archives(src: Location, *, quick: bool = False, threads: int | None = None) -> ListReport:
-    """One archive, or all under a folder.
+    """List one archive, or all under a folder.
 
     The archives that they need as bases are read through for damage, unless `quick`. Nothing is decoded: that
     is for `verify`.

@@ -77,7 +77,7 @@ def _require_archive(location: str) -> None:
 
 
 def _dependants_first(stores: Mapping[str, Store]) -> list[str]:
-    """The addresses in an order in which none that is to go need be recoded. Links go before all."""
+    """Order the addresses so that none that is to go need be recoded. Links come first."""
     seen: set[str] = set()
 
     def visit(address: str) -> Iterator[str]:

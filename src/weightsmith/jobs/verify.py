@@ -88,7 +88,7 @@ def verify(
 def _pair(
     archive: LinkedArchive, original: Source, without: Collection[str]
 ) -> tuple[dict[str, Blob], dict[str, str]]:
-    """The original's files by their paths in the archive, and the paths that only one side has."""
+    """Return the original's files by their paths in the archive, and the paths that only one side has."""
     paths = {path: path for path in original.paths()}
     if original.entry and archive.index.entry and not archive.has(original.entry):
         paths[archive.index.entry] = paths.pop(original.entry)  # either may have been renamed
@@ -109,7 +109,7 @@ def _pair(
 
 
 def _needed(archive: LinkedArchive, bases: list[str], original: Source, is_alone: bool) -> dict[str, str]:
-    """What deleting the original would take away that unpacking needs."""
+    """Return what unpacking needs and deleting the original would take away."""
     # An index or a graph is deleted with the files that it names, which lie beside it and not within.
     parts = map(original.tree.place, original.paths() if original.entry else ())
     deleted = [original.label, *map(str, filter(None, parts))]
@@ -130,7 +130,7 @@ def _needed(archive: LinkedArchive, bases: list[str], original: Source, is_alone
 
 
 def _is_itself(archive: LinkedArchive, original: Source, path: str) -> bool:
-    """Whether the file is the archive, or a link to it, in the folder that it was made from."""
+    """Say whether the file is the archive, or a link to it, in the folder that it was made from."""
     file, own = original.tree.place(path), place_of(archive.location)
     if isinstance(file, Path) and isinstance(own, Path):
         return os.path.realpath(file) == os.path.realpath(own)

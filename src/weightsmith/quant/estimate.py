@@ -24,9 +24,7 @@ def estimate_losses(matrix: Array, plan: RoundingPlan, schemes: Iterable[Scheme]
     count = max(_FEWEST_ROWS, _SAMPLED_WEIGHTS // matrix.shape[1])
     rows = np.searchsorted(totals, (np.arange(count) + 0.5) / count * totals[-1])
     costs = totals[-1] / count / np.where(power[rows], power[rows], 1)
-    sample, alone = (
-        matrix[None, rows].astype(np.float32),
-        replace(Feedback.absent(*pivots.shape), pivots=pivots),
-    )
+    sample = matrix[None, rows].astype(np.float32)
+    alone = replace(Feedback.absent(*pivots.shape), pivots=pivots)
     errors = ((scheme.round(sample, alone).values() - sample)[0] for scheme in schemes)
     return [float(costs @ (np.square(each) @ pivots[0])) / 2 for each in errors]

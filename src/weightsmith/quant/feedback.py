@@ -34,7 +34,7 @@ class Feedback:
 
     @staticmethod
     def absent(groups: int, inputs: int) -> "Feedback":
-        """For inputs of which nothing is known. It has no shares."""
+        """Return the feedback for inputs of which nothing is known. It passes no error on."""
         return Feedback(np.arange(inputs), np.empty((groups, 0, 0), np.float32), np.ones((groups, inputs)))
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -44,7 +44,7 @@ class Feedback:
 
 
 def damp(hessian: Array, count: int | None = None) -> Array:
-    """A positive definite float64 copy of [groups, inputs, inputs], an average over `count` vectors."""
+    """Return a positive definite float64 copy of [groups, inputs, inputs], a mean of `count` vectors."""
     damped = np.nan_to_num(hessian.astype(np.float64), copy=False, posinf=0, neginf=0)
     np.einsum("gii->gi", damped)[:] = _damped_power(hessian, count)
     return damped
@@ -92,7 +92,7 @@ def factorise(
 def round_with_feedback(
     matrices: Array, feedback: Feedback, steps: Array, low: int = -_WIDEST, high: int = _WIDEST
 ) -> Array:
-    """The multiples of `steps`, from `low` to `high`, that stand for [groups, outputs, inputs], as float32.
+    """Round [groups, outputs, inputs] to multiples of `steps` from `low` to `high`, as float32.
 
     A step of zero holds its weight at zero. That is made up for, and so is clipping.
     """
@@ -123,7 +123,7 @@ def in_turn(
 
 
 def _runs(inputs: int, length: int) -> Iterator[tuple[int, int, int]]:
-    """Each run's start and stop, and how many inputs then pass their errors on to as many after it.
+    """Yield each run's start and stop, and how many inputs then pass their errors on to as many more.
 
     That follows the lowest set bit of its number, as in a binary counter. So every pair of runs meets once,
     and nearly all the work is in large matrix products.

@@ -33,7 +33,7 @@ class Stages:
 
     @staticmethod
     def of(layer: LayerStatistics, costs: Array | None = None) -> "Stages":
-        """Their shares are for errors that cost alike in every output, until they are `weighted`.
+        """Return the stages, for errors that cost alike in every output until they are `weighted`.
 
         Where the outputs' errors will have unlike `costs`, the costliest go first, and the rest make up for
         them.
@@ -57,7 +57,7 @@ class Stages:
         return Stages(stages, shares, left)
 
     def weighted(self, scales: Array) -> "Stages":
-        """For errors that cost the square of these `scales`, one for each output."""
+        """Return the stages for errors that cost the square of these `scales`, one for each output."""
         done = np.concatenate(self.outputs)
         shares = [
             (share * scales[done[: share.shape[1]]] / scales[stage, None]).astype(np.float32)

@@ -77,7 +77,7 @@ class LayerStatistics:
         return int(np.count_nonzero(np.einsum("gii->gi", self.hessian) <= 0))
 
     def as_stored(self, axes: tuple[int, ...]) -> "LayerStatistics | None":
-        """The statistics of the weight with its axes in another order, if a layout can describe that."""
+        """Return the statistics of the weight with its axes reordered, if a layout can describe that."""
         layout = self.layout
         stored = replace(layout, shape=tuple(layout.shape[axis] for axis in axes))
         if axes == (1, 0):
@@ -89,7 +89,7 @@ class LayerStatistics:
         return replace(self, layout=stored, hessian=hessian, mean=self.mean[:, order])
 
     def of_rows(self, group: int, rows: Array) -> "LayerStatistics":
-        """The statistics of a matrix [outputs, inputs] that holds these outputs of one group."""
+        """Return the statistics of a matrix [outputs, inputs] that holds these outputs of one group."""
         alone = self.layout.groups == 1
         return LayerStatistics(
             Layout((len(rows), self.layout.inputs)),
@@ -101,7 +101,7 @@ class LayerStatistics:
         )
 
     def with_outputs_scaled(self, factors: Array) -> "LayerStatistics":
-        """The statistics once the factors that were applied to the outputs are folded into the layer."""
+        """Return the statistics once factors that scaled the outputs are folded into the layer."""
         if self.sensitivity is None:
             return self
         squares = np.repeat(np.square(factors), self.sensitivity.size // factors.size)
@@ -110,20 +110,20 @@ class LayerStatistics:
         return replace(self, sensitivity=sensitivity, coupling=None)
 
     def output_variance(self, matrices: Array) -> Array:
-        """The variance of each output, as [groups, outputs]."""
+        """Return the variance of each output, as [groups, outputs]."""
         power = np.einsum("goi,goi->go", matrices @ self.hessian, matrices)
         # Rounding can take the difference below zero where an output is all but constant.
         variance: Array = np.maximum(power - np.einsum("goi,gi->go", matrices, self.mean) ** 2, 1e-4 * power)
         return variance
 
     def loss(self, matrices: Array, rounded: Array) -> float:
-        """The loss that is expected of using `rounded` in place of the matrices."""
+        """Return the loss that is expected of using `rounded` in place of the matrices."""
         errors = rounded - matrices
         power = np.einsum("goi,goi->go", errors @ self.hessian, errors, dtype=np.float64)
         return float((self.importance(matrices) * power).sum()) / 2
 
     def importance(self, matrices: Array) -> Array:
-        """A positive sensitivity for each output: the measured one, or else a guess from the weights."""
+        """Return a positive sensitivity for each output: as measured, or else guessed from the weights."""
         if self.sensitivity is None:
             # Every layer is taken to bear the same noise relative to its signal.
             variance = np.maximum(self.output_variance(matrices.astype(np.float32, copy=False)), 0).astype(
@@ -160,7 +160,7 @@ class Moments:
             self._flush()
 
     def averages(self) -> tuple[Array, Array]:
-        """The hessian and the mean. Nothing may be added afterwards."""
+        """Return the Hessian and the mean. Nothing may be added afterwards."""
         self._flush()
         if self._sums is None:
             return np.zeros((*self._shape, self._shape[1]), np.float32), np.zeros(self._shape, np.float32)

@@ -10,7 +10,7 @@ from weightsmith.core.dtypes import Array
 
 
 @dataclass(frozen=True)
-class Window:
+class ConvWindow:
     """How a kernel moves over an input. Each tuple has an entry for each spatial axis."""
 
     kernel: tuple[int, ...]

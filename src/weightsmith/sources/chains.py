@@ -67,14 +67,14 @@ class LinkedArchive(Archive):
         return self._given, *given
 
     def links(self) -> Iterator[Link]:
-        """The base, its base and so on."""
+        """Yield the base, its base and so on."""
         tree: Tree = self
         while isinstance(tree, LinkedArchive) and tree.index.base:
             yield tree.base
             tree = tree.base[1]
 
     def chain(self) -> list[str]:
-        """The labels of its links, each checked in full against its identity."""
+        """Return the labels of its links, each checked in full against its identity."""
         if (link := self.index.base) is None:
             return []
         if not self._is_checked and (wrong := _wrong_file(link, self.base[1:])):
@@ -87,7 +87,7 @@ class LinkedArchive(Archive):
         return [label_of(location), *(tree.chain() if isinstance(tree, LinkedArchive) else ())]
 
     def places_of_bases(self) -> list[Place]:
-        """Where the bases and their files lie, as far as they can be found."""
+        """Return where the bases and their files lie, as far as they can be found."""
         places: list[Place] = []
         tree: Tree = self
         with suppress(InputError):  # whoever needs the base reports this
@@ -114,7 +114,7 @@ class LinkedArchive(Archive):
         return found if not search or _may_hold(link, found[1:]) else self._stand_in(link) or found
 
     def _stand_in(self, link: BaseLink) -> Link | None:
-        """An archive of its store that has the content of its base. The last listing is tried first."""
+        """Return an archive of its store with its base's content. The last listing is tried first."""
         if is_hub(self.location):
             return None
         own, root = Summary.of(self.location, self.index), root_around(place_of(self.location))
@@ -168,7 +168,7 @@ class LinkedArchive(Archive):
 def open_location(
     location: Location, base: Location | None = None, depth: int = 0
 ) -> tuple[Tree, str | None]:
-    """As `locate`, but an archive stands for what was packed into it."""
+    """Return a tree and its main file as `locate` does, but an archive stands for what it holds."""
     tree, entry = locate(location)
     if entry is None or not is_archive(tree.blob(entry)):
         return tree, entry
@@ -191,14 +191,14 @@ def archive_at(location: str) -> LinkedArchive | None:
 
 
 def identify(path: str, blob: Blob) -> FileIdentity:
-    """An archive knows its files' hashes. Any other file is read."""
+    """Return a file's identity. An archive knows its files' hashes, and any other file is read."""
     return FileIdentity(
         path, blob.size, blob.entry.hash if isinstance(blob, Member) else hash_of(blob.chunks())
     )
 
 
 def future_chain(base: str) -> Iterator[str]:
-    """The links behind `base`, itself first, as they will be once those that have been packed are deleted."""
+    """Yield `base` and the links behind it, as they will be once packed originals are deleted."""
     location: str | None = base
     for _ in range(MAX_DEPTH_READ):
         if location is None:
@@ -216,19 +216,19 @@ def future_chain(base: str) -> Iterator[str]:
 
 @lru_cache(maxsize=4)
 def _last_listing(root: str, address: str) -> list[Store]:
-    """A place for it, so that a store whose folders were renamed is not listed again for each archive."""
+    """Return a slot for a store's listing, so that it is not listed again for each archive."""
     return []
 
 
 def _may_hold(link: BaseLink, found: tuple[Tree, str | None]) -> bool:
-    """Whether this could be the base, by a look at the sizes of plain files."""
+    """Say whether this could be the base, by a look at the sizes of plain files."""
     with suppress(InputError):
         return all(_find(*found, identity) for identity in link.files)
     return False
 
 
 def _wrong_file(link: BaseLink, found: tuple[Tree, str | None]) -> FileIdentity | None:
-    """The first file of the link that this does not have. None if it is the base."""
+    """Return the first file of the link that this lacks, or None if it is the base."""
     for identity in link.files:
         if not ((file := _find(*found, identity)) and identify(*file).hash == identity.hash):
             return identity
@@ -236,7 +236,7 @@ def _wrong_file(link: BaseLink, found: tuple[Tree, str | None]) -> FileIdentity 
 
 
 def _find(tree: Tree, entry: str | None, identity: FileIdentity) -> tuple[str, Blob] | None:
-    """The file that can be the wanted one. Files outside archives are hashed only to choose among several."""
+    """Return the file that can be the wanted one. A plain file is hashed only to choose among several."""
     paths = tree.paths() if entry is None or isinstance(tree, Archive) else read_model(tree, entry).storages
     found = [(path, tree.blob(path)) for path in paths if tree.blob(path).size == identity.size]
     found.sort(key=lambda file: file[0] != identity.path)

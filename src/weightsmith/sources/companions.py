@@ -83,7 +83,7 @@ class Companions:
 def companions_in_kind(
     tree: Tree, paths: Collection[str], changed: Sequence[Model], models: Sequence[Model], *, has_card: bool
 ) -> Companions:
-    """For a folder that is written again with some of its `models` changed.
+    """Sort out the files of a folder that is written again with some of its `models` changed.
 
     Its training state and its other checkpoints go too, unless they repeat the weights that were changed.
     """
@@ -113,7 +113,7 @@ def companions_in_kind(
 def companions_alone(
     tree: Tree, paths: Collection[str], folder: str, own: Collection[str] = (), *, has_card: bool
 ) -> Companions:
-    """For one model, whose files were `own`, in a new form. No other checkpoint or training state goes.
+    """Sort out the files for one model, stored in `own`, in a new form. No other checkpoint goes.
 
     Only the files in and below its `folder` count.
     """
@@ -129,7 +129,7 @@ def note_hidden(paths: Collection[str]) -> None:
 
 
 def is_weights(path: str) -> bool:
-    """Whether the name is that of weights or of their index, in any framework."""
+    """Say whether the name is that of weights or of their index, in any framework."""
     return path.lower().endswith(_WEIGHTS) or is_index_name(path)
 
 
@@ -174,7 +174,7 @@ def _sorted_out(
 
 
 def _needed(tree: Tree, paths: dict[str, str], stems: Collection[str]) -> set[str]:
-    """Of one folder's files, those with a known name, and what their configs and code refer to in turn."""
+    """Return the files of one folder that have a known name, and those that their configs and code name."""
 
     def is_known(name: str) -> bool:
         stem, suffix = posixpath.splitext(paths[name])
@@ -196,7 +196,7 @@ def _needed(tree: Tree, paths: dict[str, str], stems: Collection[str]) -> set[st
 
 
 def _references(text: str) -> Iterator[str]:
-    """The file names in quotes, the modules of classes such as "modeling.Net", and those imported."""
+    """Yield the file names in quotes, the modules of classes such as "modeling.Net", and those imported."""
     for quoted in _QUOTED.findall(text):
         if re.fullmatch(r"\w+\.[A-Z]\w*", quoted := quoted.rpartition("--")[2]):
             yield quoted.partition(".")[0] + ".py"
@@ -206,7 +206,7 @@ def _references(text: str) -> Iterator[str]:
 
 
 def _barred(tree: Tree, path: str, own: Iterable[str]) -> str | None:
-    """Why a file stays behind whatever it is."""
+    """Return why a file stays behind whatever it is."""
     if is_hidden(path):
         return _HIDDEN
     if "wandb" in path.split("/")[:-1]:  # which copies configs and checkpoints in among its records
@@ -242,7 +242,7 @@ def _text(tree: Tree, path: str) -> str:
 
 
 def _named(paths: Iterable[str], others: Iterable[str]) -> str:
-    """The paths for a note, each as its outermost folder that holds none of the `others`."""
+    """Return the paths for a note, each as its outermost folder that holds none of the `others`."""
     mixed = {"", *(folder for path in others for folder in folders_above(path))}
     names = (next((f"{each}/" for each in folders_above(path) if each not in mixed), path) for path in paths)
     return some_of(list(dict.fromkeys(names)), _MOST_NAMED)

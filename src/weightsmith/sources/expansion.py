@@ -56,7 +56,7 @@ class Expansion:
     lists: list[str] = field(default_factory=list)  # those that were read
 
     def local_inputs(self) -> tuple[Place, ...]:
-        """The files that an output must not replace."""
+        """Return the files that an output must not replace."""
         locations = (*(item.location for item in self.items), *self.lists)
         places = [place_of(location) for location in locations if not location.startswith("hf://")]
         for item in (item for item in self.items if not item.location.startswith("hf://")):
@@ -71,7 +71,7 @@ def expand(
     is_output: Callable[[str, str], bool] = lambda folder, path: False,
     was_run: Callable[[Item], bool] = lambda top: False,
 ) -> Expansion:
-    """The items in order, each once. What cannot be found or listed is a failure, and the rest go on.
+    """Return the items in order, each once. What cannot be listed is a failure, and the rest go on.
 
     One folder is mirrored from within, and each of several under its own name, so that `store` and `store/*`
     give the same tree. The search of a folder passes over the paths in it for which `is_output` holds.
@@ -235,7 +235,7 @@ class _Walk:
 
 
 def _home_of(path: str, whole: Mapping[str, ModelFolder]) -> ModelFolder | None:
-    """The outermost of the folders around a file, but for a run that leaves it to a checkpoint."""
+    """Return the outermost of the folders around a file, but for a run that leaves it to a checkpoint."""
     around = [whole[folder] for folder in folders_above(path) if folder in whole]
     return next((each for each in around if not each.leaves(path)), None)
 
@@ -258,7 +258,7 @@ def _places_of_rows(table: str, rows: list[str]) -> dict[str, str]:
 
 
 def _spelling(location: str) -> str:
-    """A path from the root with no `..` in it, so that any tail of it stays within an output folder."""
+    """Return a path from the root with no `..` in it, so that any tail stays within an output folder."""
     if is_remote(location):
         return posixpath.normpath("/" + redact(location).partition("://")[2].lstrip("/"))
     return "/" + Path(os.path.abspath(local_path(location))).as_posix().replace(":/", "/").lstrip("/")
@@ -271,7 +271,7 @@ def _is_archive(tree: Tree, path: str) -> bool:
 
 
 def _is_checkpoint(tree: Tree, path: str) -> bool:
-    """Whether the file is weights, or is named like them."""
+    """Say whether the file is weights, or is named like them."""
     name = path.lower()
     if is_index_name(name) and is_stale(tree, path):
         return False

@@ -44,7 +44,7 @@ class ModelFolder:
         return final if len(final) == 1 and posixpath.dirname(final[0]) == self.path else weights
 
     def parts(self) -> list["ModelFolder"]:
-        """For a training run, its top and the folder of each checkpoint. For any other, itself."""
+        """Split a training run into its top and its checkpoints. Any other folder stays whole."""
         depth, models = len(folders_above(posixpath.join(self.path, ""))), defaultdict(list)
         for model in self.models:
             models[next(filter(is_step, folders_above(model)[depth:]), self.path)].append(model)
@@ -53,12 +53,12 @@ class ModelFolder:
         return [ModelFolder(self.path, top, apart), *map(ModelFolder, models, models.values())]
 
     def leaves(self, path: str) -> bool:
-        """Whether a file below it belongs to one of the checkpoints that are apart."""
+        """Say whether a file below it belongs to one of the checkpoints that are apart."""
         return path.startswith(tuple(posixpath.join(self.path, step, "") for step in self.apart))
 
 
 def is_litter(path: str) -> bool:
-    """Our own records and unfinished files, Git's copies of weights, and macOS's forks."""
+    """Say whether it is a record or unfinished file of ours, Git's copy of weights, or a macOS fork."""
     hidden = (part for part in path.split("/") if part.startswith("."))
     return any(
         part in (RECORDS, ".git") or part.startswith("._") or part.endswith(".partial") for part in hidden
@@ -66,7 +66,7 @@ def is_litter(path: str) -> bool:
 
 
 def is_training_state(path: str) -> bool:
-    """Such as an optimiser's or a random generator's. A distributed checkpoint is named by its folder."""
+    """Say whether it is named as an optimiser's or the like. A distributed one goes by its folder."""
     folder, name = posixpath.split(path)
     if name.endswith(DISTRIBUTED.suffix):
         name = posixpath.basename(folder) + DISTRIBUTED.suffix
@@ -74,7 +74,7 @@ def is_training_state(path: str) -> bool:
 
 
 def model_folders(paths: Iterable[str], models: Iterable[str]) -> list[ModelFolder]:
-    """Each folder whose files belong together, outer ones first. `models` are the checkpoints in `paths`."""
+    """Return each folder whose files belong together, outer ones first. `models` are among `paths`."""
     names: defaultdict[str, list[str]] = defaultdict(list)
     for path in paths:
         folder, name = posixpath.split(path)
@@ -88,7 +88,7 @@ def model_folders(paths: Iterable[str], models: Iterable[str]) -> list[ModelFold
 
 
 def folders_above(path: str) -> list[str]:
-    """The folders that hold a relative path, from the empty one inwards."""
+    """Return the folders that hold a relative path, from the empty one inwards."""
     parts = path.split("/")
     return ["/".join(parts[:depth]) for depth in range(len(parts))]
 

@@ -27,7 +27,7 @@ class Item:
 
 
 def files_of(tree: Tree, entry: str | None) -> list[str]:
-    """The files of a folder, or those of the model whose main file is `entry`."""
+    """Return the files of a folder, or those of the model whose main file is `entry`."""
     if entry is None:
         return tree.paths()
     if may_name_others(entry) or may_have_peers(entry):
@@ -37,7 +37,7 @@ def files_of(tree: Tree, entry: str | None) -> list[str]:
 
 
 def with_parts_joined(items: list[Item], named: list[Item]) -> list[Item]:
-    """A list, or a shell's `*`, names shards and data files one by one. They are still one model."""
+    """Join the shards and data files that a list, or a shell's `*`, names one by one."""
     if all(may_own_others(item.relative) for item in named):
         return items
     addresses = {item: address_of(item.location) for item in named}
@@ -45,24 +45,21 @@ def with_parts_joined(items: list[Item], named: list[Item]) -> list[Item]:
     parts = {part for item in named for part in parts_of(item.location)}
     added = []
     for index in dict.fromkeys(index for item in named for index in _indexes_of(item)):
-        if (
-            address_of(index.location) not in present
-            and (shards := parts_of(index.location))
-            and shards <= present
-        ):
+        shards = set() if address_of(index.location) in present else parts_of(index.location)
+        if shards and shards <= present:
             added.append(index)
             parts |= shards
     return [item for item in items if addresses.get(item) not in parts] + added
 
 
 def _indexes_of(shard: Item) -> list[Item]:
-    """Where its index may be, if it is named like a shard."""
+    """Return where its index may be, if it is named like a shard."""
     location, relative = ShardName.of(shard.location), ShardName.of(shard.relative)
     return list(map(Item, location.indexes(), relative.indexes())) if location and relative else []
 
 
 def parts_of(location: str) -> set[str]:
-    """The addresses of a model's files, other than its main one."""
+    """Return the addresses of a model's files, other than its main one."""
     with suppress(WeightsmithError):  # whoever opens the model reports this
         if may_own_others(place_of(location).name):
             tree, entry = locate(location)

@@ -31,7 +31,7 @@ _FROM_EACH_HASH, _MOST_COMPARED = 3, 12
 
 
 @dataclass(frozen=True)
-class Packed:
+class PossibleBase:
     """An archive that may serve as a base."""
 
     sketch: Sketch
@@ -39,24 +39,24 @@ class Packed:
     root: str  # the last of them, or itself
 
 
-def packed_in(store: Store, changing: Collection[str], threads: int | None) -> dict[str, Packed]:
-    """The archives that can be read, and that need none of those that are `changing`."""
+def packed_in(store: Store, changing: Collection[str], threads: int | None) -> dict[str, PossibleBase]:
+    """Return the archives that can be read, and that need none of those that are `changing`."""
     addresses = set(map(address_of, changing))
     locations = [each.location for each in store.archives.values()]
 
-    def packed(location: str) -> Packed | None:
+    def packed(location: str) -> PossibleBase | None:
         with suppress(WeightsmithError):
             chain = list(future_chain(location))
             if addresses.isdisjoint(map(address_of, chain)):
-                return Packed(Sketch.of(open_source(location)), len(chain) - 1, address_of(chain[-1]))
+                return PossibleBase(Sketch.of(open_source(location)), len(chain) - 1, address_of(chain[-1]))
         return None
 
     found = announced("Sketching", ordered_map(packed, locations, threads), len(locations))
     return {location: each for location, each in zip(locations, found, strict=True) if each}
 
 
-def choose_bases(new: Mapping[str, Sketch], old: Mapping[str, Packed]) -> dict[str, str | None]:
-    """The key of each new model's base, with every base before its dependants.
+def choose_bases(new: Mapping[str, Sketch], old: Mapping[str, PossibleBase]) -> dict[str, str | None]:
+    """Return the key of each new model's base, with every base before its dependants.
 
     Wider floats go first, since they predict their casts exactly. A chain that is full starts again from its
     root if that helps, and else from no base.
@@ -95,7 +95,7 @@ def choose_bases(new: Mapping[str, Sketch], old: Mapping[str, Packed]) -> dict[s
 
 
 def _neighbours(sketches: Mapping[str, Sketch], new: Collection[str]) -> defaultdict[str, list[str]]:
-    """Each is paired with a few of those before it that share a hash, the finest first."""
+    """Pair each model with a few of those before it that share a hash, the finest first."""
     buckets: defaultdict[int, list[str]] = defaultdict(list)
     near: defaultdict[str, list[str]] = defaultdict(list)
     for key in sorted(sketches, key=lambda key: key in new):
@@ -125,5 +125,5 @@ def _hashes(sketch: Sketch) -> Iterator[int]:
 
 
 def _naturally(name: str) -> list[tuple[int, str]]:
-    """So that step-9 comes before step-10."""
+    """Return a sort key by which step-9 comes before step-10."""
     return [(len(part) if place % 2 else 0, part) for place, part in enumerate(re.split(r"(\d+)", name))]

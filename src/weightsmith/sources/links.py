@@ -15,7 +15,7 @@ _MOST_SYMLINKS = 40  # in a row, as Linux allows
 
 
 def link_to(base: str, archive: Location) -> str:
-    """How an archive records where its base is: relative within a store or this machine, and never signed."""
+    """Return the link that an archive records: relative within a store or machine, and never signed."""
     target, origin = place_of(base), place_of(archive)
     if isinstance(target, Url):
         return (isinstance(origin, Url) and target.route_from(origin.parent)) or str(target)
@@ -28,7 +28,7 @@ def link_to(base: str, archive: Location) -> str:
 
 
 def resolve_link(archive: str, link: str) -> str | None:
-    """Where a link leads, or None if to a host that the user has not named: anyone can make an archive."""
+    """Return where a link leads, or None for a host that the user has not named, as anyone can link."""
     if link.startswith("hf://"):
         return link
     origin = place_of(archive)
@@ -46,7 +46,7 @@ def resolve_link(archive: str, link: str) -> str | None:
 
 
 def guises(location: str) -> list[str]:
-    """Where a base may be now: where it was, or packed or unpacked since under the usual names."""
+    """Return where a base may be now: where it was, or packed or unpacked since under the usual names."""
     if is_hub(location):
         return [location]
     if isinstance(url := place_of(location), Url) and url.query:
@@ -59,7 +59,7 @@ def guises(location: str) -> list[str]:
 
 
 def symlink_route(location: str) -> list[str]:
-    """The address of a file, and that of each file that it leads to if it is a symbolic link."""
+    """Return the address of a file, and that of each file that it leads to if it is a symbolic link."""
     route = [address_of(location)]
     while not is_remote(location) and os.path.islink(route[-1]) and len(route) <= _MOST_SYMLINKS:
         route.append(address_of(os.path.join(os.path.dirname(route[-1]), os.readlink(route[-1]))))
@@ -67,6 +67,6 @@ def symlink_route(location: str) -> list[str]:
 
 
 def _real(location: Location) -> Path:
-    """With the folder's links resolved. In the Hub's cache, a file's own link leads to a nameless blob."""
+    """Resolve the links of the file's folder. Its own may lead to a nameless blob of the Hub's cache."""
     path = Path(os.path.abspath(local_path(location)))
     return path.parent.resolve() / path.name

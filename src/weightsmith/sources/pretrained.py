@@ -40,9 +40,8 @@ class Pretrained:
 
     def or_files_of(self, other: "Pretrained | None") -> "Pretrained":
         """Return this model, with the config and tokenizer of the `other` if it has none."""
-        return (
-            replace(other, model=self.model) if other and other.has_config and not self.has_config else self
-        )
+        borrows = other and other.has_config and not self.has_config
+        return replace(other, model=self.model) if other and borrows else self
 
     def companions(self) -> dict[str, Chunks]:
         """Return what a new folder gets: the config, the tokenizer, any code and the licence."""

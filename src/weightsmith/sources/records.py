@@ -42,7 +42,7 @@ class Record:
 
 
 def records_of(base: str, hashes: Collection[str]) -> list[Record]:
-    """Those of the archives that need a file of the base with one of these hashes."""
+    """Return the records of the archives that need a file of the base with one of these hashes."""
     base, records = _real(base), []
     if exists(top := _folder_beside(base)):
         for folder in filter(exists, (inside(top, each) for each in sorted(hashes))):
@@ -95,22 +95,20 @@ def _record_for(dependant: Summary, base: str | None) -> Record | None:
 
 
 def _records_for(location: str) -> list[Record]:
-    """An archive's own record. If either has moved, that is the one of its content that leads nowhere."""
+    """Return an archive's own record. After a move, that is the one of its content that leads nowhere."""
     with suppress(WeightsmithError):
         archive = open_archive(location)
         if archive.index.base and isinstance(archive.base[1], LinkedArchive):
             own, base = Summary.of(location, archive.index), archive.base[0]
             if (record := _record_for(own, base)) and exists(record.file):
                 return [record]
-            alike = (
-                each for each in records_of(base, frozenset(own.needs[:1])) if each.content == own.content
-            )
+            alike = (each for each in records_of(base, own.needs[:1]) if each.content == own.content)
             return [each for each in alike if not (each.location and exists(each.location))][:1]
     return []
 
 
 def _real(archive: str) -> str:
-    """The archive that a symbolic link leads to, unless that is a nameless blob of a cache."""
+    """Return the archive that a symbolic link leads to, unless that is a nameless blob of a cache."""
     target = archive if is_remote(archive) else symlink_route(archive)[-1]
     return target if target.endswith(place_of(archive).suffix) else address_of(archive)
 

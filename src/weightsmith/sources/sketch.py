@@ -51,7 +51,7 @@ class Sketch:
         return max((each.dtype.itemsize for each in self.samples.values()), default=0)
 
     def gain_from(self, base: "Sketch") -> float:
-        """About the bits that each value saves if it is coded against `base`."""
+        """Estimate the bits that each value saves if it is coded against `base`."""
         saved = 0.0
         for key in sorted(self.samples.keys() & base.samples.keys()):
             own, other = self.samples[key], base.samples[key].values
@@ -61,15 +61,14 @@ class Sketch:
 
 
 def _tensors_in(source: Source) -> Iterator[tuple[int, int, StoredTensor]]:
-    """Each with a rank, by which weights go before all other floats, and with its key."""
+    """Yield each tensor's rank, by which weights go before all other floats, its key, and itself."""
     for model in source.own_models:
+        is_state = is_training_state(model.path)
         for path, storages in sorted(model.storages.items()):
             for each in storages:
                 tensor = StoredTensor(model.tree.blob(path), each.offset, each.dtype, each.shape)
                 if each.dtype in GRID_TYPES and tensor.size >= _VALUES:
-                    is_weight = (
-                        not is_training_state(model.path) and role_of(each.name, tensor) in WEIGHT_ROLES
-                    )
+                    is_weight = not is_state and role_of(each.name, tensor) in WEIGHT_ROLES
                     key = repr((each.name.split(".")[-_NAME_PARTS:], each.shape[1:])).encode(errors="replace")
                     yield int(not is_weight), xxhash.xxh3_64_intdigest(key), tensor
 

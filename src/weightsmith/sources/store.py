@@ -60,7 +60,7 @@ class Summary:
         return _summary(location, address_of(location), fingerprint(locate_file(location, "")))
 
     def serves(self, other: "Summary") -> bool:
-        """Whether this could be the other's base."""
+        """Say whether this could be the other's base."""
         return self.holds.issuperset(other.needs)
 
 
@@ -82,7 +82,7 @@ class Store:
 
     @staticmethod
     def at(root: str) -> "Store":
-        """Every archive under a folder."""
+        """List every archive under a folder."""
         store = Store(root)
         store.locations = sorted(_archives_under(root, store.closed))
         store.unreadable |= store.closed
@@ -92,7 +92,7 @@ class Store:
 
     @staticmethod
     def near(path: Path) -> "Store":
-        """The archives in and just below the two folders above a path."""
+        """List the archives in and just below the two folders above a path."""
         folders = list(Path(os.path.abspath(path)).parents)[:2]
         found = (each for folder in folders for each in _archives_under(str(folder), {}, depth=1))
         return Store(str(folders[-1]), sorted(set(found)))
@@ -114,16 +114,16 @@ class Store:
             self.unreadable[address] = str(error)
 
     def has(self, location: str) -> bool:
-        """Whether it lies in the store's folder, or in one that a link there leads to."""
+        """Say whether it lies in the store's folder, or in one that a link there leads to."""
         return address_of(location) in self.archives or is_within(address_of(location), self.root)
 
     def holders_of(self, needy: Summary) -> list[Summary]:
-        """The other archives that could be its base."""
+        """Return the other archives that could be its base."""
         found = self._known(self._holding.get(needy.needs[0], set()) - {address_of(needy.location)})
         return [each for each in found if each.serves(needy)]
 
     def stand_in(self, needy: Summary) -> Summary | None:
-        """A holder that does not in turn need this very archive, and among those the one with no base."""
+        """Return a holder that does not in turn need this very archive, if possible one with no base."""
 
         def is_grounded(holder: Summary, behind: frozenset[Summary]) -> bool:
             further = self.holders_of(holder) if holder.needs else []
@@ -135,7 +135,7 @@ class Store:
         return next((each for each in holders if is_grounded(each, own | {each})), None)
 
     def dependants_of(self, location: str) -> list[Summary]:
-        """The archives that need this one, now or once their originals are deleted.
+        """Return the archives that need this one, now or once their originals are deleted.
 
         Those are the ones that need its content, unless their link leads to another archive that has it. Of
         what is not a readable archive, only the place can tell.
@@ -169,7 +169,7 @@ class Store:
         )
 
     def part(self, locations: Iterable[str]) -> "Store":
-        """A small copy that knows only of these archives, and of what cannot be read."""
+        """Return a small copy that knows only of these archives, and of what cannot be read."""
         store = Store(self.root, locations)
         store.unreadable |= self.unreadable
         store.nearby = self.nearby.intersection(store.archives)
@@ -183,12 +183,12 @@ class Store:
             self._needing[key].add(address)
 
     def _known(self, addresses: Collection[str]) -> list[Summary]:
-        """The two indexes only grow, so their entries are checked as they are used."""
+        """Return those that are still archives, since the two indexes only grow."""
         return [self.archives[each] for each in sorted(addresses) if each in self.archives]
 
 
 def root_around(place: Place) -> str:
-    """The outermost folder above an archive that a batch has packed into, or else the archive's own."""
+    """Return the outermost folder above an archive that a batch has packed into, or else its own."""
     folders: list[Place] = [place.parent]
     if isinstance(place, Path):
         folders += [*Path(os.path.realpath(place)).parents, *Path(os.path.abspath(place)).parents]
@@ -210,7 +210,7 @@ def widened(root: str) -> str:
 
 
 def linked_archive(summary: Summary) -> str | None:
-    """The archive that its link leads to, if that is its base."""
+    """Return the archive that its link leads to, if that is its base."""
     for place in guises(summary.link) if summary.link and not is_hub(summary.link) else ():
         with suppress(WeightsmithError):
             if address_of(place) != address_of(summary.location) and Summary.read(place).serves(summary):
@@ -219,7 +219,7 @@ def linked_archive(summary: Summary) -> str | None:
 
 
 def _bases_of(summary: Summary) -> list[str]:
-    """The addresses of its linked archive. With none, what it needs, and all that its link may lead to."""
+    """Return its linked archive's addresses, or else what it needs and where its link may lead."""
     if not summary.needs or (summary.link and is_hub(summary.link)):
         return []
     if archive := linked_archive(summary):

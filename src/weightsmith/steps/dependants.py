@@ -56,9 +56,8 @@ def store_around(root: str) -> Store:
     """Return a store with the archives that lie beside it or are recorded near it, which may need its own."""
     store = Store.at(widened(root))
     if not is_remote(root):
-        beside = (
-            each.location for each in Store.near(local_path(store.root) / "_").archives.values() if each.needs
-        )
+        near = Store.near(local_path(store.root) / "_").archives.values()
+        beside = (each.location for each in near if each.needs)
         for location in (*beside, *filter(None, (each.location for each in records_around(store)))):
             if (address := address_of(location)) not in store.archives and address not in store.unreadable:
                 store.refresh(location)
@@ -211,7 +210,7 @@ def _has_own_base(dependant: Summary, store: Store) -> bool:
 
 
 def _has_new_records(location: str, store: Store, successor: Summary | None) -> bool:
-    """A bucket has no locks, so it is asked again."""
+    """Say whether a dependant has appeared meanwhile, as it may in a bucket, which has no locks."""
     for record in records_of(location, Summary.read(location).holds):
         if record.location:
             store.refresh(record.location)
@@ -219,7 +218,7 @@ def _has_new_records(location: str, store: Store, successor: Summary | None) -> 
 
 
 def _opened(dependant: str, base: str) -> LinkedArchive:
-    """With its whole chain checked. Its own link may lead nowhere, where the base was known by content."""
+    """Open a dependant and check its chain, by `base` if its own link leads nowhere."""
     with suppress(InputError):
         (archive := open_archive(dependant)).chain()
         return archive

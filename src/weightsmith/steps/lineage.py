@@ -50,7 +50,7 @@ class Lineage:
         return tuple(map(place_of, self.chain))
 
     def held(self) -> AbstractContextManager[None]:
-        """So that no other run removes or replaces the base before the archive is there for it to see."""
+        """Lock the base, so that no other run removes it before the new archive is there to be seen."""
         tree = self.source.tree
         return held(place_of(tree.location), tree.file) if isinstance(tree, LinkedArchive) else nullcontext()
 
@@ -66,7 +66,7 @@ class Lineage:
 
 
 def base_in_store(source: Source, output: Place, threads: int | None) -> str | None:
-    """The archive near `output` that predicts the source best, if any does."""
+    """Return the archive near `output` that predicts the source best, if any does."""
     store = Store.at(root_around(output))
     apart = [each for each in store.locations if is_within(each, source.label)]
     old = packed_in(store, [location_of(output), source.label, *apart], threads)

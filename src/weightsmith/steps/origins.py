@@ -20,5 +20,5 @@ def inputs_of(values: Iterable[object]) -> tuple[Place, ...]:
 
 
 def _anchored(location: Location) -> str:
-    """The caller may change its working folder."""
+    """Return an absolute location, since the caller may change its working folder."""
     return os.fspath(location if is_remote(location) else local_path(location).absolute())

@@ -61,7 +61,7 @@ def rebase(
 def _new_bases(
     archives: Sequence[LinkedArchive], sources: Mapping[str, Source], is_leaving: Callable[[str], bool]
 ) -> dict[str, Source | None]:
-    """The one most like the old base takes its place and goes first. So no chain grows longer."""
+    """Choose new bases. The archive most like the old base takes its place, so no chain grows."""
     location, tree, entry = archives[0].base
     old, sketches = Sketch.of(source_of(location, tree, entry)), {k: Sketch.of(v) for k, v in sources.items()}
     staying = [each for each in sources if not is_leaving(each)]
@@ -80,14 +80,14 @@ def _new_bases(
 
 
 def _first_staying(archive: LinkedArchive, is_leaving: Callable[[str], bool]) -> Source | None:
-    """The nearest link behind its base that stays, as does all behind it."""
+    """Return the nearest link behind its base that stays, as does all behind it."""
     links = list(archive.links())[1:]
     last = max((n for n, (location, *_) in enumerate(links) if is_leaving(location)), default=-1)
     return source_of(*links[last + 1]) if last + 1 < len(links) else None
 
 
 def _staged(archive: LinkedArchive, base: Source | None, scratch: Path, threads: int | None) -> LinkedArchive:
-    """The archive again at `scratch`, and opened as if it were in its own place."""
+    """Recode the archive to `scratch`, verify it, and open it as if it were in its own place."""
     contents = contents_of(archive, Lineage(base, []).base_for(archive.location) if base else None)
     size = sum(file.size for file in archive.index.files)
     with Output(scratch).file() as stream, progress("Recoding", size) as advance:
@@ -105,7 +105,7 @@ def _staged(archive: LinkedArchive, base: Source | None, scratch: Path, threads:
 
 
 def _replace(old: LinkedArchive, new: LinkedArchive, output: Output) -> None:
-    """The new base is looked up afresh and locked, as it may itself have just been recoded."""
+    """Put the new archive in place, with its base locked. That may itself have just been recoded."""
     summary = Summary.of(new.location, new.index)
     base = Lineage.behind(summary.link) if summary.link else None
     with held(output.path, old.file, alone=True), base.held() if base else nullcontext():

@@ -25,7 +25,7 @@ from weightsmith.storage.rules import ARCHIVE_SUFFIX, Chunks
 
 
 def output_for(source: Source, dst: Location, force: bool, read: Iterable[Location | None] = ()) -> Output:
-    """An output that replaces neither the source nor what else the job will `read`."""
+    """Return an output that replaces neither the source nor what else the job will `read`."""
     return Output(destination_of(dst), force, (*source.inputs(), *map(place_of, filter(None, read))), dst=dst)
 
 
@@ -39,7 +39,7 @@ def output_in_kind(
     alone: bool = False,
     read: Iterable[Location | None] = (),
 ) -> Output:
-    """For a result in the model's own format: the whole source again, or that model `alone`.
+    """Return the output for the whole source in its own format again, or for that model `alone`.
 
     Refuses a name that promises another format. The source's own suffix is always allowed.
     """

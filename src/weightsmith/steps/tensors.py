@@ -17,7 +17,7 @@ def _is_torch(value: object) -> bool:
 
 
 def without_torch(name: str, value: Any) -> Any:
-    """A torch tensor as a NumPy array, and anything else as it is."""
+    """Return a torch tensor as a NumPy array, and anything else as it is."""
     if not _is_torch(value):
         return value
     from weightsmith.torch.tensors import to_numpy
@@ -26,7 +26,7 @@ def without_torch(name: str, value: Any) -> Any:
 
 
 def checkpoint_of(values: Mapping[str, Any], metadata: Mapping[str, str] | None) -> Checkpoint:
-    """A checkpoint in which the names of one and the same value are tied."""
+    """Return a checkpoint in which the names of one and the same value are tied."""
     tensors: dict[str, Tensor] = {}
     aliases: dict[str, str] = {}
     first_names: dict[Hashable, str] = {}

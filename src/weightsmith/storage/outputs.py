@@ -73,7 +73,7 @@ class Output:
 
     @contextmanager
     def file(self, *, on_trial: bool = False) -> Iterator[BinaryIO]:
-        """A stream that becomes the file if the block ends without an error.
+        """Yield a stream that becomes the file if the block ends without an error.
 
         Stdout gets the bytes as they come, unless they are `on_trial`, and may be given up for others.
         """
@@ -109,7 +109,7 @@ class Output:
     def write_folder(
         self, files: Mapping[str, Chunks], empty_folders: Sequence[str] = (), stale: Sequence[str] = ()
     ) -> int:
-        """As `write_beside`, into this output. In a folder that is there already, other files stay."""
+        """Write files into this output as `write_beside` does. Others that are in the folder stay."""
         files = self._hashed(files)
         if isinstance(self._writer, DiskWriter):
             return self._writer.write_folder(files, empty_folders, stale)
@@ -117,7 +117,7 @@ class Output:
             return self._writer.write_folder(files, empty_folders)
 
     def staging(self) -> AbstractContextManager[Path]:
-        """A local scratch folder, removed afterwards. It is hidden beside an output that is local."""
+        """Yield a local scratch folder, removed afterwards. It is hidden beside an output that is local."""
         return self._writer.staging()
 
     def remove(self) -> None:
@@ -140,7 +140,7 @@ class Output:
 
     @contextmanager
     def _removing(self, folder: Place, stale: Sequence[str]) -> Iterator[None]:
-        """A store cannot take a removal back, so it is checked first and done last."""
+        """Remove files after the block. A store cannot take a removal back, so it is checked first."""
         outputs = [Output(folder / name, self.force, self.inputs) for name in stale]
         yield
         for output in outputs:
@@ -158,14 +158,14 @@ class _HashedStream:
 
 
 def names_in(folder: Place) -> list[str]:
-    """What a folder that is to be written to holds, if it is there."""
+    """Return what a folder that is to be written to holds, if it is there."""
     return _writer_for(folder, OutputRules(False, ())).names()
 
 
 def output_at(
     location: Location | Url, force: bool, inputs: tuple[Place, ...] = (), is_archive: bool = False
 ) -> Output:
-    """The output that a user names, by a path or a URL."""
+    """Return the output that a user names, by a path or a URL."""
     return Output(place_of(location), force, inputs, is_archive, location)
 
 

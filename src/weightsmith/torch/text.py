@@ -75,10 +75,8 @@ def _evaluation_mix(corpus: Corpus, writer: Writer) -> Mix:
     _require_text(file, ids := _tokens_of(file, WHOLE, writer, _EVALUATED_TOKENS))
     if corpus.span != WHOLE:
         is_seen = file.fingerprint(corpus.span).is_in(file.fingerprint((0.0, corpus.span[0])))
-        ids, least = (
-            [] if is_seen else _tokens_of(file, corpus.span, writer, _EVALUATED_TOKENS),
-            _LEAST_HELD_OUT,
-        )
+        ids = [] if is_seen else _tokens_of(file, corpus.span, writer, _EVALUATED_TOKENS)
+        least = _LEAST_HELD_OUT
     distinct = _count_distinct(ids)
     if distinct >= least or not writer.can_write:
         if distinct < _LEAST_TOKENS:

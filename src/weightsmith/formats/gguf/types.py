@@ -75,7 +75,7 @@ def _halves(values: Array) -> Array:
 
 
 def _planes(values: Array, bits: int, stride: int) -> Array:
-    """The low `bits` of each value. A byte holds values `stride` apart, the first in its low bits."""
+    """Return the low `bits` of each value. A byte holds values `stride` apart, the first in its low bits."""
     planes = (values & (1 << bits) - 1).reshape(len(values), -1, 8 // bits, stride)
     packed = planes[:, :, 0].copy()
     for plane in range(1, 8 // bits):
@@ -84,7 +84,7 @@ def _planes(values: Array, bits: int, stride: int) -> Array:
 
 
 def _six_bit_pairs(f: _Fields) -> list[Array]:
-    """The first four scales and offsets have a byte each, whose top two bits belong to the last four."""
+    """Pack eight scales and offsets. The first four have a byte each, with two bits of the last four."""
     return [*(each[:, :4] | each[:, 4:] >> 4 << 6 for each in (f.s, f.n)), f.s[:, 4:] & 15 | f.n[:, 4:] << 4]
 
 

@@ -242,7 +242,7 @@ def _destination(source: Source, dst: Location | None) -> Place:
 
 
 def _require_no_weights_lost(source: Source, output: Output) -> None:
-    """An earlier archive of a folder may be all that is left of checkpoints that were deleted there."""
+    """Refuse to replace an archive that may be all that is left of deleted checkpoints."""
     try:
         old = open_archive(location_of(output.path)).index
     except WeightsmithError:

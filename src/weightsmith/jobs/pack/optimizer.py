@@ -79,10 +79,8 @@ class Moments:
             for (path, name), size in packed.stored.items()
             if name and path in owners
         ]
-        size, values = (
-            sum(size for key, size in stored if key in rounded),
-            sum(t.size for t in rounded.values()),
-        )
+        size = sum(size for key, size in stored if key in rounded)
+        values = sum(tensor.size for tensor in rounded.values())
         return OptimizerPacking(
             values=values,
             bits_per_value=8 * size / (values or 1),

@@ -53,10 +53,8 @@ class Rounding:
     def log_step_for(self, size: float) -> float:
         """Return the finest log step, to a hundredth, that is expected to take at most `size` bytes."""
         hundredths = range(round(100 * FINEST), round(100 * COARSEST))
-        return (
-            FINEST
-            + bisect.bisect(hundredths, -size, key=lambda at: -self._expected(at / 100, self.rounders)) / 100
-        )
+        place = bisect.bisect(hundredths, -size, key=lambda at: -self._expected(at / 100, self.rounders))
+        return FINEST + place / 100
 
     def size_at(self, log_step: float, estimate: Estimate) -> float:
         """Estimate the bytes. If rounding is costly, a sample of tensors corrects the rough figure."""

@@ -50,10 +50,8 @@ def lower_to_float16(
     run = None
     if evaluator:
         nodes, weights, run = _fragile_parts(survey, in_float32, exact, request.budget, evaluator)
-        in_float32, exact = (
-            dict.fromkeys(nodes, _FRAGILE) | in_float32,
-            dict.fromkeys(weights, _FRAGILE) | exact,
-        )
+        in_float32 = dict.fromkeys(nodes, _FRAGILE) | in_float32
+        exact = dict.fromkeys(weights, _FRAGILE) | exact
     layers = [
         LayerChoice(
             name=name_of(survey.nodes[readers[0]]),

@@ -37,11 +37,8 @@ class _Writer:
         outputs = {each.name for each in graph.output}
         for node in graph.node:
             key = key_of(node)
-            changes = (
-                self._survey.takes_float16(node)
-                if key in self._survey.nodes and key not in self._in_float32
-                else None
-            )
+            is_halved = key in self._survey.nodes and key not in self._in_float32
+            changes = self._survey.takes_float16(node) if is_halved else None
             if changes is None:
                 inputs = [self._single(name) for name in node.input]
                 self.draft.keep(

@@ -8,7 +8,7 @@ import onnx
 from weightsmith.core.dtypes import Array
 from weightsmith.onnx.graph.nodes import attribute
 from weightsmith.quant.statistics import Layout
-from weightsmith.shrink.patches import Window
+from weightsmith.shrink.patches import ConvWindow
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Operand:
     """A layer's input value, and how it is unfolded into vectors. Equal operands share statistics."""
 
     value: str
-    window: Window | None = None
+    window: ConvWindow | None = None
     pads: tuple[int, ...] | str = ()  # all the starts and then all the ends, or an `auto_pad` rule
     by_columns: bool = False
 
@@ -29,7 +29,7 @@ class Operand:
             values = values.swapaxes(-1, -2)
         return values.reshape(1, -1, values.shape[-1])
 
-    def _padding(self, window: Window, sizes: tuple[int, ...]) -> list[tuple[int, int]]:
+    def _padding(self, window: ConvWindow, sizes: tuple[int, ...]) -> list[tuple[int, int]]:
         if not isinstance(self.pads, str):
             return list(zip(self.pads[: len(sizes)], self.pads[len(sizes) :], strict=True))
         axes = zip(sizes, window.strides, window.spans, strict=True)
@@ -50,11 +50,11 @@ def operand_of(
             return None
         ones = (1,) * (len(shape) - 2)
         if node.op_type == "ConvTranspose":  # each place of the input is spread through the kernel alone
-            window = Window(ones, ones, ones, attribute(node, "group", 1))
+            window = ConvWindow(ones, ones, ones, attribute(node, "group", 1))
             layout = Layout(shape, window.groups, transposed=True)
             return Operand(node.input[0], window, (0,) * 2 * len(ones)), layout
         strides, dilations = (tuple(attribute(node, key, ones)) for key in ("strides", "dilations"))
-        window = Window(shape[2:], strides, dilations, attribute(node, "group", 1))
+        window = ConvWindow(shape[2:], strides, dilations, attribute(node, "group", 1))
         rule = attribute(node, "auto_pad", b"").decode()
         pads = rule if rule.startswith("SAME") else tuple(attribute(node, "pads", [0] * 2 * len(ones)))
         return Operand(node.input[0], window, pads), Layout(shape, window.groups)

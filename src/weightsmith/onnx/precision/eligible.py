@@ -45,11 +45,8 @@ def lowerable_layers(index: GraphIndex) -> list[Layer]:
     for name, tensor in _matrices(index).items():
         uses = list(_final_uses(name, readers))
         weighing = [(node, value) for node, value in uses if _takes_as_weight(node, value)]
-        if (
-            weighing
-            and name not in index.outputs
-            and any((name, node.output[0]) not in served for node, _ in uses)
-        ):
+        is_unserved = any((name, node.output[0]) not in served for node, _ in uses)
+        if weighing and is_unserved and name not in index.outputs:
             layer = Layer(
                 name, tensor, _layout(name, tensor, *weighing[0]), others=[node for node, _ in weighing]
             )
@@ -70,10 +67,7 @@ def passed_over(index: GraphIndex, layers: list[Layer]) -> dict[str, tuple[int, 
         elif not np.isfinite(array_of(name, tensor)).all():
             found[name] = size, "it holds NaN or infinity"
         else:
-            found[name] = (
-                size,
-                f"there is no integer precision for the way that {readers[0].op_type} reads it",
-            )
+            found[name] = size, f"there is no integer kernel for the way that {readers[0].op_type} reads it"
     return found
 
 

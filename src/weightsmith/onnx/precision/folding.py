@@ -38,10 +38,8 @@ def fold_into_convolutions(
             if name not in folded:
                 draft.keep(node)
             continue
-        weight, bias = (
-            _stored(index, node.input[1]),
-            _stored(index, node.input[2]) if input_at(node, 2) else np.zeros(1),
-        )
+        weight = _stored(index, node.input[1])
+        bias = _stored(index, node.input[2]) if input_at(node, 2) else np.zeros(1)
         gain = np.ones(_width(node, weight.shape))
         for _, factor, offset in folds[name]:
             gain, bias = gain * factor, bias * factor + offset
@@ -67,11 +65,8 @@ def _chain_after(
 ) -> list[tuple[onnx.NodeProto, Array, Array]]:
     """Return the nodes that can be folded, in order, each with its factor and offset, by channel or not."""
     weight = index.stored(node.input[1])
-    if (
-        weight is None
-        or index.origin(node.input[1]) in request.exact
-        or (input_at(node, 2) and not index.stored(node.input[2]))
-    ):
+    has_computed_bias = input_at(node, 2) and not index.stored(node.input[2])
+    if weight is None or has_computed_bias or index.origin(node.input[1]) in request.exact:
         return []
     if index.uses(index.origin(node.input[1])) > 1:  # a copy for each reader would make the model larger
         return []

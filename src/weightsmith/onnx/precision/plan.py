@@ -79,9 +79,8 @@ class Plan:
         return carried_values(self._index, layers, lambda name: (name, 1) in self.peaks)
 
     def float32_nodes(self, precisions: Mapping[Part, Precision]) -> list[Float32Node]:
-        return (
-            self._coverage.float32_nodes(*self._in_int8(precisions, self._coverage)) if self._coverage else []
-        )
+        coverage = self._coverage
+        return coverage.float32_nodes(*self._in_int8(precisions, coverage)) if coverage else []
 
     def grid(self, site: Site, clip_cost: float) -> Range:
         """Return the grid of a value, after it is divided by its `divisors` if it has any."""
@@ -157,11 +156,9 @@ class Plan:
         if not all(site in self.peaks for site in sites):
             return (Precision.FLOAT,)
         # In onnxruntime, a Conv with only its weights in int8 would be slower than in float.
-        return (
-            (Precision.INT8, Precision.FLOAT)
-            if layer.is_conv and not self.symmetric
-            else (Precision.INT8, Precision.INT8_WEIGHTS, Precision.FLOAT)
-        )
+        if layer.is_conv and not self.symmetric:
+            return Precision.INT8, Precision.FLOAT
+        return Precision.INT8, Precision.INT8_WEIGHTS, Precision.FLOAT
 
     def _gains(self, layer: Layer, precision: Precision) -> Array | float:
         """Return what the weights of each input are multiplied by, as that input is divided by it."""

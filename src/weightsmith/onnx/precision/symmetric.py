@@ -88,11 +88,8 @@ class OperatorCoverage:
         for node in self._index.graph.node:
             read, operator = varying.intersection(names_read(node)), operator_of(node)
             varying.update(node.output if read else ())
-            if (
-                operator in ("Identity", "Shape", "Size")
-                or self._floats.isdisjoint(read)
-                or node.output[0] in integer
-            ):
+            computes = operator not in ("Identity", "Shape", "Size") and not self._floats.isdisjoint(read)
+            if not computes or node.output[0] in integer:
                 continue
             if (step := steps.get(node.output[0])) and step.layer:
                 reason = "its layer was kept in higher precision"
@@ -101,7 +98,7 @@ class OperatorCoverage:
             elif operator in _OF_ALL_INPUTS | _OF_THE_FIRST | _KEEP_THE_GRID:
                 reason = self._exact.get(name_of(node), "it is part of a run of float operators")
             else:
-                reason = "the operator has no int8 precision"
+                reason = "the operator has no int8 kernel"
             found.append(Float32Node(name=name_of(node), operator=operator, reason=reason))
         return found
 
@@ -175,21 +172,15 @@ def _operands(node: onnx.NodeProto, index: GraphIndex) -> tuple[str, ...]:
     if operator == "ReduceMean":  # over several axes it pools, and over one it is part of a normalisation
         axes = index.array(input_at(node, 1))
         return (node.input[0],) if len(attribute(node, "axes", ()) if axes is None else axes) > 1 else ()
-    return (
-        (node.input[0],)
-        if operator in _OF_THE_FIRST and (operator != "Div" or is_scalar(node.input[1]))
-        else ()
-    )
+    takes_first = operator in _OF_THE_FIRST and (operator != "Div" or is_scalar(node.input[1]))
+    return (node.input[0],) if takes_first else ()
 
 
 def _scalar_factor(node: onnx.NodeProto, index: GraphIndex) -> float | None:
     """Return the size of what a Mul or a Div multiplies by, if that is one number."""
     scalars = [each for name in node.input if (each := index.array(name)) is not None and each.size == 1]
-    if (
-        node.op_type not in ("Div", "Mul")
-        or len(scalars) != 1
-        or not 1e-6 < (size := abs(scalars[0].item())) < 1e6
-    ):
+    size = abs(scalars[0].item()) if len(scalars) == 1 else 0
+    if node.op_type not in ("Div", "Mul") or not 1e-6 < size < 1e6:
         return None
     return float(size if node.op_type == "Mul" else 1 / size)
 

@@ -24,7 +24,7 @@ def write_model(plan: Plan, precisions: Mapping[Part, Precision], clip_cost: flo
 
 class _Writer:
     def __init__(self, plan: Plan, precisions: Mapping[Part, Precision], clip_cost: float) -> None:
-        self._plan, self._forms, self._clip_cost = plan, precisions, clip_cost
+        self._plan, self._precisions, self._clip_cost = plan, precisions, clip_cost
         self._draft = Draft(plan.model)
         self._carried = plan.carried(precisions)
         self._has_fixed_shapes = all(
@@ -36,7 +36,7 @@ class _Writer:
 
     def write(self) -> onnx.ModelProto:
         layers = self._plan.layers
-        lowered = [layer for layer in layers if self._forms[layer] is not Precision.FLOAT]
+        lowered = [layer for layer in layers if self._precisions[layer] is not Precision.FLOAT]
         products = {each.node.output[0]: (layer, each) for layer in lowered for each in layer.products}
         lookups = {node.output[0]: layer for layer in lowered for node in layer.lookups}
         in_float = {each.node.output[0]: each for layer in layers for each in layer.products}
@@ -98,7 +98,7 @@ class _Writer:
     def _stored(self, layer: Layer) -> tuple[str, str]:
         """Return the names of the layer's integers and scales, which all its nodes share."""
         if layer not in self._weights:
-            draft, precision = self._draft, self._forms[layer]
+            draft, precision = self._draft, self._precisions[layer]
             codes = self._plan.codes(layer, precision)
             if precision.in_blocks:
                 integers = pack_blocks(codes)
@@ -111,11 +111,9 @@ class _Writer:
                 as_stored = layer.is_conv or layer.lookups or layer.others
                 integers = layer.layout.from_matrices(codes.codes) if as_stored else codes.codes[0].T
                 count = layer.layout.shape[layer.output_axis]
-                each = (
-                    codes.scales.reshape(-1)
-                    if codes.scales.size == count
-                    else codes.scales[0].reshape(count, -1)[:, 0]
-                )
+                each = (codes.scales if codes.scales.size == count else codes.scales[0]).reshape(count, -1)[
+                    :, 0
+                ]
                 scales = draft.constant(f"{layer.weight}/scales", each)
             self._weights[layer] = draft.constant(f"{layer.weight}/integers", integers), scales
         return self._weights[layer]
@@ -145,29 +143,24 @@ class _Writer:
         return self._draft.add("DequantizeLinear", integers, *operands, output=output, axis=axis)
 
     def _convolve(self, layer: Layer, product: Product, output: str) -> None:
-        draft, precision = self._draft, self._forms[layer]
+        draft, precision = self._draft, self._precisions[layer]
         bias, stem = self._plan.bias(layer, product, precision), f"{layer.weight}/bias"
         if precision is not Precision.INT8 or self._plan.symmetric:  # TensorRT refuses an int32 bias
-            value = (
-                self._integer_input(site_of(layer, product))[0]
-                if precision is Precision.INT8
-                else product.input
-            )
+            site = site_of(layer, product)
+            value = self._integer_input(site)[0] if precision is Precision.INT8 else product.input
             biases = [] if bias is None else [draft.constant(stem, bias)]
         else:
             (value, grid), biases = self._integer_input(site_of(layer, product)), []
             if bias is not None:
                 scales = self._plan.codes(layer, precision).scales.reshape(-1) * grid.scale
                 steps = np.clip(np.rint(bias / scales.astype(np.float64)), -_INT32_LIMIT, _INT32_LIMIT)
-                stored = (
-                    draft.constant(stem, steps.astype(np.int32)),
-                    draft.constant(f"{stem}/scales", scales),
-                )
-                biases = [draft.add("DequantizeLinear", *stored, axis=0)]
+                stored = draft.constant(stem, steps.astype(np.int32))
+                units = draft.constant(f"{stem}/scales", scales)
+                biases = [draft.add("DequantizeLinear", stored, units, axis=0)]
         draft.keep(product.node, [value, self._widened(layer), *biases], output)
 
     def _multiply(self, layer: Layer, product: Product, result: str) -> None:
-        draft, precision, site = self._draft, self._forms[layer], site_of(layer, product)
+        draft, precision, site = self._draft, self._precisions[layer], site_of(layer, product)
         bias, name = self._plan.bias(layer, product, precision), product.node.name
         # Where it can, onnxruntime makes a float Gemm of a MatMul and an Add. It leaves a Sum alone.
         shielded = not (precision.in_blocks or self._plan.symmetric) and self._could_become_gemm(
@@ -200,14 +193,11 @@ class _Writer:
 
     def _could_become_gemm(self, product: Product, site: Site) -> bool:
         peaks = self._plan.peaks.get(site)
-        return (
-            self._has_fixed_shapes
-            or product.node.op_type == "Gemm"
-            or (peaks is not None and peaks.rank == 2)
-        )
+        is_matrix = product.node.op_type == "Gemm" or (peaks is not None and peaks.rank == 2)
+        return is_matrix or self._has_fixed_shapes
 
     def _look_up(self, layer: Layer, node: onnx.NodeProto, output: str) -> None:
-        draft, precision, indices = self._draft, self._forms[layer], node.input[1]
+        draft, precision, indices = self._draft, self._precisions[layer], node.input[1]
         integers, scales = self._stored(layer)
         by_row = draft.constant(f"{layer.weight}/by_row", np.array([layer.layout.outputs, -1], np.int64))
         if precision.in_blocks:

@@ -27,7 +27,7 @@ class GraphEvaluator:
         self, original: Model, inputs: Inputs, data: str, rule: Rule | None, threads: int, chooses: bool
     ) -> None:
         self._original, self._data, self._rule, self._threads = start(original, threads), data, rule, threads
-        with collecting():  # and dropping them, as the other model may take arrays that this does not
+        with collecting():  # its notes are dropped, as the other model may take arrays that this does not
             samples = Samples(inputs, self._original)  # unfit inputs are refused before any long work
         if chooses:
             samples.require_variety()

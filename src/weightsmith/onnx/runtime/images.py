@@ -75,11 +75,8 @@ class Preparation:
         steps += ["resized to {}x{}".format(*self.size)] if self.size else []
         steps += [f"shorter side {self.shorter_side}"] if self.shorter_side else []
         steps += [f"longer side at most {self.longer_side}"] if self.longer_side else []
-        steps += (
-            [f"{'scaled and ' * self.covers_crop}cropped to {self.crop[0]}x{self.crop[1]}"]
-            if self.crop
-            else []
-        )
+        if self.crop:
+            steps.append(f"{'scaled and ' * self.covers_crop}cropped to {self.crop[0]}x{self.crop[1]}")
         steps.append(f"values from 0 to {255 * self.factor:.4g}")
         for verb, numbers in (("less", self.mean), ("over", self.std)):
             steps += [f"{verb} {' '.join(f'{each:g}' for each in numbers)}"] if numbers else []
@@ -186,11 +183,8 @@ def _image_input(session: Session) -> tuple[ModelInput, bool]:
 
 
 def _configured(session: Session) -> Preparation | None:
-    files = (
-        next((each for each in folders_around(session.file) if each.has(_CONFIG)), None)
-        if session.file
-        else None
-    )
+    around = folders_around(session.file) if session.file else []
+    files = next((each for each in around if each.has(_CONFIG)), None)
     if files is None:
         return None
     fields = files.fields(_CONFIG)

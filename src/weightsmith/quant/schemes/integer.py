@@ -122,7 +122,7 @@ class IntegerScheme(Scheme):
 
 
 def _least_unit(scheme: Scheme) -> float:
-    """Every scale is a multiple of this, but for those too small to be of use."""
+    """Return the number of which every useful scale is a multiple."""
     return max(float(ml_dtypes.finfo(scheme.scale_type).smallest_subnormal), 2.0**-64)
 
 

@@ -38,7 +38,7 @@ def view(report: "ExportReport") -> View:
 
 
 def _ports(report: "ExportReport", file: str) -> list[tuple[str, ...]]:
-    """A cache's tensors are listed once for all the layers."""
+    """List a file's inputs and outputs, with a cache's tensors once for all the layers."""
     rows = (
         (side, _LAYER.sub("*", port.name), port.dtype, f"[{', '.join(map(str, port.shape))}]")
         for side, ports in (("in", report.inputs), ("out", report.outputs))
@@ -49,6 +49,6 @@ def _ports(report: "ExportReport", file: str) -> list[tuple[str, ...]]:
 
 
 def _shapes(check: "Check") -> str:
-    """Each distinct shape once: masks and positions only repeat that of the ids."""
+    """List each distinct shape once, since masks and positions repeat that of the ids."""
     shapes = ", ".join(dict.fromkeys("x".join(map(str, shape)) for shape in check.shapes.values()))
     return f"{shapes}, then {check.generated} generated tokens" if check.generated else shapes

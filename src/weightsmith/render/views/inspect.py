@@ -60,7 +60,7 @@ def view(report: InspectReport) -> View:
 
 
 def steering_rows(report: InspectReport) -> list[list[str]]:
-    """One row for a graph's shapes, axes and factors, of which there may be thousands."""
+    """Return one row for a graph's shapes, axes and factors, of which there may be thousands."""
     folded = [tensor for tensor in report.tensors if tensor.steers]
     totals = f"{sum(each.parameters for each in folded):,}", format_bytes(sum(each.bytes for each in folded))
     return [[f"({plural(len(folded), 'small constant')}, such as shapes)", "", "", *totals]] if folded else []

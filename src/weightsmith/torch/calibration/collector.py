@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from weightsmith.quant.statistics import LayerStatistics, Layout
-from weightsmith.shrink.patches import Window
+from weightsmith.shrink.patches import ConvWindow
 from weightsmith.torch.calibration.sums import (
     EmbeddingSums,
     InputSums,
@@ -70,16 +70,13 @@ class StatisticsCollector(TorchFunctionMode):
             return output
         call = dict(zip(_PARAMETERS[func], args, strict=False)) | (kwargs or {})
         weight = id(call.get("weight"))
-        name, expert = (
-            self._experts[weight][:2] if weight in self._experts else (self.names.get(weight), None)
-        )
+        name, expert, _ = self._experts.get(weight, (self.names.get(weight), None, None))
         if name is None or not output.numel() or not output.is_floating_point():
             return output
-        accumulate = (
-            self._look_up(name, call)
-            if func is functional.embedding
-            else self._multiply(name, expert, func, call)
-        )
+        if func is functional.embedding:
+            accumulate = self._look_up(name, call)
+        else:
+            accumulate = self._multiply(name, expert, func, call)
         if accumulate is not None:
             self.used.add(name)
             output = output + self.anchor
@@ -114,7 +111,7 @@ class StatisticsCollector(TorchFunctionMode):
         self.has_gradients = self.has_gradients or bool(gradient.isfinite().all() and gradient.any())
         accumulate(gradient.detach().float())
 
-    def _look_up(self, name: str, call: dict[str, Any]) -> Callable[[torch.Tensor], None]:
+    def _look_up(self, name: str, call: dict[str, Any]) -> Callable[[torch.Tensor], None] | None:
         if name not in self._tables:
             self._tables[name] = EmbeddingSums(Layout(tuple(call["weight"].shape)))
         return partial(self._tables[name].add, call["input"].cpu().numpy().copy())
@@ -151,14 +148,14 @@ class StatisticsCollector(TorchFunctionMode):
         return lambda gradients: product.add_gradients(gradients.movedim(channels, -1).reshape(-1, outputs))
 
 
-def _geometry(call: Mapping[str, Any], kernel: tuple[int, ...]) -> tuple[Window, list[tuple[int, int]]]:
+def _geometry(call: Mapping[str, Any], kernel: tuple[int, ...]) -> tuple[ConvWindow, list[tuple[int, int]]]:
     """Return a convolution's window, and the padding of each axis of its batched input."""
 
     def each_axis(value: int | Sequence[int]) -> tuple[int, ...]:
         return tuple(np.broadcast_to(value, len(kernel)).tolist())
 
     strides, dilations = each_axis(call.get("stride", 1)), each_axis(call.get("dilation", 1))
-    window = Window(kernel, strides, dilations, call.get("groups", 1))
+    window = ConvWindow(kernel, strides, dilations, call.get("groups", 1))
     padding = call.get("padding", 0)
     if padding == "same":
         pads = [((span - 1) // 2, span // 2) for span in window.spans]
