@@ -1,9 +1,9 @@
-"""Size, drift and speed of `quantize --precision`, beside onnxruntime's quantiser.
+"""Size, output error and speed of `quantize --precision`, beside onnxruntime's quantiser.
 
     python benchmarks/precision.py MODEL.onnx int8 CALIBRATION.npz TEST.npz --work FOLDER
 
 `symmetric` is symmetric int8, and `channels` removes a fifth of the channels instead.
-Each model is made once and kept in the work folder: delete it to make it again. Drift is worked out here,
+Each model is made once and kept in the work folder: delete it to make it again. Errors are worked out here,
 from the first output, with float16 truly rounded after each node. Speed is for one sample on one thread.
 """
 
@@ -125,8 +125,10 @@ def start(path: Path | bytes) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(path, options)
 
 
-def drift(session: onnxruntime.InferenceSession, tests: list[Feeds], expected: list[np.ndarray]) -> list[str]:
-    """The relative error, for logits the KL and the share of top classes kept, and for a map its IoU."""
+def output_error(
+    session: onnxruntime.InferenceSession, tests: list[Feeds], expected: list[np.ndarray]
+) -> list[str]:
+    """Return the relative error, for logits the KL and top-1 agreement, and for a map its IoU."""
     figures = []
     for feeds, wanted in zip(tests, expected, strict=True):
         got = session.run(None, feeds)[0]
@@ -160,10 +162,10 @@ def main() -> None:
     parser.add_argument("calibration", type=Path)
     parser.add_argument("test", type=Path)
     parser.add_argument(
-        "--work", type=Path, required=True, help="where this model's quantised forms are kept"
+        "--work", type=Path, required=True, help="where this model's quantised files are kept"
     )
     parser.add_argument("--no-timing", action="store_true")
-    parser.add_argument("--no-drift", action="store_true")
+    parser.add_argument("--no-error", action="store_true")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     arguments.work.mkdir(parents=True, exist_ok=True)
@@ -180,14 +182,14 @@ def main() -> None:
     rows = [
         [name, f"{size / 1e6:.1f}", f"{size / sizes[0]:.1%}"] for name, size in zip(paths, sizes, strict=True)
     ]
-    if not arguments.no_drift:
+    if not arguments.no_error:
         columns += ["relative error", "KL", "same top 1", "mask IoU"]
         expected = [sessions[0].run(None, feeds)[0] for feeds in tests]
         rows[0] += ["-"] * 4
         for row, path, session in list(zip(rows, paths.values(), sessions, strict=True))[1:]:
             if arguments.precision == "float16":
                 session = start(with_true_float16(onnx.load(path)).SerializeToString())
-            row += drift(session, tests, expected)
+            row += output_error(session, tests, expected)
     if not arguments.no_timing:
         columns += ["ms", "speed"]
         times = best_times(sessions, tests[0])
