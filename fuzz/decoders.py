@@ -87,9 +87,8 @@ def seed_blocks():
             values = array.ravel()
             for base in (None, nudged(values)) if values.dtype.kind != "c" else ():
                 arguments = values.dtype, values.size, columns, base
-                yield decode_block, encode_block(values, columns, base), arguments
-                if (split := encode_block(values, columns, base, may_split=True))[0] == 12:
-                    yield from [(decode_block, split, arguments)] * 4
+                block = encode_block(values, columns, base)
+                yield from [(decode_block, block, arguments)] * (5 if block[0] == 12 else 1)
                 if values.dtype in GRID_TYPES and rows < 50:
                     grid = Grid(columns, 0.01, rows=np.arange(rows) % 5, columns=np.arange(columns) % 3)
                     block = encode_snapped(snap(values, grid), base, use_golomb=rows == 5)
@@ -99,6 +98,7 @@ def seed_blocks():
 
 def seed_records():
     from weightsmith.codecs.extended import decode_any, encode_smallest
+
     from weightsmith.formats.gguf.records import RECORDS
 
     def decode(record, data, dtype, count, row_length, base):

@@ -28,7 +28,7 @@ struct Block {
   Number number;
   const uint8_t* values;
   const uint8_t* base;     // as many values again to predict from, or null
-  bool may_split = false;  // use the mode with raw bits apart, which the first release lacks
+  bool may_split = false;  // allow the mode with raw bits apart, which never lies inside another
 };
 
 // The room that encoding needs. What it keeps is at most one byte more than the values.

@@ -43,13 +43,13 @@ void bind_blocks(nb::module_& m) {
   m.def(
       "encode_block",
       [](Bytes values, size_t width, Number::Kind kind, uint32_t mantissa_bits, size_t row_length,
-         std::optional<Bytes> base, bool may_split) {
+         std::optional<Bytes> base) {
         const Block block{block_shape(values.size(), width, row_length, base),
                           number_of(width, kind, mantissa_bits), values.data(), base ? base->data() : nullptr,
-                          may_split};
+                          /*may_split=*/true};
         return written(encoding_room(block.shape), [&](uint8_t* out) { return encode_block(block, out); });
       },
-      "values"_a, "width"_a, "kind"_a, "mantissa_bits"_a, "row_length"_a, "base"_a.none(), "may_split"_a);
+      "values"_a, "width"_a, "kind"_a, "mantissa_bits"_a, "row_length"_a, "base"_a.none());
 
   m.def(
       "decode_block",

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.quant.layers import layer_for, rounded
 from weightsmith.core.dtypes import DTYPES
-from weightsmith.quant.packing import pack_bits, unpack_bits
+from weightsmith.quant.packing import pack_codes, unpack_codes
 from weightsmith.quant.schemes.floating import FloatingScheme
 from weightsmith.quant.schemes.integer import IntegerScheme
 from weightsmith.quant.statistics import LayerStatistics, Layout
@@ -91,6 +91,6 @@ def test_fp8_is_rounded_as_torch_rounds_it():
 @given(st.integers(1, 8), st.integers(1, 70))
 def test_packed_codes_are_one_little_endian_number(bits, count):
     numbers = np.random.default_rng(count).integers(1 << bits, size=(2, count), dtype=np.uint8)
-    packed = pack_bits(numbers, bits)
+    packed = pack_codes(numbers, bits)
     assert int.from_bytes(packed[1], "little") == sum(int(n) << bits * at for at, n in enumerate(numbers[1]))
-    np.testing.assert_array_equal(unpack_bits(packed, bits, count), numbers)
+    np.testing.assert_array_equal(unpack_codes(packed, bits, count), numbers)

@@ -52,9 +52,7 @@ def number_type(dtype: DType) -> tuple[int, _native.Kind, int]:
 def encode_block(values: Array, row_length: int, base: Array | None = None) -> bytes:
     """Code up to `MAX_BLOCK_VALUES` real values, predicting them from `base` where that helps."""
     base_bytes = None if base is None else as_bytes(base)
-    return _native.encode_block(
-        as_bytes(values), *number_type(values.dtype), row_length, base_bytes, may_split=True
-    )
+    return _native.encode_block(as_bytes(values), *number_type(values.dtype), row_length, base_bytes)
 
 
 def decode_block(

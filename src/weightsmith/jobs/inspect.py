@@ -15,7 +15,7 @@ from weightsmith.core.tensor import Role
 from weightsmith.core.units import format_bytes, plural
 from weightsmith.formats.adapters.settings import AdapterFacts
 from weightsmith.formats.model import Model, UnreadableTensor
-from weightsmith.shrink.summary import Interface, LayerCost, Summary, summarise
+from weightsmith.shrink.summary import Interface, LayerCost, ValueSummary, summarise
 from weightsmith.sources.adapters import settings_of
 from weightsmith.sources.source import note_unused_base, open_source
 from weightsmith.steps.shapes import Shapes, parse_shapes
@@ -33,7 +33,7 @@ class TensorEntry:
     parameters: int
     bytes: int
     tied_to: str | None
-    stats: Summary | None
+    stats: ValueSummary | None
     steers: bool = False  # a graph's small constant that is no parameter: a shape, an axis or a factor
 
 
@@ -128,7 +128,7 @@ def _adapter(model: Model) -> AdapterFacts | None:
     return settings.facts if settings else None
 
 
-def _entry(model: Model, name: str, summaries: dict[str, Summary]) -> TensorEntry:
+def _entry(model: Model, name: str, summaries: dict[str, ValueSummary]) -> TensorEntry:
     tensor, encoding = model.checkpoint[name], model.encodings.get(name)
     tied_to = model.checkpoint.aliases.get(name)
     return TensorEntry(
@@ -146,7 +146,7 @@ def _entry(model: Model, name: str, summaries: dict[str, Summary]) -> TensorEntr
     )
 
 
-def _summaries(model: Model, threads: int | None) -> dict[str, Summary]:
+def _summaries(model: Model, threads: int | None) -> dict[str, ValueSummary]:
     tensors = {n: t for n, t in model.checkpoint.distinct().items() if not isinstance(t, UnreadableTensor)}
     found = zip(tensors, ordered_map(summarise, tensors.values(), threads), strict=True)
     total = sum(tensor.size for tensor in tensors.values())

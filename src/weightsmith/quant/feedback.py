@@ -1,6 +1,6 @@
 """Rounding a layer's weights one input at a time, with later inputs making up for each error.
 
-With the hessian written as `U diag(pivots) Uᵀ`, for `U` unit upper triangular, the output's squared error
+With the Hessian written as `U diag(pivots) Uᵀ`, for `U` unit upper triangular, the output's squared error
 is the sum over inputs `j` of `pivots[j] * (errors @ U[:, j])²`. So input `j` aims at its own weight plus the
 earlier errors times `U[:j, j]`. This is GPTQ's rule, in a form that needs no inverse.
 """
@@ -15,7 +15,7 @@ from weightsmith.core.dtypes import Array
 from weightsmith.quant.statistics import UNSEEN_VECTORS
 
 _LEAST_DAMPING = 0.005
-# A hessian from few samples shows correlations that are not there, in proportion to inputs per sample.
+# A Hessian from few samples shows correlations that are not there, in proportion to inputs per sample.
 _DAMPING_PER_INPUT = 0.15
 # An input that was quiet in this data may not be in other data. A share of the median input's power.
 USUAL_FLOOR = 0.02
@@ -26,7 +26,7 @@ _WIDEST = 1 << 22
 
 @dataclass(frozen=True)
 class Feedback:
-    """A hessian, factorised."""
+    """A Hessian, factorised."""
 
     order: Array  # [inputs]: the order in which they are rounded
     shares: Array  # [groups, inputs, inputs], in that order: row j has the share of each earlier error
@@ -79,7 +79,7 @@ def factorise(
         shares /= deviations[:, None, :]
         shares /= deviations[:, :, None]
         np.einsum("gii->gi", shares)[:] = 1
-        if not _factorise_in_place(shares):  # not a hessian at all, so only its diagonal is trusted
+        if not _factorise_in_place(shares):  # not a Hessian at all, so only its diagonal is trusted
             shares[:] = np.eye(len(order), dtype=np.float32)
     shares *= deviations[:, None, :]
     roots = np.einsum("gii->gi", shares).copy()

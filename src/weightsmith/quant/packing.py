@@ -5,13 +5,13 @@ import numpy as np
 from weightsmith.core.dtypes import Array
 
 
-def pack_bits(numbers: Array, bits: int) -> Array:
+def pack_codes(numbers: Array, bits: int) -> Array:
     """Return the bytes of each row of uint8 numbers, of up to 8 bits each. The last is filled with zeros."""
     stream = np.unpackbits(numbers[..., None], axis=-1, count=bits, bitorder="little")
     return np.packbits(stream.reshape(*numbers.shape[:-1], -1), axis=-1, bitorder="little")
 
 
-def unpack_bits(words: Array, bits: int, count: int) -> Array:
+def unpack_codes(words: Array, bits: int, count: int) -> Array:
     """Return the first `count` numbers of each row of little-endian words, as uint8."""
     data = np.ascontiguousarray(words, words.dtype.newbyteorder("<")).view(np.uint8)
     if 8 % bits == 0:

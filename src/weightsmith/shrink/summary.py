@@ -13,7 +13,7 @@ _BLOCK = 1 << 16  # the float64 temporaries of a block stay in the cache
 
 
 @dataclass(frozen=True, kw_only=True)
-class Summary:
+class ValueSummary:
     """The first four are of the finite values, if there are any. Complex values count by magnitude."""
 
     min: float | None
@@ -51,7 +51,7 @@ class LayerCost:
     macs: int | None  # None if it depends on a length that is unknown, or on a branch or loop
 
 
-def summarise(tensor: Tensor) -> Summary:
+def summarise(tensor: Tensor) -> ValueSummary:
     low, high = math.inf, -math.inf
     mean = std = 0.0
     count = zeros = nans = 0
@@ -70,7 +70,7 @@ def summarise(tensor: Tensor) -> Summary:
                 low, high = min(low, least), max(high, most)
                 count += values.size
                 mean, std = _pool((mean, std), _moments(values, max(-least, most)), values.size / count)
-    return Summary(
+    return ValueSummary(
         min=low if count else None,
         max=high if count else None,
         mean=mean if count else None,

@@ -11,7 +11,7 @@ from weightsmith.core.dtypes import DTYPES, Array, as_float32, is_float
 from weightsmith.core.tensor import Tensor, rows_of
 from weightsmith.formats.quantized.codes import DecodedTensor, Rows, Scales
 from weightsmith.formats.quantized.layer import QuantizedLayer
-from weightsmith.quant.packing import unpack_bits, words_for
+from weightsmith.quant.packing import unpack_codes, words_for
 from weightsmith.quant.schemes.floating import FloatingScheme
 from weightsmith.quant.schemes.integer import IntegerScheme
 from weightsmith.quant.schemes.scheme import Scheme
@@ -36,7 +36,7 @@ def packed_codes(layer: QuantizedLayer) -> Tensor:
         layer.find("weight_shape")
         shape, scheme = (outputs, 2 * words), FloatingScheme(_FP4)
         return _decoded(
-            layer, shape, scheme, lambda a, b: unpack_bits(rows_of(packed, a, b), 4, shape[1]).view(_FP4)
+            layer, shape, scheme, lambda a, b: unpack_codes(rows_of(packed, a, b), 4, shape[1]).view(_FP4)
         )
     inputs = int(layer.take("weight_shape", shape=[2]).numpy()[1])
     declared = {each.get("num_bits") for each in _weight_settings(layer.settings)}
@@ -45,7 +45,7 @@ def packed_codes(layer: QuantizedLayer) -> Tensor:
         raise layer.unfit(f"packs {inputs:,} inputs into {words:,} words")
 
     def signed(words: Array, count: int) -> Array:
-        return unpack_bits(words, widths[0], count).astype(np.int16) - (1 << widths[0] - 1)
+        return unpack_codes(words, widths[0], count).astype(np.int16) - (1 << widths[0] - 1)
 
     return _decoded(
         layer,

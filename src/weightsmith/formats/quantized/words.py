@@ -6,7 +6,7 @@ from weightsmith.core.dtypes import Array, as_float32
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.quantized.codes import DecodedTensor, Scales
 from weightsmith.formats.quantized.layer import QuantizedLayer
-from weightsmith.quant.packing import unpack_bits, words_for
+from weightsmith.quant.packing import unpack_codes, words_for
 from weightsmith.quant.schemes.integer import IntegerScheme
 
 _AWQ_NIBBLES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # the nibble of a word that holds each of its outputs
@@ -29,14 +29,14 @@ def gptq_codes(layer: QuantizedLayer) -> Tensor:
     lowered = (layer.settings.get("checkpoint_format") or layer.settings.get("format")) != "gptq_v2"
 
     def by_group() -> Scales:
-        points = unpack_bits(zeros.numpy(), bits, outputs) + np.uint8(lowered) & np.uint8((1 << bits) - 1)
+        points = unpack_codes(zeros.numpy(), bits, outputs) + np.uint8(lowered) & np.uint8((1 << bits) - 1)
         return _by_group(layer, scales, points, groups.numpy() if groups else _in_order(layer, inputs, count))
 
     words = layer.cached(packed.numpy)
     return DecodedTensor(
         (outputs, inputs),
         IntegerScheme(0, (1 << bits) - 1),
-        lambda a, b: unpack_bits(words()[:, a:b].T, bits, inputs),
+        lambda a, b: unpack_codes(words()[:, a:b].T, bits, inputs),
         layer.cached(by_group),
     )
 
@@ -49,7 +49,7 @@ def awq_codes(layer: QuantizedLayer) -> Tensor:
     zeros = layer.take("qzeros", shape=(scales.shape[0], outputs // 8), dtype="int32")
 
     def in_order(words: Array) -> Array:
-        nibbles = unpack_bits(words, 4, 8 * words.shape[1]).reshape(*words.shape, 8)
+        nibbles = unpack_codes(words, 4, 8 * words.shape[1]).reshape(*words.shape, 8)
         return nibbles[..., _AWQ_NIBBLES].reshape(len(words), -1)
 
     def codes(first: int, last: int) -> Array:

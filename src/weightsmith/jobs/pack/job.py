@@ -19,7 +19,7 @@ from weightsmith.core.units import format_bytes, some_of
 from weightsmith.evaluation.usability import unusable
 from weightsmith.jobs.pack.budget import pack_to_budget
 from weightsmith.jobs.pack.calibration import Calibration
-from weightsmith.jobs.pack.optimizer import Moments
+from weightsmith.jobs.pack.optimizer import AdamState
 from weightsmith.jobs.pack.packer import Attempt, Packer
 from weightsmith.jobs.pack.report import (
     BaseUse,
@@ -125,7 +125,7 @@ def pack(
             weights = weights and weights.without(companions.left)
         moments = None
         if optimizer_bits is not None:
-            moments = Moments.of(packer, optimizer_bits, weights.chosen if weights else ())
+            moments = AdamState.of(packer, optimizer_bits, weights.chosen if weights else ())
             packer = replace(packer, moments=changes) if (changes := moments.changes()) or weights else whole
         if target and weights:
             result = _pack_lossy(packer, weights, target, base)

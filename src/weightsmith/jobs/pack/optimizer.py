@@ -41,21 +41,21 @@ class _Pair:
 
 
 @dataclass(frozen=True)
-class Moments:
+class AdamState:
     models: dict[str, Model]
     pairs: list[_Pair]
     left: dict[Key, str]  # why the rest of the state is exact
     precision: float = 0  # in bits, of which each halves the first moment's step
 
     @staticmethod
-    def of(packer: Packer, bits: float, taken: Collection[Key]) -> "Moments":
+    def of(packer: Packer, bits: float, taken: Collection[Key]) -> "AdamState":
         """Find the most precision that takes about `bits` a value. The `taken` are rounded as weights."""
         packed = set(packer.paths)
         models = {each.path: each for each in packer.source.usable_models(parts=True) if each.path in packed}
-        moments = Moments(models, [], {})
+        moments = AdamState(models, [], {})
         for model in models.values():
             moments._find(model, taken, packer.threads)
-        return Moments(
+        return AdamState(
             models, moments.pairs, moments.left, moments._precision_for(packer, bits) if moments.pairs else 0
         )
 

@@ -3,7 +3,7 @@
 from enum import Enum
 
 from weightsmith.core.dtypes import DTYPES, Array
-from weightsmith.quant.packing import pack_bits
+from weightsmith.quant.packing import pack_codes
 from weightsmith.quant.schemes.integer import IntegerScheme
 from weightsmith.quant.schemes.scheme import Quantized
 
@@ -46,4 +46,4 @@ def scheme_of(precision: Precision, symmetric: bool) -> IntegerScheme:
 def pack_blocks(matrix: Quantized) -> Array:
     """Return uint8 [outputs, blocks, bytes], with the codes counted from the lowest."""
     scheme = matrix.scheme
-    return pack_bits(scheme.code_words(scheme.in_groups(matrix.codes[0])), scheme.code_bits)
+    return pack_codes(scheme.code_words(scheme.in_groups(matrix.codes[0])), scheme.code_bits)

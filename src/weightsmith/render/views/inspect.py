@@ -6,7 +6,7 @@ from weightsmith.jobs.inspect import InspectReport, TensorEntry
 from weightsmith.render.tensor_tree import Line, tree_lines
 from weightsmith.render.view import Table, View
 from weightsmith.render.views.adapter import describe_adapter
-from weightsmith.shrink.summary import Interface, LayerCost, Summary
+from weightsmith.shrink.summary import Interface, LayerCost, ValueSummary
 
 _MOST_ROWS = 1000
 _MOST_METADATA = 12
@@ -91,7 +91,7 @@ def _tree_row(line: Line) -> list[str]:
     return [line.label, dtype, str(tensor.shape), *totals]
 
 
-def _stats_row(tensor: TensorEntry, stats: Summary) -> list[str]:
+def _stats_row(tensor: TensorEntry, stats: ValueSummary) -> list[str]:
     figures = (
         "-" if value is None else f"{value:.4g}" for value in (stats.min, stats.max, stats.mean, stats.std)
     )
