@@ -5,7 +5,7 @@
     python benchmarks/store.py scaling --work scratch
     python benchmarks/store.py upkeep --work scratch
 
-Drift is the distance of a resumed run from the undisturbed one, over the distance that this travelled.
+The deviation is the distance of a resumed run from the undisturbed one, over the distance that this travelled.
 """
 
 import argparse
@@ -105,7 +105,7 @@ def run(args: argparse.Namespace) -> None:
             rows[-1].append(
                 f"{np.linalg.norm(resumed(start, n) - ends[n]) / travelled:.4f}" if options else "-"
             )
-    print_table(["packed", "size", *(f"drift from step {steps[n]}" for n in tried)], rows)
+    print_table(["packed", "size", *(f"deviation from step {steps[n]}" for n in tried)], rows)
 
 
 def scaling(args: argparse.Namespace) -> None:

@@ -33,7 +33,7 @@ def test_a_ruined_tensor_gives_status_3_and_a_line_on_stderr(frail, cli, command
     outcome = cli(*command, frail, *flags)
     (line,) = outcome.stderr.splitlines()
     assert outcome.status == 3
-    assert "is unusable. Badly hurt: 1 tensor, faint.weight" in line
+    assert "is unusable. Ruined: 1 tensor, faint.weight" in line
     assert len(list(frail.parent.iterdir())) == 3
     if flags == ["--json"]:
         assert outcome.json["passed"] is False
@@ -54,7 +54,7 @@ def test_a_batch_names_the_unusable_item_and_fails_again_when_it_is_skipped(frai
 def test_a_survey_writes_no_model_and_so_only_notes_a_ruined_tensor(frail, cli):
     outcome = cli("survey", frail, "--scale", 256)
     assert (outcome.status, outcome.stderr) == (0, "")
-    assert f"Badly hurt: 1 tensor, {frail}:faint.weight" in outcome.stdout
+    assert f"Ruined: 1 tensor, {frail}:faint.weight" in outcome.stdout
 
 
 def test_pruning_that_erases_every_tensor_alike_is_unusable(frail):

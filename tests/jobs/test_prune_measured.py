@@ -162,7 +162,7 @@ def test_a_ruined_model_in_a_target_dir_gives_status_3(prune, cli, tmp_path):
     flags = "--ops", "MatMul,Gemm", "--percent", 0.995, "--force", "-q"
     outcome = cli("prune", "--target_dir", tmp_path, *flags)
     assert outcome.status == 3
-    assert "m_pruned.onnx: Badly hurt" in outcome.stderr
+    assert "m_pruned.onnx: Ruined" in outcome.stderr
 
 
 def test_a_folder_and_external_data_come_out_whole(tmp_path):

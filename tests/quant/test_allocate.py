@@ -26,7 +26,7 @@ def ladders_with(**losses):
     }
 
 
-def test_the_bits_to_spare_go_to_the_most_fragile():
+def test_the_bits_to_spare_go_to_the_most_sensitive():
     candidates = ladders_with(a=0.01, b=0.2, c=0.3, d=0.01)
     upgrades = affordable_upgrades(candidates, spare_bits=500, spare_work=1, ruinous=1)
     assert choices_after(candidates, upgrades) == {"a": "narrow", "b": "narrow", "c": "wide", "d": "narrow"}

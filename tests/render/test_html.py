@@ -70,7 +70,7 @@ def test_an_unusable_result_has_a_red_banner_alone_and_in_a_batch(browser, tmp_p
     for number, report in enumerate(reports):
         write_page(report, path := tmp_path / f"{number}.html")
         with opened(browser, path) as page:
-            expect(page.get_by_role("alert")).to_contain_text("is unusable. Badly hurt: 1 tensor, a.weight")
+            expect(page.get_by_role("alert")).to_contain_text("is unusable. Ruined: 1 tensor, a.weight")
             expect(page.get_by_role("alert")).to_have_css("background-color", "rgb(179, 38, 30)")
 
 

@@ -1,4 +1,4 @@
-"""Limits on what a file may claim, well above what real models need. docs/conventions.md lists them."""
+"""Limits on what a file may claim, well above what real models need. docs/limits.md lists them."""
 
 from weightsmith.core.errors import InputError, UnfamiliarError
 

@@ -39,7 +39,7 @@ def unusable(
         reasons[_MOST_NAMED:] = [f"The same goes for {plural(len(rest), 'other output')}."]
     if hurt:
         named = some_of([f"{name} ({what})" for name, what in hurt.items()], _MOST_NAMED)
-        reasons.append(f"Badly hurt: {plural(len(hurt), 'tensor')}, {named}.")
+        reasons.append(f"Ruined: {plural(len(hurt), 'tensor')}, {named}.")
     if reasons and remedy:
         reasons[-1] += f" {remedy}"
     return reasons

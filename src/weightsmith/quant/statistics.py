@@ -61,7 +61,7 @@ class LayerStatistics:
     """The statistics of one weight. Layers that read the same input share their arrays.
 
     An embedding fits the same mould with the roles swapped: its rows are the outputs, their sensitivity is
-    how often they are looked up, and the hessian is that of the gradient that reaches them.
+    how often they are looked up, and the Hessian is that of the gradient that reaches them.
     """
 
     layout: Layout

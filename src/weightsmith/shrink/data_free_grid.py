@@ -3,7 +3,7 @@
 A step is in proportion to the RMS of the weights that feed one output, so that every output gets the same
 relative noise. It is then made finer for a small tensor, where bits are cheap: if every layer's output
 mattered equally, the best step would grow with the square root of the layer's size. That holds for
-convolutions, whose first layers are both small and fragile. Among a transformer's matrices the large ones
+convolutions, whose first layers are both small and sensitive. Among a transformer's matrices the large ones
 matter more, so there only the very small, and attention's values, get finer steps.
 docs/figures.md has the measurements.
 """

@@ -85,15 +85,15 @@ def test_uneven_channels_between_convolutions_are_evened_out_for_free(tmp_path):
     assert error(model, lowered, x=correlated(8, 4, 6, 6, seed=1)) < 0.1
 
 
-def test_a_fragile_convolution_stays_in_float_even_in_the_runtime(tmp_path):
+def test_a_sensitive_convolution_stays_in_float_even_in_the_runtime(tmp_path):
     """Its input is a faint signal on a large offset, which eight bits cannot hold."""
     b = Builder({"x": ["n", 4, 6, 6]})
     shifted = b.node("Sub", b.conv("x", 4, 8), b.constant(np.float32(-1000)))
     weight = np.float32(b.random.normal(size=(8, 8, 1, 1)))
-    fragile = b.node("Conv", shifted, b.constant(weight), b.constant(-1000 * weight.sum(axis=(1, 2, 3))))
-    model = finished(b, b.conv(fragile, 8, 8), "features")
+    sensitive = b.node("Conv", shifted, b.constant(weight), b.constant(-1000 * weight.sum(axis=(1, 2, 3))))
+    model = finished(b, b.conv(sensitive, 8, 8), "features")
     report, lowered = lower(tmp_path, model, "int8", x=correlated(16, 4, 6, 6))
-    assert [(each.name, each.precision) for each in report.layers if each.reason] == [(fragile, "float")]
+    assert [(each.name, each.precision) for each in report.layers if each.reason] == [(sensitive, "float")]
     assert kernels(report.output)["QLinearConv"] == 2
     assert error(model, lowered, x=correlated(4, 4, 6, 6, seed=1)) < 0.1
 

@@ -130,7 +130,10 @@ def test_a_value_that_int8_would_ruin_stays_in_float_and_is_listed(tmp_path):
     )
     model = finished(b, b.node("MatMul", masked, normal(b, 64, 64)), "hidden")
     report, lowered = lower(tmp_path, model, "int8", None, SYMMETRIC, x=correlated(32, 64))
-    assert {node.operator for node in report.float32_nodes if "fragile" in node.reason} == {"Add", "Softmax"}
+    assert {node.operator for node in report.float32_nodes if "sensitive" in node.reason} == {
+        "Add",
+        "Softmax",
+    }
     assert error(model, lowered, x=correlated(8, 64, seed=1)) < 0.1
 
 

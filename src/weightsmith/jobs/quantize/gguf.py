@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_PRECISION = "Q4_K_M"
 _FIRST_BITS = 5.0
-_REMEDY = "Use more bits, or leave fragile tensors in floats with --exclude."
+_REMEDY = "Use more bits, or leave sensitive tensors in floats with --exclude."
 _WITHOUT_TORCH = (
     "Without it, give --calibration from a machine that has it, or --no-calibration to round by the weights "
     "alone, and neither --text nor --budget."

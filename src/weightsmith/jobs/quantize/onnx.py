@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _WHAT_INPUTS_GAIN = {
     "float16": "show which values would overflow",
     "int8": "let the layers run in integers",
-    "int4": "measure which layers are fragile",
+    "int4": "measure which layers are sensitive",
 }
 _BITS = {"float16": 16, "int8": 7, "int4": 4.5}  # int8 weights keep within ±64, so that sums cannot saturate
 

@@ -1,4 +1,4 @@
-"""From a float32 graph to a float16 one: measure ranges, convert, and keep fragile parts in float32."""
+"""From a float32 graph to a float16 one: measure ranges, convert, and keep sensitive parts in float32."""
 
 import math
 from collections.abc import Collection, Container, Sequence
@@ -27,7 +27,7 @@ _STRETCHES = 24  # of nodes, each of which is tried alone
 _BATCHES = 4
 # More loss than this is no longer plain rounding. It is a relative error of 3%, or a KL of 0.001.
 _TOLERATED_LOSS = 1e-3
-_FRAGILE = "its part of the graph caused much of the output error"
+_SENSITIVE = "its part of the graph caused much of the output error"
 
 
 def lower_to_float16(
@@ -49,9 +49,9 @@ def lower_to_float16(
         raise InputError(f"No node of {label} can be float16: {next(iter(in_float32.values()))}.")
     run = None
     if evaluator:
-        nodes, weights, run = _fragile_parts(survey, in_float32, exact, request.budget, evaluator)
-        in_float32 = dict.fromkeys(nodes, _FRAGILE) | in_float32
-        exact = dict.fromkeys(weights, _FRAGILE) | exact
+        nodes, weights, run = _sensitive_parts(survey, in_float32, exact, request.budget, evaluator)
+        in_float32 = dict.fromkeys(nodes, _SENSITIVE) | in_float32
+        exact = dict.fromkeys(weights, _SENSITIVE) | exact
     layers = [
         LayerChoice(
             name=name_of(survey.nodes[readers[0]]),
@@ -89,7 +89,7 @@ def _weights_of(survey: Survey, keys: Collection[str]) -> set[str]:
     return {name for key in keys for name in survey.nodes[key].input if name in survey.tensors}
 
 
-def _fragile_parts(
+def _sensitive_parts(
     survey: Survey,
     in_float32: Collection[str],
     exact: Collection[str],

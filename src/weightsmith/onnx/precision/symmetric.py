@@ -94,7 +94,7 @@ class OperatorCoverage:
             if (step := steps.get(node.output[0])) and step.layer:
                 reason = "its layer was kept in higher precision"
             elif step and not step.factor:
-                reason = "its values are too fragile for one int8 range"
+                reason = "its values are too sensitive for one int8 range"
             elif operator in _OF_ALL_INPUTS | _OF_THE_FIRST | _KEEP_THE_GRID:
                 reason = self._exact.get(name_of(node), "it is part of a run of float operators")
             else:
