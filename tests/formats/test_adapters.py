@@ -1,12 +1,11 @@
 """Merging PEFT's adapters. The reference is what peft itself computes, and its own merge."""
 
 import copy
-import json
 import shutil
+from random import Random
 
 import numpy as np
 import onnxruntime
-import peft
 import pytest
 import torch
 import transformers as tf
@@ -14,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 import weightsmith as ws
 from tests.formats.llama_cpp import llama_logits, make_model, make_tokenizer
+from tests.formats.lora import TOKENS, adapted, assert_close, edit, loaded, logits
 from weightsmith.torch import from_pretrained
 
-TOKENS = torch.arange(3, 43)[None]
 TIED = {"tie_word_embeddings": True}
 EVERY = {"target_modules": "all-linear"}
 CASES = {
@@ -54,40 +53,6 @@ CASES = {
 UNTIED = ("tied, embedding", "tied, head", "tied, saved head")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def adapted(model, folder, spread=0.1, **settings):
-    """Saves a random adapter, and returns the model with it."""
-    torch.manual_seed(0)
-    wrapped = peft.get_peft_model(
-        copy.deepcopy(model), peft.LoraConfig(**{"r": 4, "lora_alpha": 7} | settings)
-    )
-    with torch.no_grad():
-        for weight in wrapped.parameters():
-            weight += weight.requires_grad * spread * torch.randn_like(weight)
-    wrapped.save_pretrained(folder)
-    return wrapped.eval()
-
-
-@torch.no_grad()
-def logits(model):
-    return model(input_ids=TOKENS).logits
-
-
-def assert_close(found, expected):
-    torch.testing.assert_close(found, expected, atol=2e-5 * expected.abs().max().item(), rtol=0)
-
-
-def loaded(folder):
-    model, found = tf.AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", output_loading_info=True
-    )
-    assert not any(found.values())
-    return model
-
-
-def edit(path, **fields):
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 @pytest.fixture
@@ -149,7 +114,7 @@ def test_the_sum_is_rounded_once_and_the_report_says_what_that_lost(tmp_path):
     base = make_model(tmp_path / "base", "llama", dtype=torch.bfloat16)
     reference = adapted(base.float(), tmp_path / "lora", spread=4e-4)
     before, exact = base.state_dict(), reference.merge_and_unload().state_dict()
-    report = ws.convert(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "lora")
+    report = ws.convert(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "lora", dtype="bfloat16")
     found, names = (
         load_file(tmp_path / "merged/model.safetensors"),
         [each.name for each in report.merge.tensors],
@@ -163,10 +128,115 @@ def test_the_sum_is_rounded_once_and_the_report_says_what_that_lost(tmp_path):
     assert report.merge.unchanged == pytest.approx((found == before).float().mean().item())
     assert 0.1 < report.merge.survived < 0.9
     assert "--dtype float32" in report.notes[0]
-    wide = ws.convert(tmp_path / "base", tmp_path / "wide", adapter=tmp_path / "lora", dtype="float32")
+    wide = ws.convert(tmp_path / "base", tmp_path / "wide", adapter=tmp_path / "lora")
     assert wide.merge.survived > 0.9999
     assert ws.compare(tmp_path / "base", tmp_path / "wide", adapter=tmp_path / "lora").identical
     assert not ws.compare(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "lora").identical
+
+
+@pytest.mark.parametrize(
+    ("spread", "settings", "dtype"),
+    [
+        (0.1, {"modules_to_save": ["norm"]}, torch.bfloat16),
+        (4e-4, {}, torch.float32),
+        (4e-4, {"lora_alpha": 7000, "modules_to_save": ["norm"]}, torch.float32),
+    ],
+)
+def test_the_result_is_float32_only_if_rounding_would_lose_the_update(tmp_path, spread, settings, dtype):
+    base = make_model(tmp_path / "base", "llama", dtype=torch.bfloat16)
+    adapted(base.float(), tmp_path / "lora", spread, **settings)
+    ws.convert(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "lora")
+    assert {each.dtype for each in load_file(tmp_path / "merged/model.safetensors").values()} == {dtype}
+    assert loaded(tmp_path / "merged").dtype == dtype
+    assert from_pretrained(tmp_path / "base", adapter=tmp_path / "lora").dtype == dtype
+
+
+def random_settings(random):
+    """Settings that touch the two tables in any way that peft allows."""
+    settings = {"target_modules": ["q_proj"], "modules_to_save": ["input_layernorm"]}
+    rows = {}
+    for table in ("embed_tokens", "lm_head"):
+        kind = random.choice([None, "target_modules", "modules_to_save", "rows"])
+        if kind == "rows":
+            rows[table] = random.choice([[7, 3], [5, 20, 7]])
+        elif kind:
+            settings[kind].append(table)
+    flags = {key: random.random() < 0.3 for key in ("use_dora", "use_rslora", "ensure_weight_tying")}
+    if rows.keys() == {"embed_tokens"} and random.random() < 0.5:
+        rows = rows["embed_tokens"]
+    patterns = random.choice([{}, {"alpha_pattern": {"lm_head": 3}}, {"rank_pattern": {"q_proj": 2}}])
+    return settings | flags | patterns | {"trainable_token_indices": rows or None}
+
+
+@pytest.mark.parametrize(("family", "tied"), [("llama", True), ("gemma2", True), ("llama", False)])
+def test_random_adapters_merge_as_peft_runs_them(tmp_path, family, tied):
+    base, random = make_model(tmp_path / "base", family, layers=1, tie_word_embeddings=tied), Random(family)
+    count, merged = 40 if tied else 10, 0
+    for number in range(count):
+        settings, lora = random_settings(random), tmp_path / f"lora{number}"
+        try:
+            reference = adapted(base, lora, **copy.deepcopy(settings))
+            expected = logits(reference)
+        except (ValueError, TypeError, AttributeError):  # peft cannot run every mixture of its settings
+            continue
+        if random.random() < 0.3:
+            reference.save_pretrained(lora, save_embedding_layers=True)
+        ws.convert(tmp_path / "base", tmp_path / f"merged{number}", adapter=lora)
+        found = logits(loaded(tmp_path / f"merged{number}"))
+        assert (found - expected).abs().max() < 2e-5 * expected.abs().max(), settings
+        merged += 1
+    assert merged > 0.7 * count
+
+
+@pytest.mark.parametrize("targets", [["embed_tokens"], ["embed_tokens", "lm_head"]])
+def test_tables_that_peft_trains_as_one_stay_tied(tmp_path, targets):
+    base = make_model(tmp_path / "base", "llama", **TIED)
+    reference = adapted(base, tmp_path / "lora", target_modules=targets, ensure_weight_tying=True)
+    ws.convert(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "lora")
+    assert "lm_head.weight" not in load_file(tmp_path / "merged/model.safetensors")
+    assert_close(logits(loaded(tmp_path / "merged")), logits(reference))
+
+
+def test_a_head_that_differs_only_in_its_last_row_is_not_taken_for_tied(tmp_path):
+    base = make_model(tmp_path / "base", "llama", width=256, layers=1, tie_word_embeddings=False)
+    with torch.no_grad():
+        base.lm_head.weight[:-1] = base.model.embed_tokens.weight[:-1]
+    base.save_pretrained(tmp_path / "base")
+    edit(tmp_path / "base/config.json", **TIED)
+    reference = adapted(base, tmp_path / "lora", trainable_token_indices=[7])
+    assert_close(logits(from_pretrained(tmp_path / "base", adapter=tmp_path / "lora")), logits(reference))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_trained_rows_may_lie_past_the_end_of_a_tied_table(tmp_path, tied):
+    base = make_model(tmp_path / "base", "llama", tie_word_embeddings=tied)
+    base.resize_token_embeddings((size := base.config.vocab_size) + 2, mean_resizing=False)
+    reference = adapted(base, tmp_path / "lora", trainable_token_indices=[size + 1, 3, size])
+    reference.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
+    if tied:
+        assert_close(logits(from_pretrained(tmp_path / "base", adapter=tmp_path / "lora")), logits(reference))
+    else:
+        with pytest.raises(ws.WeightsmithError, match=r"no rows for the new ones in 'lm_head\.weight'"):
+            from_pretrained(tmp_path / "base", adapter=tmp_path / "lora")
+
+
+def test_a_head_that_llama_cpp_cannot_untie_is_refused_for_that_cause(tmp_path):
+    adapted(make_model(tmp_path / "base", "gemma2"), tmp_path / "lora", target_modules=["lm_head"])
+    with pytest.raises(ws.WeightsmithError, match="head differs from the embedding, through training or an"):
+        ws.convert(tmp_path / "base", tmp_path / "a.gguf", adapter=tmp_path / "lora")
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_an_adapter_with_a_classifier_gives_a_model_of_that_class(tmp_path, family):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = tf.AutoConfig.for_model(family, vocab_size=50, pad_token_id=0, **sizes)
+    auto = tf.AutoModelForPreTraining if family == "bert" else tf.AutoModelForCausalLM
+    auto.from_config(config).save_pretrained(tmp_path / "base")
+    base = tf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=3)
+    reference = adapted(base, tmp_path / "lora", task_type="SEQ_CLS")
+    ws.convert(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "lora")
+    assert_close(logits(loaded(tmp_path / "merged", type(base))), logits(reference))
+    assert_close(logits(from_pretrained(tmp_path / "merged")), logits(reference))
 
 
 def test_an_adapter_in_the_models_folder_is_applied_once(pair, tmp_path):
@@ -217,7 +287,6 @@ def test_inspect_shows_the_rank_the_alpha_and_the_base(pair, cli):
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"arrow_config": {"top_k": 3}}, "arrow_config"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
         ({"use_next_years_variant": True}, "use_next_years_variant"),
         ({"use_dora": True}, "q_proj"),
         ({"r": 8}, "rank 8"),

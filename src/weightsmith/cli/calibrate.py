@@ -5,6 +5,7 @@ from typer import Argument, Option
 from weightsmith.cli.command import command
 from weightsmith.cli.options import (
     Adapter,
+    AnyBase,
     Dst,
     ImageMean,
     ImageSize,
@@ -43,6 +44,7 @@ def calibrate(
     ] = None,
     device: str | None = option("cpu|cuda", "Where a transformers model's blocks run, one at a time."),
     adapter: Adapter = None,
+    any_base: AnyBase = False,
     member: Member = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:

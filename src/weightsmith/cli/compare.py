@@ -4,6 +4,7 @@ from typer import Argument
 
 from weightsmith.cli.command import command
 from weightsmith.cli.options import (
+    AnyBase,
     Base,
     Exclude,
     ImageMean,
@@ -43,6 +44,7 @@ def compare(
     include: Include = None,
     exclude: Exclude = None,
     adapter: str | None = option("LORA", "A PEFT adapter to add to A, with no rounding."),
+    any_base: AnyBase = False,
     base: Base = None,
     member: Member = None,
     member_b: str | None = option("PATH", "Which checkpoint of B to use, if not the same as of A."),

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import BadParameter, Exit, Option
 
 from weightsmith.cli.command import command, run_verb
-from weightsmith.cli.options import Adapter, Base, Exclude, Include, Member, Sources, flag, option
+from weightsmith.cli.options import Adapter, AnyBase, Base, Exclude, Include, Member, Sources, flag, option
 
 if TYPE_CHECKING:
     from weightsmith.core.report import Report
@@ -47,6 +47,7 @@ def convert(
     member: Member = None,
     dequantize: bool = flag("Rebuild floats from FP8, compressed-tensors, GPTQ or AWQ."),
     adapter: Adapter = None,
+    any_base: AnyBase = False,
     key: str | None = option("PATH", "Take only what lies under this key, such as state_dict."),
     include: Include = None,
     exclude: Exclude = None,

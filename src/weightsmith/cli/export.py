@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument
 
 from weightsmith.cli.command import command
-from weightsmith.cli.options import Adapter, Dst, TrustRemoteCode, flag, option
+from weightsmith.cli.options import Adapter, AnyBase, Dst, TrustRemoteCode, flag, option
 
 
 @command(
@@ -19,6 +19,7 @@ def export(
     ],
     dst: Dst = None,
     adapter: Adapter = None,
+    any_base: AnyBase = False,
     cache: bool = flag("Write a folder that generates, with a key-value cache, in Optimum's layout."),
     target: str = option(
         "NAME",

@@ -26,6 +26,9 @@ Base = Annotated[
     Option(metavar="SRC", help="The model that the archive was packed against, if it has moved since."),
 ]
 Adapter = Annotated[str | None, Option(metavar="LORA", help="A PEFT adapter to merge into the model first.")]
+AnyBase = Annotated[
+    bool, Option("--any-base", help="Merge the adapter even if it names another Hub model as its base.")
+]
 Include = Annotated[
     list[str] | None, Option(metavar="PATTERN", help="Act only on tensors that match. May be repeated.")
 ]

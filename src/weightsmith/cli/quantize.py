@@ -4,6 +4,7 @@ from weightsmith.cli.command import command
 from weightsmith.cli.options import (
     Adapter,
     Also,
+    AnyBase,
     Dst,
     Exclude,
     ImageMean,
@@ -54,6 +55,7 @@ def quantize(
     no_calibration: bool = flag("For GGUF: round by the weights alone, which needs no torch but loses more."),
     budget: str | None = option("kl=X|error=X", "Find the smallest result that meets this, or exit with 3."),
     adapter: Adapter = None,
+    any_base: AnyBase = False,
     member: Member = None,
     include: Include = None,
     exclude: Exclude = None,

@@ -179,6 +179,14 @@ def rows_of(tensor: Tensor, first: int, last: int) -> Array:
     return tensor.read(first * width, last * width).reshape(last - first, width)
 
 
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """Return whether two tensors are equal, reading them only as far as they are."""
+    return a is b or (
+        a.shape == b.shape
+        and all(np.array_equal(a.read(*span), b.read(*span), equal_nan=True) for span in a.ranges())
+    )
+
+
 class MappedTensor(Tensor):
     """Another tensor with a function applied element by element."""
 

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 from weightsmith.core.blob import Blob
@@ -20,9 +21,11 @@ CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _SPECIAL_TOKENS, _TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
-_MORE_TEMPLATES = "additional_chat_templates"
-_TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, _SPECIAL_TOKENS, _TEMPLATE, "added_tokens.json")
-TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", *_TOKENIZER_SETTINGS)
+MORE_TEMPLATES = "additional_chat_templates"
+_PROCESSOR_TEMPLATE, ADDED_TOKENS = "chat_template.json", "added_tokens.json"
+TEMPLATES = (_TEMPLATE, _PROCESSOR_TEMPLATE)
+TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", TOKENIZER_CONFIG, _SPECIAL_TOKENS, ADDED_TOKENS)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 DTYPE_KEYS = ("dtype", "torch_dtype")
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")  # the last is MLX's
 _LOCAL_PATH = re.compile(r"[/\\~.]|[A-Za-z]:")
@@ -70,15 +73,39 @@ class ModelFiles:
     def tokenizer_settings(self) -> dict[str, Any]:
         return self.fields(_SPECIAL_TOKENS) | self.fields(TOKENIZER_CONFIG)
 
+    def special_token_id(self, role: str) -> int | None:
+        """Return the number of the token that has a role such as "eos_token", if a JSON file gives it."""
+        settings, tokenizer = self.tokenizer_settings(), self.fields(TOKENIZER)
+        text = token.get("content") if isinstance(token := settings.get(role), dict) else token
+        declared = (settings.get("added_tokens_decoder") or {}).items()
+        vocabulary = (tokenizer.get("model") or {}).get("vocab") or self.fields("vocab.json")
+        ids = {
+            **(vocabulary if isinstance(vocabulary, dict) else {}),
+            **self.fields(ADDED_TOKENS),
+            **{each["content"]: each["id"] for each in tokenizer.get("added_tokens") or ()},
+            **{each["content"]: int(id) for id, each in declared},
+        }
+        return ids.get(text)
+
+    def template_files(self) -> list[str]:
+        """Return the files that hold chat templates."""
+        folder = posixpath.join(self.path, MORE_TEMPLATES)
+        paths = map(posixpath.split, self.tree.paths())
+        more = [f"{MORE_TEMPLATES}/{name}" for at, name in paths if at == folder and name.endswith(".jinja")]
+        return [*filter(self.has, TEMPLATES), *more]
+
     def chat_template(self) -> Any:
         """Return a template, a list of named ones, or None. As in transformers, files outrank settings."""
-        paths = {"default": _TEMPLATE} if self.has(_TEMPLATE) else {}
-        for folder, name in map(posixpath.split, self.tree.paths()):
-            if folder == posixpath.join(self.path, _MORE_TEMPLATES) and name.endswith(".jinja"):
-                paths[name.removesuffix(".jinja")] = f"{_MORE_TEMPLATES}/{name}"
-        named = [{"name": name, "template": self.text(path)} for name, path in paths.items()]
+        named = [
+            {
+                "name": "default" if path == _TEMPLATE else PurePosixPath(path).stem,
+                "template": self.text(path),
+            }
+            for path in self.template_files()
+            if path != _PROCESSOR_TEMPLATE
+        ]
         inline = self.tokenizer_settings().get("chat_template")
-        return named or inline or self.fields("chat_template.json").get("chat_template")
+        return named or inline or self.fields(_PROCESSOR_TEMPLATE).get("chat_template")
 
     def generation_setting(self, *keys: str) -> Any:
         """Return the first of these settings that the generation config gives, or else the config."""

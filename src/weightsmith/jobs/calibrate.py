@@ -49,6 +49,7 @@ def calibrate(
     blend: bool | None = None,
     device: str | None = None,
     adapter: Location | None = None,
+    any_base: bool = False,
     member: str | None = None,
     trust_remote_code: bool = False,
     force: bool = False,
@@ -64,7 +65,7 @@ def calibrate(
     _check_options(inputs, text, tokens, blend, device)
     thread_count(threads)
     samples = Inputs.of(inputs, image_size, image_mean, image_std)
-    source = open_source(src, adapter=adapter)
+    source = open_source(src, adapter=adapter, any_base=any_base)
     pretrained = open_pretrained(source, member, pairs=True)
     model = pretrained.model
     output = output_for(source, beside(source, suffix=SUFFIX) if dst is None else dst, force, [inputs, text])

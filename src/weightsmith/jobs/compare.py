@@ -75,6 +75,7 @@ def compare(
     include: Patterns | None = None,
     exclude: Patterns | None = None,
     adapter: Location | None = None,
+    any_base: bool = False,
     base: Location | None = None,
     member: str | None = None,
     member_b: str | None = None,
@@ -96,7 +97,7 @@ def compare(
     samples = Inputs.of(inputs, image_size, image_mean, image_std)
     data = EvaluationData.of(samples, text, trust_remote_code, threads)
     data = replace(require_data(data), rule=limits.rule) if limits else data
-    source_a, source_b = open_source(a, base, adapter), open_source(b, base)
+    source_a, source_b = open_source(a, base, adapter, any_base), open_source(b, base)
     pretrained_a = _open(
         source_a, None if source_a.entry and not source_b.entry else member, text is not None
     )

@@ -26,6 +26,7 @@ def export(
     dst: Location | None = None,
     *,
     adapter: Location | None = None,
+    any_base: bool = False,
     cache: bool = False,
     target: str = "portable",
     opset: int = 17,
@@ -65,7 +66,8 @@ def export(
         allow_frozen_values=allow_frozen_values,
         threads=threads,
     )
-    source = replace(_open(os.fspath(src)), adapter=None if adapter is None else _open(os.fspath(adapter)))
+    tuned = None if adapter is None else _open(os.fspath(adapter))
+    source = replace(_open(os.fspath(src)), adapter=tuned, any_base=any_base)
     usual = beside(source, "onnx", "") if cache else beside(source, suffix=ONNX.suffix)
     path = usual if dst is None else destination_of(dst)
     inputs = tuple(file for file in source.inputs() if not _is_earlier(file, path, cache))

@@ -1,11 +1,11 @@
 """A model as it computes, and not as it is stored: with codes rebuilt as floats, and its adapter merged."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from weightsmith.core.blob import Blob, BytesBlob
 from weightsmith.core.casts import cast
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, DType, bits_of, is_float
@@ -15,23 +15,17 @@ from weightsmith.core.tensor import Tensor
 from weightsmith.core.units import plural
 from weightsmith.formats import quantized
 from weightsmith.formats.adapters.merge import Merged, merge
-from weightsmith.formats.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from weightsmith.formats.configs import (
-    CONFIG,
-    DTYPE_KEYS,
-    GENERATION_CONFIG,
-    QUANTIZATION_KEYS,
-    TOKENIZER_FILES,
-    VOCABULARIES,
-    ModelFiles,
-    encode_config,
-    text_parts,
-    text_setting,
-)
+from weightsmith.formats.adapters.settings import ADAPTER_CONFIG
+from weightsmith.formats.adapters.update import share_lost
+from weightsmith.formats.configs import CONFIG, DTYPE_KEYS, ModelFiles, text_setting
 from weightsmith.formats.model import Files, Model
 from weightsmith.sources.adapters import Adapter
+from weightsmith.sources.overlay import overlay_for
 from weightsmith.sources.source import Source
 from weightsmith.storage.tree import OverlayTree
+
+_FLOAT32 = DTYPES["float32"]
+_MOST_LOST = 0.1  # of an update, before the result is float32 though the base is not
 
 
 @dataclass(kw_only=True)
@@ -43,12 +37,14 @@ class DerivedModel(Model):
     adapter: Adapter | None
     merged: Merged | None
     rebuilt: quantized.Dequantized | None
+    is_widened: bool  # what changed is float32, which no one asked for, to keep a small update
 
     def rewrite(self, changes: Mapping[str, Tensor], name: str, *, exposed: bool = False) -> Files:
         stored, tensors = self.stored, self.checkpoint
         if ModelFiles.beside(stored).has(ADAPTER_CONFIG):
             raise InputError(f"Another adapter lies beside {self.label}. Merge one with `convert` first.")
-        if self.rebuilt or (self.merged and self.merged.config) or tensors.keys() != stored.checkpoint.keys():
+        is_altered = self.rebuilt or self.is_widened or (self.merged and self.merged.config)
+        if is_altered or tensors.keys() != stored.checkpoint.keys():
             raise InputError(
                 f"The adapter changes the tensors that {self.label} has. Merge it with `convert` first."
             )
@@ -62,6 +58,10 @@ class DerivedModel(Model):
 
 def is_merged(model: Model) -> bool:
     return isinstance(model, DerivedModel) and model.adapter is not None
+
+
+def is_widened(model: Model) -> bool:
+    return isinstance(model, DerivedModel) and model.is_widened
 
 
 def paths_with(source: Source, model: Model) -> list[str]:
@@ -97,24 +97,27 @@ def derive(
         raise InputError(
             f"{model.label} is quantised, so an adapter cannot be added to it. Add --dequantize."
         )
-    usual, decoded = dtype or _usual_dtype(model.checkpoint, config), set(rebuilt.rebuilt if rebuilt else ())
+    usual, decoded = _usual_dtype(model.checkpoint, config), set(rebuilt.rebuilt if rebuilt else ())
 
     def dtype_for(name: str, tensor: Tensor) -> DType:
-        if name in decoded:
-            return usual
-        return (
-            tensor.dtype if dtype is None or (keeps_float64 and tensor.dtype == DTYPES["float64"]) else dtype
-        )
+        if dtype is None:
+            return usual if name in decoded else tensor.dtype
+        return tensor.dtype if keeps_float64 and tensor.dtype == DTYPES["float64"] else dtype
 
-    merged = None
+    merged, is_widened = None, False
     if adapter:
-        merged = merge(checkpoint, config, adapter.weights.checkpoint, adapter.settings, dtype_for)
+        merge_as = partial(merge, checkpoint, config, adapter.weights.checkpoint, adapter.settings)
+        if dtype is None and _would_be_lost(checkpoint, merge_as(lambda *_: _FLOAT32), dtype_for):
+            dtype, is_widened = _FLOAT32, True
+            note("The result is float32, as 16 bits would lose over a tenth of the adapter's update.")
+        merged = merge_as(dtype_for)
         checkpoint = merged.checkpoint
         if not adapter.is_named:
             note(f"The adapter in {adapter.label} was applied.")
-    rounded = {name: cast(name, checkpoint[name], usual) for name in decoded}
+    rounded = {name: cast(name, checkpoint[name], dtype or usual) for name in decoded & checkpoint.keys()}
     beside = ModelFiles.beside(model)
-    overlay = _overlay(files, beside, _renewed(files, merged, bool(rebuilt)), adapter)
+    tuned, altered = (adapter.files, merged.config) if adapter and merged else (None, {})
+    overlay = overlay_for(files, beside, tuned, altered, bool(rebuilt))
     blobs = {posixpath.join(beside.path, name): blob for name, blob in overlay.items()}
     return DerivedModel(
         format=model.format,
@@ -130,6 +133,7 @@ def derive(
         adapter=adapter,
         merged=merged,
         rebuilt=rebuilt,
+        is_widened=is_widened,
     )
 
 
@@ -148,37 +152,22 @@ def _usual_dtype(checkpoint: Checkpoint, config: Mapping[str, Any]) -> DType:
     """Return the dtype that the config gives, or else that of the largest tensor that was not quantised."""
     declared = DTYPES.get(str(text_setting(config, *DTYPE_KEYS)))
     plain = sorted((each for each in checkpoint.values() if each.ndim), key=lambda each: -each.size)
-    dtypes = (declared, *(each.dtype for each in plain), DTYPES["float32"])
+    dtypes = (declared, *(each.dtype for each in plain), _FLOAT32)
     return next(each for each in dtypes if each is not None and is_float(each) and bits_of(each) >= 16)
 
 
-def _renewed(files: ModelFiles, merged: Merged | None, is_rebuilt: bool) -> bytes | None:
-    """Return the config that goes with the new tensors, or None if it stays as it is."""
-    config, renewed = files.fields(CONFIG), files.fields(CONFIG)
-    for part in text_parts(renewed):
-        for key in QUANTIZATION_KEYS if is_rebuilt else ():
-            part.pop(key, None)
-        changes = merged.config if merged else {}
-        part |= {key: value for key, value in changes.items() if key != "vocab_size" or key in part}
-    encoded = encode_config(renewed)
-    return encoded if config and renewed != config else None
-
-
-def _overlay(
-    files: ModelFiles, beside: ModelFiles, config: bytes | None, adapter: Adapter | None
-) -> dict[str, Blob | None]:
-    """Return the files `beside` the weights that change or go. The model's own `files` may lie elsewhere."""
-
-    def blobs(place: ModelFiles, *names: str) -> dict[str, Blob | None]:
-        return {name: place.blob(name) for name in names if place.has(name)}
-
-    overlay = {} if files == beside else blobs(files, CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES)
-    overlay |= dict.fromkeys((ADAPTER_CONFIG, *ADAPTER_WEIGHTS, quantized.SIDECAR))
-    if config:
-        overlay[CONFIG] = BytesBlob(files.label_of(CONFIG), config)
-    # A fine-tune that adds tokens or a chat template saves its tokenizer with the adapter.
-    tuned = ModelFiles.beside(adapter.weights) if adapter else files
-    if adapter and tuned != files and (own := blobs(tuned, *TOKENIZER_FILES)):
-        overlay |= dict.fromkeys(TOKENIZER_FILES if own.keys() & VOCABULARIES else ()) | own
-        note(f"The tokenizer is that of {adapter.label}.")
-    return overlay
+def _would_be_lost(before: Checkpoint, exact: Merged, dtype_for: Callable[[str, Tensor], DType]) -> bool:
+    """Return whether rounding would undo much of the low-rank updates, or of the changes to whole tensors."""
+    changed = [
+        name for name, each in exact.checkpoint.distinct().items() if before.get(name, each) is not each
+    ]
+    kinds = set(changed) - set(exact.replaced), set(changed) & set(exact.replaced)
+    return any(
+        share_lost(
+            (before[name], exact.checkpoint[name], dtype)
+            for name in sorted(names)
+            if before[name].ndim and bits_of(dtype := dtype_for(name, before[name])) == 16 and is_float(dtype)
+        )
+        > _MOST_LOST
+        for names in kinds
+    )

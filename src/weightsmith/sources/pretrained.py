@@ -4,13 +4,15 @@ import posixpath
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, DType
 from weightsmith.core.errors import InputError
 from weightsmith.core.notes import note
+from weightsmith.core.wrappers import unwrapped
 from weightsmith.formats.adapters.settings import ADAPTER_CONFIG
 from weightsmith.formats.configs import CONFIG, WEIGHTS, ModelFiles
 from weightsmith.formats.model import Model
-from weightsmith.sources.adapters import adapter_for, is_adapter, settings_of
+from weightsmith.sources.adapters import adapter_for, is_adapter, require_plain_model, settings_of
 from weightsmith.sources.companions import Companions, companions_alone, is_weights
 from weightsmith.sources.derived import derive
 from weightsmith.sources.generators import pair_in
@@ -70,11 +72,13 @@ def open_pretrained(
     pairs: bool = False,
     dequantize: bool = True,
     dtype: DType | None = DTYPES["float32"],
+    keeps_names: bool = False,
 ) -> Pretrained:
     """Return the source's model as it computes, with its codes as floats and any adapter merged.
 
     What changes is rounded once, to `dtype` or else to its own. Of several checkpoints, a model that is
     `to_run` is the one that transformers would load. With `pairs`, an ONNX encoder and decoder are one model.
+    Unless it `keeps_names`, a model that is to run loses the wrappers that training put into them.
     """
     if pairs and (pair := pair_in(source, member)):
         return Pretrained.of(source, pair)
@@ -86,6 +90,8 @@ def open_pretrained(
             f"{own.facts.base or 'which it does not give'}, as the source, and this as --adapter (in "
             "Python, adapter=)."
         )
+    if adapter or (to_run and not keeps_names):
+        require_plain_model(model.checkpoint, source.label)
     has_one_beside = not is_adapter(model) and ModelFiles.beside(model).has(ADAPTER_CONFIG)
     if skips_adapter := has_one_beside and bool(source.adapter or not adapter):
         note(f"The adapter that lies beside {model.label} was not applied.")
@@ -96,7 +102,18 @@ def open_pretrained(
     if adapter or (dequantize and not model.format.has_graph):
         files = Pretrained.of(source, model).files
         model = derive(model, files, adapter, dequantize=dequantize, dtype=dtype, keeps_float64=to_run)
+    if to_run and not keeps_names and not model.format.has_graph:
+        model = _without_wrappers(model)
     return replace(Pretrained.of(source, model), skips_adapter=skips_adapter)
+
+
+def _without_wrappers(model: Model) -> Model:
+    own = model.checkpoint
+    plain, found = unwrapped(own)
+    if not found or len(set(plain.values())) < len(own):
+        return model
+    aliases = {plain[alias]: plain[first] for alias, first in own.aliases.items()}
+    return replace(model, checkpoint=Checkpoint({plain[n]: own[n] for n in own}, own.metadata, aliases))
 
 
 def folders_of(source: Source) -> list[ModelFiles]:

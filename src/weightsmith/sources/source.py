@@ -36,6 +36,7 @@ class Source:
     entry: str | None
     local: Path | None  # what the user named, if it is on this machine
     adapter: "Source | None" = None  # that the user named with it
+    any_base: bool = False  # that adapter is merged even if it names another model
 
     @cached_property
     def _found(self) -> Findings:
@@ -195,10 +196,12 @@ class Source:
         raise InputError(f"{self.label} has no single checkpoint at {member!r}.{hint}")
 
 
-def open_source(location: Location, base: Location | None = None, adapter: Location | None = None) -> Source:
+def open_source(
+    location: Location, base: Location | None = None, adapter: Location | None = None, any_base: bool = False
+) -> Source:
     """Open a file, a folder or an archive. `base` says where an archive's base is, if it has moved."""
     source = source_of(location, *open_location(location, base))
-    return source if adapter is None else replace(source, adapter=open_source(adapter))
+    return source if adapter is None else replace(source, adapter=open_source(adapter), any_base=any_base)
 
 
 def source_of(location: Location, tree: Tree, entry: str | None) -> Source:

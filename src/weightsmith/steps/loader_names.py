@@ -4,8 +4,17 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Collection
 
+from weightsmith.core.errors import UsageError
 from weightsmith.core.shard_names import is_index_name, unsharded
-from weightsmith.formats.configs import CONFIG
+from weightsmith.formats.adapters.settings import ADAPTER_CONFIG
+from weightsmith.formats.configs import (
+    CONFIG,
+    MORE_TEMPLATES,
+    TEMPLATES,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    WEIGHTS,
+)
 from weightsmith.formats.table import SAFETENSORS
 from weightsmith.storage.locations import Place
 from weightsmith.storage.outputs import names_in
@@ -25,11 +34,22 @@ def stem_in_folder(origin: str, companions: Collection[str]) -> str:
     return stem if stem and (stem in _TELLING_STEMS or has_other_config) else "model"
 
 
+def require_no_adapter(output: Place, *, is_folder: bool) -> None:
+    """Refuse to put a merged model where transformers would find an adapter, and add that once more."""
+    folder = output if is_folder else output.parent
+    if (is_folder or output.name in WEIGHTS) and ADAPTER_CONFIG in names_in(folder):
+        raise UsageError(
+            f"{folder} holds an adapter, which transformers would add to the merged model as it loads it. "
+            "Write to another folder."
+        )
+
+
 def stale_files(folder: Place, written: Collection[str], *, is_whole_folder: bool) -> list[str]:
     """Return the files of `folder` that a loader would take for those to be `written`, or mix with them.
 
     An index makes the same model stale in one file or in other shards. A whole folder does so for each of its
-    models, under the preferred name too. A lone file makes nothing stale.
+    models, under the preferred name too, and for the rest of another tokenizer. A lone file makes nothing
+    stale.
     """
     replaced: defaultdict[str, set[str]] = defaultdict(set)
     for inner, name in map(posixpath.split, written):
@@ -40,12 +60,16 @@ def stale_files(folder: Place, written: Collection[str], *, is_whole_folder: boo
             replaced[inner] |= {model, _preferred(model)}
         elif model and model != name:
             replaced[inner].add(model)
-    found = (
+    found = [
         posixpath.join(inner, name)
         for inner, models in replaced.items()
         for name in names_in(folder / inner if inner else folder)
         if _loaded_as(name) in models
-    )
+    ]
+    if is_whole_folder and TOKENIZER_CONFIG in written:
+        found += {*TOKENIZER_FILES, *TEMPLATES}.intersection(names_in(folder))
+        more = names_in(folder / MORE_TEMPLATES)
+        found += [f"{MORE_TEMPLATES}/{name}" for name in more if name.endswith(".jinja")]
     return sorted(path for path in found if path not in written)
 
 

@@ -17,7 +17,7 @@ from weightsmith.sources.companions import companions_in_kind
 from weightsmith.sources.derived import is_merged, paths_with
 from weightsmith.sources.source import Source
 from weightsmith.steps.dependants import replacing
-from weightsmith.steps.loader_names import stale_files
+from weightsmith.steps.loader_names import require_no_adapter, stale_files
 from weightsmith.steps.names import beside
 from weightsmith.storage.locations import Location, destination_of, place_of
 from weightsmith.storage.outputs import Output
@@ -115,6 +115,8 @@ def write_changed(source: Source, model: Model, changes: Mapping[str, Tensor], o
     """
     stored = {name: model.as_stored(name, tensor) for name, tensor in changes.items()}
     as_folder = source.entry is None or model.keeps_names
+    if is_merged(model):
+        require_no_adapter(output.path, is_folder=as_folder)
     files = model.rewrite(stored, posixpath.basename(model.path) if as_folder else output.path.name)
     size = model.file_bytes
     if source.entry is None:

@@ -17,6 +17,7 @@ from weightsmith.core.extras import require_extra
 from weightsmith.core.units import some_of
 from weightsmith.formats.configs import CONFIG, GENERATION_CONFIG, ModelFiles
 from weightsmith.sources.adapters import adapter_for
+from weightsmith.sources.derived import is_widened
 from weightsmith.sources.pretrained import Pretrained, folders_of, open_pretrained
 from weightsmith.sources.source import open_source
 from weightsmith.storage.local import LocalTree
@@ -37,6 +38,7 @@ def from_pretrained(
     member: str | None = None,
     base: Location | None = None,
     adapter: Location | None = None,
+    any_base: bool = False,
     trust_remote_code: bool = False,
     threads: int | None = None,
     **options: Any,
@@ -49,14 +51,17 @@ def from_pretrained(
     A missing weight is an error, unless it is in the new head of a `model_class`, or `output_loading_info`.
 
     An `adapter`, or else one in the model's folder, is merged in, and rounded once to that `dtype`.
+    Without one, the model is float32 if the base's dtype would lose over a tenth of the update.
     """
     if model_class is not None and not isinstance(model_class, type):
         raise UsageError(f"model_class is a class, such as transformers.AutoModel, not {model_class!r}.")
-    source = open_source(src, base, adapter)
+    source = open_source(src, base, adapter, any_base)
     member = posixpath.join(options.pop("subfolder", None) or "", member or "") or None
     dtype = DTYPES.get(str(options.get("dtype", options.get("torch_dtype"))).removeprefix("torch."))
     has_adapter = adapter_for(source, member) is not None
     own = open_pretrained(source, member, dequantize=has_adapter, dtype=dtype)
+    if is_widened(own.model):
+        options["dtype"] = "float32"
     if own.skips_adapter:
         warnings.warn(f"The adapter that lies beside {own.model.label} was not applied.", stacklevel=2)
     if attention := getattr(config, "_attn_implementation", None):  # which a config's file leaves out

@@ -14,13 +14,14 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 _APPLIED = (
     "r lora_alpha rank_pattern alpha_pattern use_rslora use_dora fan_in_fan_out lora_bias bias "
-    "modules_to_save trainable_token_indices ensure_weight_tying peft_type init_lora_weights"
+    "modules_to_save trainable_token_indices target_parameters peft_type init_lora_weights task_type"
 )
 # These say only where the adapter came from, how it was trained, or what its tensors show as well.
 _IDLE = (
-    "task_type auto_mapping peft_version base_model_name_or_path revision inference_mode runtime_config "
+    "auto_mapping peft_version base_model_name_or_path revision inference_mode runtime_config "
     "lora_dropout target_modules exclude_modules layers_to_transform layers_pattern megatron_core "
-    "qalora_group_size eva_config velora_config merge_weights"
+    "qalora_group_size eva_config velora_config merge_weights "
+    "ensure_weight_tying modules_to_tie target_modules_to_tie"
 )
 # The others, such as PiSSA, OLoRA and LoftQ, change the base as training starts.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "nora")
@@ -54,8 +55,14 @@ class AdapterConfig:
             alpha=alpha if isinstance(alpha, int | float) else None,
             patterned=bool(fields.get("rank_pattern") or fields.get("alpha_pattern")),
             base=base if isinstance(base, str) and base else None,
-            targets=sorted(self.names("target_modules")),
+            targets=sorted({*self.names("target_modules"), *self.names("target_parameters")}),
         )
+
+    @property
+    def trained_class(self) -> str | None:
+        """Return the model's class, which PEFT records if it is given no task."""
+        mapping = self.fields.get("auto_mapping")
+        return mapping.get("base_model_class") if isinstance(mapping, dict) else None
 
     def require_plain(self) -> None:
         """Raise unless the adapter only adds a product to the base, perhaps rescaled as in DoRA."""
@@ -79,6 +86,9 @@ class AdapterConfig:
         """Return whether the tensor belongs to a module of which the adapter has its own copy."""
         return any(f"{module}." in name for module in self.names("modules_to_save"))
 
+    def targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for target in self.names("target_parameters"))
+
     def scale_of(self, module: str, rank: int | None = None) -> float:
         """Return the factor of a module's update. Raises if its tensors' `rank` is not the declared one."""
         declared, alpha = (
@@ -93,10 +103,23 @@ class AdapterConfig:
     def rows_trained(self, module: str) -> list[int]:
         rows = self.fields.get("trainable_token_indices")
         if isinstance(rows, dict):
-            rows = next((each for key, each in rows.items() if module.endswith(key)), None)
+            own = (each for key, each in rows.items() if module.endswith(key))
+            rows = next(own, next(iter(rows.values()), None))  # a tied head has the embedding's
         if not isinstance(rows, list) or not all(type(row) is int for row in rows):
             raise self._malformed("trainable_token_indices")
         return rows
+
+    def misfit(self, what: str) -> InputError:
+        trained_on = self.facts.base or "the model that it was trained on"
+        return InputError(
+            f"The adapter of {self.label} {what}. Check that the base is {trained_on}. If it is, merge with "
+            "PEFT."
+        )
+
+    def undescribed(self, module: str) -> InputError:
+        return InputError(
+            f"The tensors for {module!r} are not those that {self.label} describes. Save the adapter again."
+        )
 
     def _setting(self, module: str, key: str, pattern: str) -> float:
         own = (value for regex, value in self._patterns[pattern] if regex.match(module))

@@ -11,6 +11,8 @@ from weightsmith.core.casts import narrowed
 from weightsmith.core.dtypes import Array, DType, as_float32, round_to
 from weightsmith.core.tensor import RowTensor, Tensor, rows_of
 
+_SAMPLED = 1 << 14  # values of each tensor
+
 
 @dataclass(frozen=True)
 class Update:
@@ -36,6 +38,23 @@ class Survival:
         return Survival(
             survived=float(max(0, 1 - error / (update or 1))), unchanged=float(same / (count or 1))
         )
+
+
+def share_lost(pairs: Iterable[tuple[Tensor, Tensor, DType]]) -> float:
+    """Estimate how much of their changes tensors would lose by rounding, from a few rows of each.
+
+    Each comes as it was, as it is with no rounding, and with the dtype that it would get.
+    """
+    change = error = 0.0
+    for before, exact, dtype in pairs:
+        count = min(before.shape[0], exact.shape[0])
+        rows = min(count, max(1, _SAMPLED * before.shape[0] // max(before.size, 1)))
+        first = (count - rows) // 2
+        old, new = (_widened(rows_of(each, first, first + rows)) for each in (before, exact))
+        realised = _widened(round_to(new, dtype)) - _widened(round_to(old, dtype))
+        change += float(_squares(new - old).sum()) * count / max(rows, 1)
+        error += float(_squares(realised - (new - old)).sum()) * count / max(rows, 1)
+    return error / (change or 1)
 
 
 class UpdatedTensor(RowTensor):

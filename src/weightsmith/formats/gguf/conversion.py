@@ -27,7 +27,7 @@ class Conversion:
 
 
 def convert_to_gguf(checkpoint: Checkpoint, files: ModelFiles, label: str) -> Conversion:
-    """Return the model as llama.cpp wants it, reading no weights. Raises if it would run wrongly there."""
+    """Return the model as llama.cpp wants it, lazily. Raises if it would run wrongly there."""
     if not files.has(CONFIG):
         raise InputError(
             f"{label} has no {CONFIG} beside its weights. GGUF is written from a transformers model, "

@@ -21,6 +21,7 @@ class Family(ABC):
     defaults: ClassVar[dict[str, Any]]  # transformers' values for what a config leaves out
     fixed: ClassVar[dict[str, Any]]  # for each setting that llama.cpp does not read, the values that it runs
     setting_names: ClassVar[dict[str, str]] = {}  # where they are not transformers' usual ones
+    has_head = True  # or else llama.cpp always uses the embedding as the head
     embedding_name = "embed_tokens"
     blocks_name = "layers"
     buffers: tuple[str, ...] = ()  # older checkpoints hold these, though the model computes them

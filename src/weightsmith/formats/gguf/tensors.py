@@ -1,17 +1,14 @@
 """A checkpoint's tensors under llama.cpp's names, and in its layouts."""
 
-from dataclasses import replace
-
-import numpy as np
 from gguf import MODEL_TENSOR, TENSOR_NAMES
 
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.dtypes import DTYPES, Array, as_float32, bits_of, is_float, name_of
+from weightsmith.core.dtypes import DTYPES, as_float32, bits_of, is_float, name_of
 from weightsmith.core.errors import InputError
 from weightsmith.core.joined import JoinedTensor
 from weightsmith.core.notes import note
 from weightsmith.core.strided import StridedTensor, contiguous_strides
-from weightsmith.core.tensor import ComputedTensor, Tensor, map_values
+from weightsmith.core.tensor import Tensor, map_values, same_values
 from weightsmith.core.units import plural, some_of
 from weightsmith.formats.gguf.family import Family
 from weightsmith.formats.gguf.parts import Converted, Part
@@ -67,17 +64,18 @@ class TensorMapper:
         family = self._family
         own = f"{self._prefix}{family.embedding_name}.weight"
         head = next((name for name in _HEADS if name in self._checkpoint), _HEADS[0])
-        if not family.config.get("tie_word_embeddings"):
-            return table(own), table(head)
-        names = [name for name in (own, head) if name in self._checkpoint] or [own]
-        embedding, *copies = map(table, names)
-        if len({self._checkpoint.aliases.get(name, name) for name in names}) > 1:
-            problem = (
-                f"{self._label}: its config ties {head!r} to {own!r}, but their values differ. "
-                "If the model was trained so, set tie_word_embeddings to false."
+        is_tied = family.config.get("tie_word_embeddings")
+        names = [name for name in (own, head) if name in self._checkpoint or not is_tied] or [own]
+        embedding, *others = map(table, names)
+        # transformers keeps a head that differs, whatever the config says.
+        if (is_tied or not family.has_head) and all(same_values(embedding.tensor, t.tensor) for t in others):
+            return embedding, None
+        if not family.has_head:
+            raise InputError(
+                f"{self._label}: the head differs from the embedding, through training or an adapter, and "
+                f"llama.cpp's {family.architecture} has one table for both. Write a folder instead."
             )
-            embedding = replace(embedding, tensor=_equal_to(embedding.tensor, copies[0].tensor, problem))
-        return embedding, None
+        return embedding, others[0]
 
     def _convert(self, part: Part, prefix: str) -> Converted:
         if part.otherwise and prefix + part.source not in self._checkpoint:
@@ -117,15 +115,3 @@ def _stack(matrices: list[Tensor]) -> Tensor:
         matrices = [map_values(matrix, as_float32, DTYPES["float32"]) for matrix in matrices]
     shape = (len(matrices), *matrices[0].shape)
     return StridedTensor(JoinedTensor(matrices, 0), 0, shape, contiguous_strides(shape))
-
-
-def _equal_to(tensor: Tensor, copy: Tensor, problem: str) -> Tensor:
-    """Return a view of `tensor` that raises when it is read where `copy` differs."""
-
-    def read(start: int, stop: int) -> Array:
-        values = tensor.read(start, stop)
-        if not np.array_equal(as_float32(values), as_float32(copy.read(start, stop)), equal_nan=True):
-            raise InputError(problem)
-        return values
-
-    return ComputedTensor(tensor.dtype, tensor.shape, read)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.dtypes import name_of
+from weightsmith.core.dtypes import DTYPES, name_of
 from weightsmith.core.errors import InputError, naming
 from weightsmith.core.notes import note
 from weightsmith.core.patterns import Filter, Patterns, as_patterns
@@ -18,10 +18,12 @@ from weightsmith.jobs.convert.folder import files_beside
 from weightsmith.jobs.convert.merge import MergeReport
 from weightsmith.jobs.convert.renamer import apply_rules
 from weightsmith.jobs.convert.rules import load_rules
-from weightsmith.sources.derived import DerivedModel
+from weightsmith.sources.adapters import require_plain_model
+from weightsmith.sources.derived import DerivedModel, is_merged, is_widened
 from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import note_unused_base, open_source
 from weightsmith.steps.destination import SCALE_KEY, Destination
+from weightsmith.steps.loader_names import require_no_adapter
 from weightsmith.steps.tensors import checkpoint_of
 from weightsmith.storage.locations import Location
 
@@ -54,6 +56,7 @@ def convert(
     member: str | None = None,
     dequantize: bool = False,
     adapter: Location | None = None,
+    any_base: bool = False,
     key: str | None = None,
     include: Patterns | None = None,
     exclude: Patterns | None = None,
@@ -73,11 +76,16 @@ def convert(
     """
     target = None if dtype is None else cast_target(dtype)
     rules = None if rename is None else load_rules(rename)
-    source = open_source(src, base, adapter)
+    source = open_source(src, base, adapter, any_base)
     destination = Destination.of(dst, format, max_shard_size, force, source.inputs(), has_config=True)
     to_run = destination.format.needs_config
-    pretrained = open_pretrained(source, member, to_run=to_run, dequantize=dequantize, dtype=target)
+    pretrained = open_pretrained(
+        source, member, to_run=to_run, dequantize=dequantize, dtype=target, keeps_names=True
+    )
     model = pretrained.model
+    target = DTYPES["float32"] if is_widened(model) else target
+    if is_merged(model) and destination.format.has_shards:
+        require_no_adapter(destination.output.path, is_folder=destination.is_folder)
     derived = model if isinstance(model, DerivedModel) else None
     original = model.checkpoint
     note_unused_base(base, source)
@@ -89,7 +97,7 @@ def convert(
         chosen = Filter.of(include, exclude).narrow(wrappers.names_under(key, original))
         # From here on, a tie is one object under several names.
         has_one_float = destination.format.only_float is not None
-        marked = with_roles_marked(model) if dtype or has_one_float else original.distinct()
+        marked = with_roles_marked(model) if target or has_one_float else original.distinct()
         tensors = {name: marked[original.aliases.get(name, name)] for name in chosen}
         left_out = [name for name in original if name not in tensors]
         tensors = wrappers.strip_key(tensors, key)
@@ -103,6 +111,8 @@ def convert(
             left_out += dropped
         if not tensors:
             raise InputError("no tensor is left to write." if original else "it holds no tensors.")
+    if (destination.is_folder and not keep_wrappers) or to_run:
+        require_plain_model(tensors, source.label)
     if not fold_masks and (masked := wrappers.masked_names(tensors)):
         note(f"{masked[0]!r} is kept as a value and a pruning mask. --fold-masks multiplies them.")
 

@@ -9,13 +9,10 @@ from weightsmith.core.notes import note
 from weightsmith.core.patterns import suggest
 from weightsmith.core.tensor import ComputedTensor, Tensor
 from weightsmith.core.units import plural
+from weightsmith.core.wrappers import unwrapped
 
 Tensors: TypeAlias = dict[str, Tensor]
 
-# From torch.compile, FSDP and activation checkpointing, which may wrap any submodule.
-_INNER_WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
-# From DataParallel and Lightning Fabric. A model may have its own `module`, so these must lead every name.
-_OUTER_WRAPPERS = ("module.", "_forward_module.")
 _MOST_KEYS_SHOWN = 10
 
 
@@ -43,25 +40,14 @@ def strip_prefixes(tensors: Tensors, prefixes: Sequence[str], keep_wrappers: boo
         if not any(name.startswith(prefix) for name in tensors):
             raise InputError(f"no name starts with {prefix!r}.{suggest(prefix[:-1], tensors)}")
         tensors = _without_prefix(tensors, prefix)
-    inner = sorted(_INNER_WRAPPERS.intersection(part for name in tensors for part in name.split(".")[:-1]))
-    if keep_wrappers:
-        if not inner and not _outer_wrapper(tensors):
-            note("--keep-wrappers had no effect: the names have no wrapper.")
+    plain, found = unwrapped(tensors)
+    if keep_wrappers and not found:
+        note("--keep-wrappers had no effect: the names have no wrapper.")
+    if keep_wrappers or not found:
         return tensors
-    if inner:
-        tensors = _renamed(tensors, _without_inner_wrappers)
-    removed = list(inner)
-    while outer := _outer_wrapper(tensors):
-        tensors = _without_prefix(tensors, outer)
-        removed.append(outer[:-1])
-    if removed:
-        wrappers = " and ".join(f"'{wrapper}.'" for wrapper in dict.fromkeys(removed))
-        note(f"Removed {wrappers} from the names. --keep-wrappers leaves them as they were.")
-    return tensors
-
-
-def _outer_wrapper(names: Collection[str]) -> str | None:
-    return next((w for w in _OUTER_WRAPPERS if names and all(name.startswith(w) for name in names)), None)
+    wrappers = " and ".join(f"'{wrapper}.'" for wrapper in found)
+    note(f"Removed {wrappers} from the names. --keep-wrappers leaves them as they were.")
+    return _renamed(tensors, plain.__getitem__)
 
 
 def masked_names(tensors: Tensors) -> list[str]:
@@ -104,11 +90,6 @@ def _as_prefix(path: str) -> str:
 
 def _without_prefix(tensors: Tensors, prefix: str) -> Tensors:
     return _renamed(tensors, lambda name: name.removeprefix(prefix))
-
-
-def _without_inner_wrappers(name: str) -> str:
-    *modules, leaf = name.split(".")
-    return ".".join([*(part for part in modules if part not in _INNER_WRAPPERS), leaf])
 
 
 def _renamed(tensors: Tensors, new_name: Callable[[str], str]) -> Tensors:

@@ -29,7 +29,7 @@ from weightsmith.shrink.fixed_point import (
     to_integers,
 )
 from weightsmith.sources.pretrained import open_pretrained
-from weightsmith.sources.source import Source, open_source
+from weightsmith.sources.source import Source
 from weightsmith.steps.destination import SCALE_KEY, Destination
 from weightsmith.steps.losses import Loss, TensorLoss, tensor_losses, total_loss
 from weightsmith.steps.names import beside, mirrored
@@ -57,7 +57,7 @@ class QuantizeReport(LossyReport):
 def _write(options: Options, tag: str) -> QuantizeReport:
     assert options.scale is not None
     scale, threads = check_scale(options.scale), thread_count(options.threads)
-    source, member = open_source(options.src, adapter=options.adapter), options.member
+    source, member = options.source(), options.member
     # The folder's other files are copied, so an adapter among them is applied when the result is loaded.
     if options.adapter is None:
         model = source.model(member)

@@ -25,7 +25,6 @@ from weightsmith.quant.model import QuantizedModel
 from weightsmith.quant.quantizer import Quantizer
 from weightsmith.shrink.error import tensor_error
 from weightsmith.sources.pretrained import open_pretrained
-from weightsmith.sources.source import open_source
 from weightsmith.steps.calibration import CalibrationSource
 from weightsmith.steps.evaluate import EvaluationData, Runner, evaluator_for
 from weightsmith.steps.held_out import require_held_out
@@ -64,7 +63,7 @@ def _write(options: Options, tag: str) -> GgufReport:
     budget = None if options.budget is None else Budget.parse(options.budget)
     data = CalibrationSource(options.text, options.blend, options.calibration, options.no_calibration)
     runner = Runner(options.trust_remote_code, options.device, threads := thread_count(options.threads))
-    source = open_source(options.src, adapter=options.adapter)
+    source = options.source()
     original = open_pretrained(source, options.member)
     model = original.model
     dst = beside(source, tag, GGUF.suffix) if options.dst is None else options.dst

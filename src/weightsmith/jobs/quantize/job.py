@@ -47,6 +47,7 @@ def quantize(
     device: str | None = None,
     trust_remote_code: bool = False,
     adapter: Location | None = None,
+    any_base: bool = False,
     member: str | None = None,
     include: Patterns | None = None,
     exclude: Patterns | None = None,

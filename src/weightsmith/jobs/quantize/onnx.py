@@ -20,7 +20,7 @@ from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.generators import Pair, is_generating_folder, with_prefixes, write_generator
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import open_pretrained
-from weightsmith.sources.source import Source, open_source
+from weightsmith.sources.source import Source
 from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.names import mirrored
 from weightsmith.steps.results import output_in_kind
@@ -51,7 +51,7 @@ def _write(options: Options, precision: str) -> PrecisionReport:
     inputs = Inputs.of(options.inputs, options.image_size, options.image_mean, options.image_std)
     shapes, budget = parse_shapes(options.shape or ()), Budget.of(options.budget)
     _check_options(options)
-    source = open_source(options.src, adapter=options.adapter)
+    source = options.source()
     pretrained = open_pretrained(source, options.member, to_run=False, pairs=True, dequantize=False)
     model = pretrained.model
     model.require_graph("--precision", "store these weights in less with `weightsmith pack --bits`")

@@ -10,6 +10,7 @@ from weightsmith.evaluation.budget import Rule
 from weightsmith.evaluation.outputs import Run
 from weightsmith.quant.allocate import LayerChoice
 from weightsmith.sources.inputs import Numbers
+from weightsmith.sources.source import Source, open_source
 from weightsmith.steps.shapes import Shapes
 from weightsmith.storage.locations import Location
 
@@ -40,12 +41,16 @@ class Options:
     device: str | None = None
     trust_remote_code: bool = False
     adapter: Location | None = None
+    any_base: bool = False
     member: str | None = None
     include: Patterns | None = None
     exclude: Patterns | None = None
     also: Patterns | None = None
     force: bool = False
     threads: int | None = None
+
+    def source(self) -> Source:
+        return open_source(self.src, adapter=self.adapter, any_base=self.any_base)
 
     @property
     def names(self) -> Filter:

@@ -39,7 +39,8 @@ class Gemma2(Llama):
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
-    fixed = FIXED | {"tie_word_embeddings": (True,), "sliding_window_pattern": (None, 2)}
+    fixed = FIXED | {"sliding_window_pattern": (None, 2)}
+    has_head = False
     rope_types = ("default", "linear")
     window_period = 2  # one layer in so many attends to everything, and the others to a window
     depth_of_27b = 46  # at which llama.cpp scales attention by the width per head, not the head size

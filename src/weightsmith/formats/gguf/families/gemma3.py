@@ -22,6 +22,7 @@ class Gemma3(Gemma2):
         "final_logit_softcapping": None,
     }
     fixed = FIXED | {"attn_logit_softcapping": (None,)}
+    has_head = True
     vision_modules = ("vision_tower", "multi_modal_projector")
     window_period = 6
     depth_of_27b = 62

@@ -1,0 +1,41 @@
+"""A task's head that an adapter brings. The config must then name its class, and count its labels."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from weightsmith.core.tensor import Tensor
+from weightsmith.formats.adapters.settings import AdapterConfig
+
+_CLASSES = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+_LAST_LAYER = re.compile(r"(classifier(\.out_proj)?|classification_head\.out_proj|score|qa_outputs)\.weight")
+_LANGUAGE_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|cls|vocab_(transform|layer_norm|projector))\.")
+_CLASS_ENDING = re.compile(r"(For[A-Z]\w+|(LMHead)?Model)$")
+
+
+def is_language_head(name: str) -> bool:
+    """Return whether a tensor is in a head that predicts tokens, which a task's head replaces."""
+    return _LANGUAGE_HEAD.search(name) is not None
+
+
+def head_settings(
+    saved: Mapping[str, Tensor], config: Mapping[str, Any], settings: AdapterConfig
+) -> dict[str, Any]:
+    """Return the settings that change, given the tensors that the adapter `saved` whole."""
+    labels = next((tensor.shape[0] for name, tensor in saved.items() if _LAST_LAYER.fullmatch(name)), None)
+    if labels is None:
+        return {}
+    altered: dict[str, Any] = {}
+    own = "".join(map(str, config.get("architectures") or ()))
+    ending = _CLASSES.get(str(settings.fields.get("task_type")))
+    trained = _CLASS_ENDING.sub("", own) + ending if own and ending else settings.trained_class
+    if trained and trained != own:
+        altered["architectures"] = [trained]
+    if labels != len(config.get("id2label") or range(2)):  # transformers leaves its default out
+        altered["id2label"] = {str(index): f"LABEL_{index}" for index in range(labels)}
+        altered["label2id"] = {f"LABEL_{index}": index for index in range(labels)}
+    return altered

@@ -1,0 +1,100 @@
+"""The small files of a derived model, as they differ from those of its base."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from weightsmith.core.blob import Blob, BytesBlob
+from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
+from weightsmith.formats import quantized
+from weightsmith.formats.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from weightsmith.formats.configs import (
+    CONFIG,
+    GENERATION_CONFIG,
+    PROCESSOR_FILES,
+    QUANTIZATION_KEYS,
+    TOKENIZER_FILES,
+    VOCABULARIES,
+    ModelFiles,
+    encode_config,
+    text_parts,
+    text_setting,
+)
+from weightsmith.storage.tree import OverlayTree
+
+Overlay = dict[str, Blob | None]  # by name. A file that has None goes.
+
+
+def overlay_for(
+    files: ModelFiles,
+    beside: ModelFiles,
+    tuned: ModelFiles | None,
+    altered: Mapping[str, Any],
+    is_rebuilt: bool,
+) -> Overlay:
+    """Return the files `beside` the weights that change or go. The model's own `files` may lie elsewhere.
+
+    `tuned` is an adapter's folder, and `altered` has the settings that merging it changed.
+    """
+    usual = GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES
+    overlay = {} if files == beside else _blobs(files, [CONFIG, *usual, *files.template_files()])
+    overlay |= dict.fromkeys((ADAPTER_CONFIG, *ADAPTER_WEIGHTS, quantized.SIDECAR))
+    configs = {CONFIG: _renewed(files.fields(CONFIG), altered, is_rebuilt)}
+    if tuned and tuned != files and (own := _blobs(tuned, [*usual, *tuned.template_files()])):
+        # A loader would mix the base's leftovers with these, and may prefer them.
+        has_vocabulary = not own.keys().isdisjoint(VOCABULARIES)
+        overlay |= dict.fromkeys(TOKENIZER_FILES if has_vocabulary else ())
+        overlay |= dict.fromkeys(files.template_files() if has_vocabulary or tuned.chat_template() else ())
+        overlay |= own
+        note(f"These files are the adapter's: {', '.join(own)}.")
+    if tuned and files.has(CONFIG):
+        joined = OverlayTree(files.tree.label, _blobs(files, usual) | overlay)
+        configs |= _with_end_token(configs[CONFIG], ModelFiles(joined), files, tuned)
+    for name, fields in configs.items():
+        if files.has(CONFIG) and (fields != files.fields(name) or name in overlay):
+            overlay[name] = BytesBlob(files.label_of(name), encode_config(fields))
+    return overlay
+
+
+def _blobs(place: ModelFiles, names: Iterable[str]) -> Overlay:
+    return {name: place.blob(name) for name in names if place.has(name)}
+
+
+def _renewed(config: dict[str, Any], altered: Mapping[str, Any], is_rebuilt: bool) -> dict[str, Any]:
+    for part in text_parts(config):
+        for key in QUANTIZATION_KEYS if is_rebuilt else ():
+            part.pop(key, None)
+        is_text = part is text_parts(config)[0]
+        part |= {
+            key: value for key, value in altered.items() if key != "vocab_size" or is_text or key in part
+        }
+    return config
+
+
+def _with_end_token(
+    config: dict[str, Any], joined: ModelFiles, base: ModelFiles, tuned: ModelFiles
+) -> dict[str, dict[str, Any]]:
+    """Return the configs that must change for generation to stop at the end token of a new tokenizer.
+
+    Trainer adds it to the model's settings as training starts, and PEFT saves none of those.
+    """
+    end = joined.special_token_id("eos_token")
+    if end is None or tuned == base or not any(map(tuned.has, TOKENIZER_FILES)):
+        return {}
+    if isinstance(size := text_setting(config, "vocab_size"), int) and end >= size:
+        raise InputError(
+            f"The adapter's tokenizer ends a text with token {end:,}, and the merged model has only {size:,} "
+            "tokens. Save the adapter again, with save_embedding_layers=True."
+        )
+    if end == base.special_token_id("eos_token") and end in base.stop_tokens():
+        return {}
+    has_own = joined.has(GENERATION_CONFIG)
+    for part in text_parts(config):
+        if (stops := part.get("eos_token_id")) is not None:
+            part["eos_token_id"] = end if has_own and isinstance(stops, int) else _with(end, stops)
+    stops = _with(end, joined.stop_tokens() or base.stop_tokens())
+    return {GENERATION_CONFIG: joined.fields(GENERATION_CONFIG) | {"eos_token_id": stops}} if has_own else {}
+
+
+def _with(end: int, stops: int | list[int]) -> list[int]:
+    return list(dict.fromkeys([end, *([stops] if isinstance(stops, int) else stops)]))
