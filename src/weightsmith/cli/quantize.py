@@ -34,7 +34,8 @@ def quantize(
     precision: str | None = option(
         "TYPE", "For GGUF, a size such as q4_k_m or a type such as iq4_nl. For ONNX, float16, int8 or int4."
     ),
-    symmetric: bool = flag("For int8 on an NPU or TensorRT: zero points of 0, and every operator covered."),
+    symmetric: bool = flag("For int8 in TensorRT: zero points of 0, placed as its manual advises."),
+    npu: bool = flag("With --symmetric: quantise every operator's inputs and outputs, as NPUs need."),
     shape: list[str] | None = option("NAME=1x3x224x224", "Fix the shape of an ONNX input. May be repeated."),
     bits: float | None = option("B", "For GGUF: choose each tensor's type, for this many bits a weight."),
     text: str | None = option(

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import Array, as_bytes, is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.fingerprint import Fingerprint
+from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import ArrayTensor, Tensor
 from weightsmith.formats import safetensors
 from weightsmith.formats.model import Model
@@ -180,14 +181,18 @@ def _statistics(label: str, arrays: Checkpoint, manifest: Mapping[str, Any], mod
     found: dict[str, _Entry] = {}
     for name in dict.fromkeys([*entries, *weights]):
         match = finder.find(name, *weights[name]) if name in entries or name in checkpoint else name
+        entry = entries.get(name)
+        # An export stores a linear layer's weight transposed.
+        if match != name and (turned := finder.find(name, *weights[name], transposed=True)):
+            match, entry = turned, entry and replace(entry, layout=entry.layout.transpose())
         if match is None or (name in checkpoint and match != name):
             fault = "differs from the one in" if name in checkpoint else "is not in"
             raise InputError(
                 f"{label} was made from other weights: its tensor {name!r} {fault} {model.label}. "
                 "Run `weightsmith calibrate` on this model."
             )
-        if name in entries:
-            found.setdefault(checkpoint.aliases.get(match, match), entries[name])
+        if entry:
+            found.setdefault(checkpoint.aliases.get(match, match), entry)
     return Statistics(label, found)
 
 
@@ -196,22 +201,24 @@ class TensorFinder:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._digests: dict[str, str] = {}
+        self._digests: dict[tuple[str, bool], str] = {}
 
-    def find(self, name: str, shape: tuple[int, ...], digest: str) -> str | None:
+    def find(self, name: str, shape: tuple[int, ...], digest: str, *, transposed: bool = False) -> str | None:
         """Return the name of a tensor with these values: of several, the one most like `name`."""
-        if name in self._checkpoint and self._matches(name, shape, digest):
+        if name in self._checkpoint and self._matches(name, shape, digest, transposed):
             return name
         alike = sorted(self._checkpoint, key=lambda other: not (name.endswith(other) or other.endswith(name)))
-        return next((other for other in alike if self._matches(other, shape, digest)), None)
+        return next((other for other in alike if self._matches(other, shape, digest, transposed)), None)
 
-    def _matches(self, name: str, shape: tuple[int, ...], digest: str) -> bool:
+    def _matches(self, name: str, shape: tuple[int, ...], digest: str, transposed: bool) -> bool:
         tensor = self._checkpoint[name]
-        if tensor.shape != shape or not is_float(tensor.dtype):
+        if transposed and tensor.ndim == 2:
+            tensor = transpose(tensor, (1, 0))
+        if tensor.shape != shape or not is_float(tensor.dtype) or (transposed and tensor.ndim != 2):
             return False
-        if name not in self._digests:
-            self._digests[name] = digest_of(tensor)
-        return self._digests[name] == digest
+        if (name, transposed) not in self._digests:
+            self._digests[name, transposed] = digest_of(tensor)
+        return self._digests[name, transposed] == digest
 
 
 def _read_manifest(location: Location) -> tuple[str, Checkpoint, dict[str, Any]]:

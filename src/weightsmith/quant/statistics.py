@@ -47,6 +47,10 @@ class Layout:
             return self.shape[1] if self.stacked else self.shape[0] // self.groups
         return math.prod(self.shape[1 + self.stacked :])
 
+    def transpose(self) -> "Layout":
+        """Return the layout of a matrix that is stored the other way round."""
+        return replace(self, shape=self.shape[::-1], transposed=not self.transposed)
+
     def to_matrices(self, weight: Array) -> Array:
         if self.transposed:
             return weight.reshape(self.groups, self.inputs, self.outputs).mT
@@ -81,7 +85,7 @@ class LayerStatistics:
         layout = self.layout
         stored = replace(layout, shape=tuple(layout.shape[axis] for axis in axes))
         if axes == (1, 0):
-            return replace(self, layout=replace(stored, transposed=not layout.transposed))
+            return replace(self, layout=layout.transpose())
         if axes[0] or layout.transposed or layout.stacked:
             return None
         order = np.arange(layout.inputs).reshape(1, *layout.shape[1:]).transpose(axes).reshape(-1)

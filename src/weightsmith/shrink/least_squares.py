@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,17 @@ from weightsmith.quant.feedback import damp
 from weightsmith.quant.statistics import LayerStatistics
 
 _MOST_GAIN = 1.5
+
+
+class Bias(NamedTuple):
+    """The tensor that sets the mean of a layer's outputs: its bias, or the mean that a batch norm subtracts."""
+
+    name: str
+    sign: int = 1
+
+    def moved(self, values: Array, shift: Array) -> Array:
+        """Return its values once `shift` is added to the layer's outputs."""
+        return values.astype(np.float64) + self.sign * shift
 
 
 @dataclass(frozen=True)

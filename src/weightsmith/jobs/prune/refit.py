@@ -16,7 +16,7 @@ from weightsmith.formats.model import Model
 from weightsmith.jobs.prune.options import PruneOptions
 from weightsmith.quant.statistics import Layout
 from weightsmith.shrink.admm import Guard, costs_of, largest_of_runs, share_zeros, sparsify
-from weightsmith.shrink.least_squares import LinearFit, narrowed
+from weightsmith.shrink.least_squares import Bias, LinearFit, narrowed
 from weightsmith.steps.selection.select import Selection, named_by
 from weightsmith.storage.spill import Spill
 
@@ -45,7 +45,7 @@ def refit(model: Model, selection: Selection, options: PruneOptions) -> Refitted
             )
         known = statistics[name]
         outputs = known.layout.groups * known.layout.outputs
-        return LinearFit.of(values, known, name in biases and checkpoint[biases[name]].size == outputs)
+        return LinearFit.of(values, known, name in biases and checkpoint[biases[name].name].size == outputs)
 
     zeros = {name: round(size * options.sparsity) for name, size in sizes.items()}
     if options.method == "global":
@@ -67,9 +67,8 @@ def refit(model: Model, selection: Selection, options: PruneOptions) -> Refitted
         order = model.stored_axes.get(name, range(values.ndim))  # in which it will be read back
         result.weights[name] = untranspose(spill.keep(np.ascontiguousarray(values.transpose(order))), order)
         if layer.has_bias and (shift := layer.bias_shift(sparse)).any():
-            bias = checkpoint[biases[name]]
-            moved = bias.numpy().astype(np.float64) + shift
-            result.biases[biases[name]] = spill.keep(narrowed(moved, bias.dtype))
+            stored = checkpoint[(bias := biases[name]).name]
+            result.biases[bias.name] = spill.keep(narrowed(bias.moved(stored.numpy(), shift), stored.dtype))
         starved += [name] if layer.statistics.count < layout.inputs else []
     if starved:
         note(
@@ -89,7 +88,7 @@ def _guard(layout: Layout, pattern: tuple[int, int] | None) -> Guard | None:
     return largest_of_runs(*pattern, stride=1 if layout.transposed else layout.inputs // layout.shape[1])
 
 
-def _correctable_biases(model: Model, selection: Selection, options: PruneOptions) -> dict[str, str]:
+def _correctable_biases(model: Model, selection: Selection, options: PruneOptions) -> dict[str, Bias]:
     """Return the bias of each weight's layer, if the options let that change."""
     checkpoint = model.checkpoint
     tied = {*checkpoint.aliases, *checkpoint.aliases.values()}
@@ -98,11 +97,12 @@ def _correctable_biases(model: Model, selection: Selection, options: PruneOption
     return {
         weight: bias
         for weight, bias in _find_biases(model).items()
-        if weight not in tied and bias in allowed and bias not in barred and is_float(checkpoint[bias].dtype)
+        if weight not in tied and bias.name in allowed and bias.name not in barred
+        if is_float(checkpoint[bias.name].dtype)
     }
 
 
-def _find_biases(model: Model) -> dict[str, str]:
+def _find_biases(model: Model) -> dict[str, Bias]:
     if model.format.has_graph:
         require_extra("onnx", "Pruning an ONNX model with statistics")
         from weightsmith.onnx.graph.files import load_graph
@@ -112,7 +112,7 @@ def _find_biases(model: Model) -> dict[str, str]:
         return own_biases(GraphIndex(load_graph(model, weights=False).graph))
     checkpoint = model.checkpoint
     return {
-        name: bias
+        name: Bias(bias)
         for name, tensor in checkpoint.items()
         if name.endswith("weight") and role_of(name, tensor) is Role.WEIGHT
         if (bias := f"{name.removesuffix('weight')}bias") in checkpoint and checkpoint[bias].ndim == 1

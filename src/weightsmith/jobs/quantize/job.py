@@ -33,6 +33,7 @@ def quantize(
     integers: bool = False,
     precision: str | None = None,
     symmetric: bool = False,
+    npu: bool = False,
     shape: Shapes | None = None,
     inputs: Location | None = None,
     image_size: Numbers | None = None,
@@ -62,9 +63,9 @@ def quantize(
 
     With a `precision` of "float16", "int8" or "int4" instead, write an ONNX model that runs in it, fitted to
     `inputs` or `text`, to the statistics file `calibration`, or both. A folder from `export(cache=True)`
-    gives another. `symmetric` int8 is for an NPU or TensorRT, and `shape` fixes the shapes of inputs. A
-    `budget` such as "kl=0.02", or a function of the two models' outputs, keeps as few layers in higher
-    precision as meet it, or else raises CheckError.
+    gives another. `symmetric` int8 is for TensorRT, or with `npu` for a device that has no float kernels.
+    `shape` fixes the shapes of inputs. A `budget` such as "kl=0.02", or a function of the two models'
+    outputs, keeps as few layers in higher precision as meet it, or else raises CheckError.
 
     For llama.cpp, write a transformers model as a .gguf file. `precision` is then a type such as "iq4_nl" or
     a size such as "q4_k_m", the default; or give `bits` for each weight, or a `budget`. It calibrates on

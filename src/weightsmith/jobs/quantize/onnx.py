@@ -73,6 +73,7 @@ def _write(options: Options, precision: str) -> PrecisionReport:
     request = Request(
         precision=precision,
         symmetric=options.symmetric,
+        npu=options.npu,
         shapes=shapes,
         exact=_exact_weights(model, options),
         exact_nodes=dict.fromkeys(nodes_named_by(model, options.names.exclude), "excluded"),
@@ -130,6 +131,8 @@ def _check_options(options: Options) -> None:
         raise UsageError("--budget is checked by running the model, so it needs --inputs or --text.")
     if options.symmetric and (precision != "int8" or not _has_samples(options)):
         raise UsageError("--symmetric goes with --precision int8, and needs --inputs to set its ranges.")
+    if options.npu and not options.symmetric:
+        raise UsageError("--npu is a kind of symmetric int8. Add --symmetric.")
     if options.calibration and precision == "float16":
         raise UsageError("--calibration guides rounding to integers. For float16, give --inputs instead.")
 
@@ -199,7 +202,7 @@ TARGET = Target(
     name="ONNX",
     hint="--precision int8 lowers an ONNX model",
     options=(
-        *("precision", "symmetric", "shape", "budget", "text", "blend", "calibration"),
+        *("precision", "symmetric", "npu", "shape", "budget", "text", "blend", "calibration"),
         *("inputs", "image_size", "image_mean", "image_std"),
     ),
     claims=lambda options: options.precision is not None,

@@ -27,6 +27,7 @@ class Options:
     integers: bool = False
     precision: str | None = None
     symmetric: bool = False
+    npu: bool = False
     shape: Shapes | None = None
     inputs: Location | None = None
     image_size: Numbers | None = None

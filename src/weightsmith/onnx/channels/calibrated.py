@@ -25,7 +25,9 @@ class CalibratedPruner:
     ) -> None:
         self._coupling, self._static = coupling, (static := coupling.static)
         self._statistics = statistics
-        self._biases = {weight: bias for weight, bias in own_biases(static).items() if bias not in spared}
+        self._biases = {
+            weight: bias for weight, bias in own_biases(static).items() if bias.name not in spared
+        }
         # A weight that several layers share has one Hessian for them all, which fits none.
         self._cuts = {
             cut.source: cut
@@ -68,9 +70,9 @@ class CalibratedPruner:
             fitted = layer.refit(_by_input(layer, kept[cut.ids]))
             _store(self._static.tensors[cut.source], layer.statistics.layout.from_matrices(fitted))
             if layer.has_bias:
-                bias = self._static.tensors[self._biases[cut.source]]
-                _store(bias, numpy_helper.to_array(bias).astype(np.float64) + layer.bias_shift(fitted))
-        return [self._biases[cut.source] for cut in losing if cut.source in self._biases]
+                stored = self._static.tensors[(bias := self._biases[cut.source]).name]
+                _store(stored, bias.moved(numpy_helper.to_array(stored), layer.bias_shift(fitted)))
+        return [self._biases[cut.source].name for cut in losing if cut.source in self._biases]
 
     def _costs(self, group: Group, units: Array, unit_of: Array) -> Array:
         place = np.full(len(unit_of), -1)

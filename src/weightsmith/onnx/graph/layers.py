@@ -14,6 +14,7 @@ from weightsmith.onnx.graph.index import GraphIndex, array_of
 from weightsmith.onnx.graph.nodes import attribute, dtype_of, input_at, name_of, operator_of
 from weightsmith.onnx.graph.operands import Operand, operand_of
 from weightsmith.quant.statistics import Layout
+from weightsmith.shrink.least_squares import Bias
 
 _MULTIPLYING = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -147,17 +148,30 @@ def find_layers(index: GraphIndex) -> list[Layer]:
     return list(layers.values())
 
 
-def own_biases(index: GraphIndex) -> dict[str, str]:
-    """Return by weight the stored bias that its layer adds unscaled, if nothing else uses either."""
+def own_biases(index: GraphIndex) -> dict[str, Bias]:
+    """Return by weight the stored bias of its layer, if it is unscaled and nothing else uses either."""
     return {
-        layer.weight: product.bias_name
+        layer.weight: bias
         for layer in find_layers(index)
         for product in layer.products
-        if product.bias_tensor and math.prod(product.bias_tensor.dims) == product.width
+        if (bias := _bias_of(product, index)) and math.prod(index.tensors[bias.name].dims) == product.width
         if product.width == layer.layout.groups * layer.layout.outputs
-        if not layer.is_shared and index.uses(layer.weight) == index.uses(product.bias_name) == 1
+        if not layer.is_shared and index.uses(layer.weight) == index.uses(bias.name) == 1
         if attribute(product.node, "alpha", 1.0) == attribute(product.node, "beta", 1.0) == 1
     }
+
+
+def _bias_of(product: Product, index: GraphIndex) -> Bias | None:
+    if product.bias_tensor:
+        return Bias(product.bias_name)
+    # A MatMul's outputs may lie along another axis than the one that is normalised.
+    norm = (
+        index.only_reader(product.output, "BatchNormalization") if product.node.op_type != "MatMul" else None
+    )
+    is_fixed = norm and norm.input[0] == product.output and not attribute(norm, "training_mode", 0)
+    return (
+        Bias(index.origin(norm.input[3]), -1) if norm and is_fixed and index.stored(norm.input[3]) else None
+    )
 
 
 def _is_weight(tensor: onnx.TensorProto) -> bool:

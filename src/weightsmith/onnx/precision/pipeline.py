@@ -137,9 +137,7 @@ def _calibrate(model: onnx.ModelProto, request: Request, evaluator: HeldOutEvalu
         model, peaks = balance_convolutions(model, free, peaks)
         layers = lowerable_layers(GraphIndex(model.graph))
         if request.symmetric:
-            peaks = _observe(
-                model, layers, request, evaluator, OperatorCoverage(model, layers, request.exact_nodes)
-            )
+            peaks = _observe(model, layers, request, evaluator, OperatorCoverage(model, layers, request))
     unknown = [
         layer
         for layer in layers

@@ -45,7 +45,7 @@ class Plan:
         self.precision, self.exact, self.symmetric = request.precision, request.exact, request.symmetric
         self._statistics = statistics
         self._index = GraphIndex(model.graph)
-        self._coverage = OperatorCoverage(model, layers, request.exact_nodes) if request.symmetric else None
+        self._coverage = OperatorCoverage(model, layers, request) if request.symmetric else None
         self._codes: dict[tuple[Layer, Precision], Quantized] = {}
         self._plans: dict[Layer, Callable[[], RoundingPlan]] = {}
         self._spill = Spill()

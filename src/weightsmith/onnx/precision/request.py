@@ -18,6 +18,7 @@ from weightsmith.sources.inputs import Inputs
 class Request:
     precision: str  # "float16", "int8" or "int4"
     symmetric: bool
+    npu: bool  # symmetric, with no operator fused into a layer
     shapes: Mapping[str, tuple[int, ...]]  # to fix the inputs to
     exact: Mapping[str, str]  # the reason for each weight that is to stay as it is
     exact_nodes: Mapping[str, str]  # likewise, by their names in a report

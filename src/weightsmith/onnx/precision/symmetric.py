@@ -1,11 +1,12 @@
 """Which values pass from node to node as int8, for an NPU or TensorRT.
 
 Such a device runs a node in integers if all that it reads comes from a DequantizeLinear, and all that it
-makes goes to a QuantizeLinear. Any other node costs two conversions, or a trip to the CPU.
+makes goes to a QuantizeLinear. Any other node costs two conversions, or a trip to the CPU. TensorRT also
+fuses a residual Add and an activation into the layer before them, but only if nothing between is quantised.
 """
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -18,12 +19,16 @@ from weightsmith.onnx.graph.shapes import element_types, input_shapes
 from weightsmith.onnx.precision.activations import Carried, Site
 from weightsmith.onnx.precision.placement import activated
 from weightsmith.onnx.precision.report import Float32Node
+from weightsmith.onnx.precision.request import Request
 
 _OF_ALL_INPUTS = frozenset(("Add", "Concat", "MatMul", "Mul", "PRelu"))
 _OF_THE_FIRST = frozenset(
     "AveragePool Clip Div Gelu GlobalAveragePool HardSigmoid HardSwish LeakyRelu ReduceMean Relu Sigmoid "  # noqa: SIM905
     "Softmax Tanh".split()
 )
+_POINTWISE = (_OF_ALL_INPUTS | _OF_THE_FIRST | {"Erf"}) - {
+    *("AveragePool", "Concat", "GlobalAveragePool", "MatMul", "ReduceMean", "Softmax")
+}
 # These only pick and arrange values, or stay between them, so their results keep the grid.
 _KEEP_THE_GRID = frozenset(
     "DepthToSpace Expand Flatten Gather GlobalMaxPool Identity MaxPool Pad Reshape Resize Slice SpaceToDepth "  # noqa: SIM905
@@ -33,7 +38,7 @@ _KEEP_THE_GRID = frozenset(
 
 @dataclass(frozen=True)
 class _Step:
-    """A node that can run in integers, with any Relu or bias that a device fuses into it."""
+    """A node that can run in integers, with those that a device fuses into it."""
 
     nodes: tuple[str, ...]  # by their first outputs
     operands: tuple[str, ...]
@@ -61,14 +66,17 @@ def with_own_operands(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 class OperatorCoverage:
-    """The steps of a graph from `with_own_operands`. `exact` has the reason for each node that is to stay."""
+    """The steps of a graph from `with_own_operands`."""
 
-    def __init__(self, model: onnx.ModelProto, layers: Sequence[Layer], exact: Mapping[str, str]) -> None:
-        self._index, self._exact, self._layers = GraphIndex(model.graph), exact, layers
+    def __init__(self, model: onnx.ModelProto, layers: Sequence[Layer], request: Request) -> None:
+        self._index, self._exact, self._layers = GraphIndex(model.graph), request.exact_nodes, layers
+        self._fuses = not request.npu
         self._floats = {name for name, kind in element_types(model).items() if kind == onnx.TensorProto.FLOAT}
         self._fed = set(input_shapes(model))
         self._convolved = {product.input for layer in layers if layer.is_conv for product in layer.products}
         self._steps = list(self._find_steps())
+        self._read = {product.input for layer in layers for product in layer.products}
+        self._read.update(name for step in self._steps for name in step.operands)
 
     def site_of(self, name: str) -> Site:
         return name, int(name in self._convolved)
@@ -112,7 +120,11 @@ class OperatorCoverage:
             if step.layer:
                 if step.layer not in in_int8:
                     continue
-                carried |= {name: Carried(self.site_of(name)) for name in results if may_carry(name)}
+                wanted = [
+                    *step.operands,
+                    *(name for name in results if name in self._read or not self._fuses),
+                ]
+                carried = {name: Carried(self.site_of(name)) for name in wanted if may_carry(name)} | carried
             elif step.factor:
                 if step.operands[0] not in carried:
                     continue
@@ -134,8 +146,8 @@ class OperatorCoverage:
             name, operator = next(iter(node.output), ""), operator_of(node)
             if name in products:
                 layer, product = products[name]
-                result = activated(product.output, index)
-                step = _Step((name, product.output, result), (), (result,), layer)
+                nodes, skips = self._fused_after(product.output, fused)
+                step = _Step((name, *nodes), skips, (nodes[-1],), layer)
             elif (
                 name in fused or name in weighted or name not in self._floats or name_of(node) in self._exact
             ):
@@ -158,6 +170,34 @@ class OperatorCoverage:
             fused.update(step.nodes)
             reached.update(step.results)
             yield step
+
+    def _fused_after(self, value: str, taken: Container[str]) -> tuple[list[str], tuple[str, ...]]:
+        """Return the values that a layer's kernel computes, from `value` on, and any residual that it adds."""
+        index = self._index
+        if not self._fuses:
+            return [value, activated(value, index)], ()
+        values, skips = [value], tuple[str, ...]()
+        add = index.only_reader(value, "Add")
+        if add and add.output[0] not in taken and name_of(add) not in self._exact:
+            skips = tuple(each for each in add.input if each != value and not index.stored(each))
+            values += add.output if skips else ()
+        return [*values, *self._activation(values[-1])], skips
+
+    def _activation(self, value: str) -> list[str]:
+        """Return the values of a function of `value` alone, in as many nodes as SiLU or GELU take."""
+        index, inside, complete = self._index, [value], 1
+
+        def joins(node: onnx.NodeProto) -> bool:
+            is_free = node.output[0] not in inside and name_of(node) not in self._exact
+            is_fed = all(not name or name in inside or index.stored(name) for name in node.input)
+            return is_free and is_fed and operator_of(node) in _POINTWISE
+
+        while node := next(filter(joins, (each for name in inside for each in index.readers[name])), None):
+            readers = {each.output[0] for name in inside for each in index.readers[name]}
+            is_sealed = index.outputs.isdisjoint(inside)
+            inside.append(node.output[0])
+            complete = len(inside) if is_sealed and readers.issubset(inside) else complete
+        return inside[1:complete]
 
 
 def _operands(node: onnx.NodeProto, index: GraphIndex) -> tuple[str, ...]:
