@@ -2,7 +2,7 @@
 
     python benchmarks/precision.py MODEL.onnx int8 CALIBRATION.npz TEST.npz --work FOLDER
 
-`symmetric` is symmetric int8, and `channels` removes a fifth of the channels instead.
+`symmetric` is symmetric int8 for an NPU, and `channels` removes a fifth of the channels instead.
 Each model is made once and kept in the work folder: delete it to make it again. Errors are worked out here,
 from the first output, with float16 truly rounded after each node. Speed is for one sample on one thread.
 """
@@ -100,7 +100,9 @@ def makers(model: Path, precision: str, calibration: Path) -> Iterator[tuple[str
         )
         return
     options = (
-        {"precision": "int8", "symmetric": True} if precision == "symmetric" else {"precision": precision}
+        {"precision": "int8", "symmetric": True, "npu": True}
+        if precision == "symmetric"
+        else {"precision": precision}
     )
     yield "weightsmith", partial(weightsmith.quantize, model, inputs=calibration, **options)
     if precision in ("float16", "symmetric"):

@@ -164,6 +164,21 @@ def test_a_text_reaches_every_weight_under_its_name_in_the_file(tmp_path, save):
     assert not packed.uncalibrated
 
 
+def test_a_models_statistics_serve_its_export(tmp_path):
+    save_language_model(tmp_path / "model")
+    save_text(tmp_path / "text.txt", 2000)
+    ws.calibrate(tmp_path / "model", tmp_path / "stats", text=tmp_path / "text.txt", blend=False)
+    ws.export(tmp_path / "model", tmp_path / "a.onnx")
+    options = {"sparsity": 0.5, "calibration": tmp_path / "stats", "include": "*_proj.weight"}
+    ws.prune(tmp_path / "model", tmp_path / "pruned", **options)
+    assert not ws.prune(tmp_path / "a.onnx", tmp_path / "b.onnx", **options).uncalibrated
+    expected = load_file(tmp_path / "pruned/model.safetensors")
+    stored = [each for each in onnx.load(tmp_path / "b.onnx").graph.initializer if "_proj." in each.name]
+    assert len(stored) >= 7
+    for each in stored:
+        np.testing.assert_allclose(onnx.numpy_helper.to_array(each).T, expected[each.name], atol=1e-5)
+
+
 def test_weights_that_a_torch_file_stores_in_another_order_keep_their_statistics(tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(16, 64, 3), nn.Flatten(), nn.Linear(64, 200))

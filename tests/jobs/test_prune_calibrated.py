@@ -65,6 +65,20 @@ def test_statistics_cut_the_drift_on_other_inputs(home, tmp_path, options):
     assert not report.uncalibrated
 
 
+@pytest.mark.parametrize("options", [{"sparsity": 0.5, "channels": True}, {"sparsity": 0.8}], ids=str)
+def test_a_batch_norm_after_a_layer_without_bias_keeps_the_outputs_mean(home, tmp_path, options):
+    b = Builder({"x": ["n", 8, 4, 4]})
+    product = b.node("Conv", b.node("Relu", b.conv("x", 8, 32)), b.weight(16, 32, 1, 1, name="last"))
+    norm = b.weight(16, low=0.5), b.weight(16), b.weight(16, name="mean"), b.weight(16, low=0.5)
+    onnx.save(model := b.model(b.node("BatchNormalization", product, *norm)), tmp_path / "a.onnx")
+    ws.calibrate(tmp_path / "a.onnx", tmp_path / "stats", inputs=home / "x.npz")
+    options = options if "channels" in options else options | {"include": ["last", "mean"]}
+    report = ws.prune(tmp_path / "a.onnx", tmp_path / "b.onnx", calibration=tmp_path / "stats", **options)
+    assert report.corrected_biases == ["mean"]
+    before, after = (run(each, x=images(600, 1))[0] for each in (model, onnx.load(tmp_path / "b.onnx")))
+    np.testing.assert_allclose(after.mean(axis=(0, 2, 3)), before.mean(axis=(0, 2, 3)), atol=1e-4)
+
+
 def test_the_report_counts_the_zeros_in_the_file(cli, home, tmp_path):
     command = "prune", home / "model.onnx", "--sparsity", 0.5, "--calibration", home / "stats"
     report = cli(*command, "-o", tmp_path / "a.onnx", "--json").json

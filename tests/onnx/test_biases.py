@@ -27,4 +27,4 @@ LAYERS = {
 def test_a_bias_is_found_only_where_changing_it_shifts_that_layer_alone(is_found, layer):
     b = Builder({"x": [4, 4]})
     model = b.model(layer(b, b.weight(4, 4, name="w"), b.weight(4, name="c")))
-    assert own_biases(GraphIndex(model.graph)) == ({"w": "c"} if is_found else {})
+    assert own_biases(GraphIndex(model.graph)) == ({"w": ("c", 1)} if is_found else {})

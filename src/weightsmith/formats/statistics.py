@@ -183,7 +183,8 @@ def _statistics(label: str, arrays: Checkpoint, manifest: Mapping[str, Any], mod
         match = finder.find(name, *weights[name]) if name in entries or name in checkpoint else name
         entry = entries.get(name)
         # An export stores a linear layer's weight transposed.
-        if match != name and (turned := finder.find(name, *weights[name], transposed=True)):
+        is_unmatched = match is None or (name in checkpoint and match != name)
+        if is_unmatched and (turned := finder.find(name, *weights[name], transposed=True)):
             match, entry = turned, entry and replace(entry, layout=entry.layout.transpose())
         if match is None or (name in checkpoint and match != name):
             fault = "differs from the one in" if name in checkpoint else "is not in"

@@ -15,7 +15,7 @@ _MOST_GAIN = 1.5
 
 
 class Bias(NamedTuple):
-    """The tensor that sets the mean of a layer's outputs: its bias, or the mean that a batch norm subtracts."""
+    """What sets the mean of a layer's outputs: its bias, or the mean that a batch norm subtracts."""
 
     name: str
     sign: int = 1

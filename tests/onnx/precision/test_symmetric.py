@@ -19,6 +19,7 @@ from tests.onnx.precision.models import (
 from weightsmith.core.errors import InputError, UsageError
 
 SYMMETRIC = {"symmetric": True}
+NPU = SYMMETRIC | {"npu": True}
 WEIGHTED = ("Conv", "ConvTranspose", "MatMul")
 
 
@@ -99,10 +100,11 @@ def in_float(model):
     )
 
 
+@pytest.mark.parametrize("options", [SYMMETRIC, NPU], ids=["TensorRT", "NPU"])
 @pytest.mark.parametrize("case", CASES)
-def test_the_graph_keeps_tensorrts_rules_and_the_report_gives_the_standards_error(tmp_path, case):
+def test_the_graph_keeps_tensorrts_rules_and_the_report_gives_the_standards_error(tmp_path, case, options):
     make, inputs = CASES[case]
-    report, lowered = lower(tmp_path, make(), "int8", None, SYMMETRIC, **inputs)
+    report, lowered = lower(tmp_path, make(), "int8", None, options, **inputs)
     onnx.checker.check_model(lowered, full_check=True)
     assert_keeps_tensorrts_rules(lowered)
     held_out = {name: values[3::4] for name, values in inputs.items()}
@@ -112,12 +114,36 @@ def test_the_graph_keeps_tensorrts_rules_and_the_report_gives_the_standards_erro
 
 
 @pytest.mark.parametrize("case", ["residual", "mobile", "upsampling", "attention"])
-def test_every_node_runs_in_integers_or_is_listed(tmp_path, case):
+def test_for_an_npu_every_node_runs_in_integers_or_is_listed(tmp_path, case):
     make, inputs = CASES[case]
-    report, lowered = lower(tmp_path, make(), "int8", "error=10", SYMMETRIC, **inputs)
+    report, lowered = lower(tmp_path, make(), "int8", "error=10", NPU, **inputs)
     listed = sorted(node.operator for node in report.float32_nodes)
     assert listed == (["LayerNormalization"] if case == "attention" else [])
     assert in_float(lowered) == listed
+
+
+def makers_of_operands(model, operator):
+    """For each node of a kind, what makes each of its inputs that is not stored."""
+    makers = {name: node.op_type for node in model.graph.node for name in node.output}
+    nodes = (node for node in model.graph.node if node.op_type == operator)
+    return [sorted(makers[name] for name in node.input if name in makers) for node in nodes]
+
+
+def test_for_tensorrt_only_the_skip_of_a_residual_is_quantised(tmp_path):
+    report, lowered = lower(
+        tmp_path, residual_network(), "int8", "error=10", SYMMETRIC, **CASES["residual"][1]
+    )
+    assert makers_of_operands(lowered, "Add")[0] == ["Conv", "DequantizeLinear"]
+    assert makers_of_operands(lowered, "Conv") == [["DequantizeLinear"] * 2] * 3
+    assert ["Conv"] not in makers_of_operands(lowered, "QuantizeLinear")
+    assert not report.float32_nodes
+
+
+def test_for_tensorrt_nothing_is_quantised_between_a_layer_and_its_activation(tmp_path):
+    _, lowered = lower(tmp_path, mobile_network(), "int8", "error=10", SYMMETRIC, **CASES["mobile"][1])
+    assert makers_of_operands(lowered, "Sigmoid") == [["Conv"]]
+    assert ["Clip", "Conv"] in makers_of_operands(lowered, "Mul")
+    assert ["Conv"] not in makers_of_operands(lowered, "QuantizeLinear")
 
 
 def test_a_value_that_int8_would_ruin_stays_in_float_and_is_listed(tmp_path):
@@ -129,7 +155,7 @@ def test_a_value_that_int8_would_ruin_stays_in_float_and_is_listed(tmp_path):
         "Softmax", b.node("Add", b.node("Tanh", b.node("MatMul", "x", normal(b, 64, 64))), scores)
     )
     model = finished(b, b.node("MatMul", masked, normal(b, 64, 64)), "hidden")
-    report, lowered = lower(tmp_path, model, "int8", None, SYMMETRIC, x=correlated(32, 64))
+    report, lowered = lower(tmp_path, model, "int8", None, NPU, x=correlated(32, 64))
     assert {node.operator for node in report.float32_nodes if "sensitive" in node.reason} == {
         "Add",
         "Softmax",
@@ -166,7 +192,8 @@ def test_a_fixed_shape_leaves_no_shape_arithmetic(tmp_path, precision, options):
             UsageError,
             "goes with --precision int8",
         ),
-        ({"scale": 4, "shape": "x=1x64"}, UsageError, "with --precision"),
+        ({"precision": "int8", "npu": True}, UsageError, "Add --symmetric"),
+        ({"scale": 4, "shape": "x=1x64"}, UsageError, "--shape is for ONNX"),
         ({"precision": "int8", "shape": "x=1x65"}, InputError, r"cannot make 'x' 1x65: it is \?x64"),
         ({"precision": "int8", "shape": "y=1x64"}, InputError, "no input named 'y'"),
     ],

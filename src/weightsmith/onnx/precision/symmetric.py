@@ -172,7 +172,7 @@ class OperatorCoverage:
             yield step
 
     def _fused_after(self, value: str, taken: Container[str]) -> tuple[list[str], tuple[str, ...]]:
-        """Return the values that a layer's kernel computes, from `value` on, and any residual that it adds."""
+        """Return the values that a layer's kernel computes, from `value` on, and any residual."""
         index = self._index
         if not self._fuses:
             return [value, activated(value, index)], ()
