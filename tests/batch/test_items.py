@@ -48,6 +48,13 @@ def test_a_store_passes_only_if_archives_hold_all_of_it(cli, store):
     assert "keep the originals" in cli("verify", packed, "--against", store).stdout
 
 
+def test_the_report_names_an_archive_that_had_no_original(cli, store):
+    run_batch("pack", store, packed := store.with_name("packed"))
+    (store / "loose/b.npz").unlink()
+    notes = cli("verify", packed, "--against", store, "--json", "-q").json["notes"]
+    assert any("without an original" in each and "b.npz.wsz" in each for each in notes)
+
+
 def test_a_store_that_holds_its_archives_or_an_empty_folder_does_not_pass(store):
     packed = run_batch("pack", store, store / "packed")
     (store / "logs").mkdir()

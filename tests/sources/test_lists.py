@@ -27,6 +27,7 @@ def test_any_encoding_and_delimiter_reads_the_same(tmp_path, encoding, delimiter
         (b"sep=;\nid;Name\n1;a.pt", "a.pt"),
         (b'name\n"a,b.pt"\n', "a,b.pt"),
         (b"name\na,b.pt\n", "a,b.pt"),
+        (b"name\na.pt,\n", "a.pt"),
         (b'name\n"""a b.pt"""\n', "a b.pt"),
         (b"name\n.\\a.pt\nname\n\x1a", "a.pt"),
         (b"size, in MB;name\n1,5;a.pt", "a.pt"),

@@ -8,7 +8,7 @@ from contextlib import suppress
 from weightsmith.batch.unpack import run_top_at, unpacked_name
 from weightsmith.batch.verb import Options, Task, Verb
 from weightsmith.core.errors import WeightsmithError
-from weightsmith.core.progress import tell
+from weightsmith.core.notes import note
 from weightsmith.core.units import some_of
 from weightsmith.sources.chains import archive_at, open_archive
 from weightsmith.sources.folders import RECORDS, folders_above
@@ -36,7 +36,7 @@ class Verify(Verb):
             for top in tops.keys() & folders_above(address):
                 apart[top].append(address.removeprefix(f"{top}/"))
         if alone := [label_of(item.location) for item in items if item not in found]:
-            tell(f"Checking without an original, as {label_of(against)} has none: {some_of(alone, 3)}.")
+            note(f"Checked without an original, as {label_of(against)} has none: {some_of(alone, 3)}.")
         own: dict[Item, Options] = {item: {"against": None} for item in items}
         for item, place in found.items():
             own[item] = {

@@ -71,7 +71,7 @@ def _rows(text: str, label: str) -> list[tuple[int, list[str]]]:
 
 
 def _resolve(cell: str, folder: str) -> str:
-    path = cell.strip('"')  # Windows' "Copy as path" adds quotes
+    path = cell.rstrip(",;").strip('"')  # an empty cell may follow, and Windows' "Copy as path" adds quotes
     if not path or is_remote(path):
         return path
     path = path.replace("\\", "/").removeprefix("./")

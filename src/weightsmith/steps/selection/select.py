@@ -132,6 +132,8 @@ def named_by(
     checkpoint, found = model.checkpoint, set[str]()
     for pattern in patterns:
         named = {name for name in checkpoint if matches(pattern, name)}
+        if other_names:
+            named.update(*(names for other, names in other_names.items() if matches(pattern, other)))
         if not named:
             nodes = other_names or model.tensors_by_node()
             if strict or any(matches(pattern, node) for node in nodes):
