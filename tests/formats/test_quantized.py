@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import weightsmith as ws
 from tests.formats.llama_cpp import make_model
-from tests.formats.test_adapters import adapted, assert_close, edit, loaded, logits
+from tests.formats.lora import adapted, assert_close, edit, loaded, logits
 
 GROUPS = {"strategy": "group", "group_size": 32}
 SCHEMES = {
@@ -225,7 +225,7 @@ def test_an_adapter_is_merged_into_a_quantised_base(tmp_path):
     ("settings", "named"),
     [
         (AWQ | {"version": "gemv"}, "gemv"),
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "hqq"}, "hqq"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "gptq"}, r"layer 'model\.layers\.0\."),
         ({"quant_method": "compressed-tensors", "transform_config": {"R1": 1}}, "transform_config"),

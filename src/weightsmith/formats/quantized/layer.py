@@ -1,6 +1,6 @@
 """The tensors of one quantised layer, which its decoder takes one by one."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from weightsmith.core.dtypes import name_of
 from weightsmith.core.errors import InputError
 from weightsmith.core.tensor import Tensor
+from weightsmith.formats.quantized.settings import Settings
 
 T = TypeVar("T")
 
@@ -16,9 +17,17 @@ T = TypeVar("T")
 class QuantizedLayer:
     prefix: str  # of its tensors' names
     tensors: Mapping[str, Tensor]  # of the whole model
-    settings: Mapping[str, Any]  # the `quantization_config`
+    settings: Settings
+    group_sizes: Collection[int]  # all that the settings give, for any layer
     recall: Callable[[Callable[[], Any]], Any]  # calls a function, unless it is among the last few
     taken: set[str] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        return self.prefix.removesuffix(".")
+
+    def has(self, *leaves: str) -> bool:
+        return any(self.prefix + leaf in self.tensors for leaf in leaves)
 
     def find(self, *leaves: str) -> Tensor | None:
         """Return the first of these tensors that the layer has."""
@@ -48,6 +57,6 @@ class QuantizedLayer:
 
     def unfit(self, what: str) -> InputError:
         return InputError(
-            f"The quantised layer {self.prefix.removesuffix('.')!r} {what}, which fits no layout that "
+            f"The quantised layer {self.name!r} {what}, which fits no layout that "
             "Weightsmith knows. Check that the weights and config.json are from one release."
         )

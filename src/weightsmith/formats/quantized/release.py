@@ -1,9 +1,10 @@
 """Finding the quantised layers of a model, and the layout of each."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,41 +12,31 @@ import numpy as np
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import bits_of, is_float
 from weightsmith.core.errors import UnfamiliarError
+from weightsmith.core.notes import note
 from weightsmith.core.roles import role_of
 from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import Role, Tensor
-from weightsmith.formats.configs import QUANTIZATION_KEYS, stores_inputs_first, text_parts
+from weightsmith.formats.configs import stores_inputs_first
+from weightsmith.formats.quantized.biases import added_biases
+from weightsmith.formats.quantized.bnb import STATES, four_bit_codes, int8_codes
 from weightsmith.formats.quantized.layer import QuantizedLayer
 from weightsmith.formats.quantized.scaled import SCALES, packed_codes, plain_codes
+from weightsmith.formats.quantized.settings import (
+    METHODS,
+    Settings,
+    checked,
+    group_sizes_in,
+    packing_of,
+    rounds_activations,
+)
 from weightsmith.formats.quantized.words import awq_codes, gptq_codes
 
-SIDECAR = "quantize_config.json"  # where GPTQ's tools keep their settings
-# For each method, the settings that choose a layout, with the values that are read.
-_METHODS: dict[str, dict[str, tuple[object, ...]]] = {
-    "fp8": {},
-    "fbgemm_fp8": {},
-    "compressed-tensors": {
-        "format": (
-            *(
-                f"{kind}-quantized"
-                for kind in ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")
-            ),
-            "mixed-precision",
-        ),
-        "transform_config": (),
-    },
-    "gptq": {
-        "checkpoint_format": ("gptq", "gptq_v2"),
-        "format": ("gptq", "gptq_v2"),
-        "is_marlin_format": (),
-        "rotation": (),
-    },
-    "awq": {"version": ("gemm", "GEMM"), "format": ("gemm",), "bits": (4,), "backend": ("auto", "autoawq")},
-}
 _OF_ACTIVATIONS = re.compile(
     r"(input|output|activation|q|k|v|kv)_(global_scale|scale(_ub)?|zero_point)|scale_input|scaled_fp8"
 )
 _RECALLED = 8  # arrays: two for each layer that a thread is reading
+# These put a layer of their own in place of a linear one, so all that it holds is theirs.
+_REPLACING = ("gptq", "awq", "auto-round", "bitsandbytes")
 
 
 @dataclass(frozen=True)
@@ -55,33 +46,30 @@ class Dequantized:
     unused: dict[str, Tensor]  # the scales of activations
 
 
-def settings_in(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return a model's `quantization_config`, which is empty if it has none."""
-    found = (part.get(key) for part in text_parts(config) for key in QUANTIZATION_KEYS)
-    return next((each for each in found if each and isinstance(each, dict)), {})
-
-
-def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Mapping[str, Any]) -> Dequantized:
-    """Return the checkpoint as floats, or raise `UnfamiliarError`. Only scaled FP8 needs no settings."""
-    method = _method_of(settings)
+def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Settings) -> Dequantized:
+    """Return the checkpoint as floats, or raise `UnfamiliarError`. FP8 and bitsandbytes need no settings."""
+    settings = checked(settings, config)
+    method, group_sizes = settings.get("quant_method"), group_sizes_in(settings)
     recall = lru_cache(_RECALLED)(lambda make: make())
     rebuilt: dict[str, tuple[str, Tensor]] = {}
     taken: set[str] = set()
+    layers: list[str] = []
     for name, tensor in checkpoint.items():
         leaf = name.rpartition(".")[2]
-        layer = QuantizedLayer(name.removesuffix(leaf), checkpoint, settings, recall, taken)
-        if decode := _decoder_for(layer, leaf, tensor, method):
-            is_turned = leaf == "qweight" and stores_inputs_first(config, name)
+        layer = QuantizedLayer(name.removesuffix(leaf), checkpoint, settings, group_sizes, recall, taken)
+        if decode := _decoder_for(layer, leaf, tensor):
+            is_turned = stores_inputs_first(config, name) and _has_outputs_first(decode, settings)
             rebuilt[name] = f"{layer.prefix}weight", transpose(decode(layer), (1, 0) if is_turned else (0, 1))
+            layers.append(layer.prefix)
+    if method in ("gptq", "auto-round"):
+        taken |= added_biases(checkpoint, layers, config)
     unused = {
         n: t for n, t in checkpoint.items() if rebuilt and _OF_ACTIVATIONS.fullmatch(n.rpartition(".")[2])
     }
     kept = {name: tensor for name, tensor in checkpoint.items() if name not in taken and name not in unused}
-    if left := [name for name, tensor in kept.items() if _is_left_over(name, tensor, method)]:
-        raise UnfamiliarError(
-            f"{left[0]!r} looks like quantised codes or their scales, in a layout that Weightsmith does not "
-            f"rebuild. It knows {', '.join(_METHODS)}, and all but FP8 need the release's config.json."
-        )
+    _require_only_floats(kept, set(layers), method)
+    if rebuilt and not unused and rounds_activations(settings):
+        note("The release also rounds its activations as it runs, which floats do not.")
     tensors = dict(rebuilt.get(n, (n, t)) for n, t in checkpoint.items() if n in rebuilt or n in kept)
     aliases = {alias: first for alias, first in checkpoint.aliases.items() if alias in kept and first in kept}
     return Dequantized(
@@ -89,41 +77,48 @@ def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Mapp
     )
 
 
-def _method_of(settings: Mapping[str, Any]) -> str | None:
-    if not settings:
-        return None
-    method = str(settings.get("quant_method", "an unnamed method")).lower()
-    if method not in _METHODS:
-        raise UnfamiliarError(
-            f"It is quantised by {method}, and Weightsmith rebuilds only {', '.join(_METHODS)}."
-        )
-    for key, known in _METHODS[method].items():
-        if settings.get(key) and settings[key] not in known:
-            only = f" It reads only: {', '.join(map(str, known))}." if known else ""
-            raise UnfamiliarError(
-                f"Weightsmith does not rebuild {method} with {key} {str(settings[key])[:60]}.{only}"
-            )
-    match settings:
-        case {"sparsity_config": {"format": str(format)}} if format != "dense":
-            raise UnfamiliarError(f"Weightsmith does not rebuild {method} with the sparse format {format}.")
-    return method
-
-
 def _decoder_for(
-    layer: QuantizedLayer, leaf: str, tensor: Tensor, method: str | None
+    layer: QuantizedLayer, leaf: str, tensor: Tensor
 ) -> Callable[[QuantizedLayer], Tensor] | None:
-    is_fp8 = is_float(tensor.dtype) and bits_of(tensor.dtype) == 8
-    if leaf == "qweight":
-        return {"gptq": gptq_codes, "awq": awq_codes}.get(method or "")
-    if leaf == "weight_packed" and method == "compressed-tensors":
+    method = layer.settings.get("quant_method")
+    if leaf == "qweight" and method in ("gptq", "awq", "auto-round"):
+        return awq_codes if "awq" in packing_of(layer.settings) else gptq_codes
+    if leaf == "weight_packed" and method in ("compressed-tensors", "auto-round"):
         return packed_codes
-    if leaf == "weight" and (is_fp8 or (tensor.dtype == np.int8 and method == "compressed-tensors")):
-        # With no method declared, FP8 that has no scale is only a narrow float.
-        return plain_codes if method or any(layer.prefix + each in layer.tensors for each in SCALES) else None
-    return None
+    if leaf != "weight":
+        return None
+    if layer.has(*STATES):
+        return four_bit_codes
+    if tensor.dtype == np.int8:
+        return int8_codes if layer.has("SCB") else plain_codes if method == "compressed-tensors" else None
+    is_fp8 = is_float(tensor.dtype) and bits_of(tensor.dtype) == 8
+    # With no method declared, FP8 that has no scale is only a narrow float.
+    return plain_codes if is_fp8 and (method or layer.has(*SCALES)) else None
 
 
-def _is_left_over(name: str, tensor: Tensor, method: str | None) -> bool:
-    """Return whether a tensor is codes or scales that no layer took, such as a stack of FP8 experts."""
-    is_narrow = is_float(tensor.dtype) and bits_of(tensor.dtype) <= 8
-    return role_of(name, tensor) is Role.QUANTIZED or (is_narrow and method is not None)
+def _has_outputs_first(decode: object, settings: Settings) -> bool:
+    """Return whether the codes of a Conv1D were turned to lie as those of a Linear do."""
+    return decode not in (plain_codes, packed_codes) or "llm_compressor" in packing_of(settings)
+
+
+def _require_only_floats(kept: Mapping[str, Tensor], layers: Collection[str], method: str | None) -> None:
+    """Refuse what no layer took and a model of floats would not use, such as a stack of FP8 experts."""
+    for name, tensor in kept.items():
+        is_narrow = is_float(tensor.dtype) and bits_of(tensor.dtype) <= 8
+        if role_of(name, tensor) is Role.QUANTIZED or (is_narrow and method):
+            advice = "" if method else ", and all but FP8 and bitsandbytes need the release's config.json"
+            raise UnfamiliarError(
+                f"{name!r} looks like quantised codes or their scales, in a layout that Weightsmith does not "
+                f"rebuild. It knows those of linear layers in {', '.join(METHODS)}{advice}."
+            )
+        owners = accumulate(f"{part}." for part in name.split(".")[:-1])
+        if method in _REPLACING and any(each in layers and name != f"{each}bias" for each in owners):
+            raise UnfamiliarError(
+                f"{name!r} is a part of a quantised layer that Weightsmith does not know, and without which "
+                "the layer may compute something else."
+            )
+    if not layers and method in ("auto-round", "bitsandbytes"):
+        raise UnfamiliarError(
+            f"Its config says that it is quantised by {method}, but it holds no codes. If its weights are "
+            "floats already, delete quantization_config from config.json."
+        )

@@ -1,9 +1,8 @@
-"""Codes that lie as the weight does, with a scale for each block: scaled FP8, and compressed-tensors."""
+"""Codes that lie as the weight does, with a scale for each block: FP8, FP4 and compressed-tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from weightsmith.core.dtypes import DTYPES, Array, as_float32, is_float
 from weightsmith.core.tensor import Tensor, rows_of
 from weightsmith.formats.quantized.codes import DecodedTensor, Rows, Scales
 from weightsmith.formats.quantized.layer import QuantizedLayer
+from weightsmith.formats.quantized.settings import Settings, groups_in
 from weightsmith.quant.packing import unpack_codes, words_for
 from weightsmith.quant.schemes.floating import FloatingScheme
 from weightsmith.quant.schemes.integer import IntegerScheme
@@ -102,6 +102,8 @@ def _exponents(layer: QuantizedLayer, scales: Array) -> Array:
 def _block_length(layer: QuantizedLayer, axis: int, size: int, count: int) -> int:
     """Return the length of a block. The last may be short, so their number alone does not give it."""
     blocks = [layer.settings.get("weight_block_size")]
+    if "group_size" in layer.settings:  # as AutoRound gives it
+        blocks.append([1, layer.settings["group_size"]])
     for each in _weight_settings(layer.settings):
         blocks += [each.get("block_structure"), [1, each.get("group_size")]]
     declared = {
@@ -117,9 +119,5 @@ def _block_length(layer: QuantizedLayer, axis: int, size: int, count: int) -> in
     return size // count
 
 
-def _weight_settings(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    groups = settings.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        match group:
-            case {"weights": dict(weights)}:
-                yield weights
+def _weight_settings(settings: Settings) -> list[Settings]:
+    return [weights for group in groups_in(settings) if isinstance(weights := group.get("weights"), dict)]
