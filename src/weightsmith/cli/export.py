@@ -9,13 +9,14 @@ from weightsmith.cli.options import Adapter, AnyBase, Dst, TrustRemoteCode, flag
 @command(
     examples={
         "One graph": "microsoft/resnet-50 -o resnet.onnx",
+        "A folder, with the tokenizer or the preprocessing": "intfloat/e5-small-v2 -o e5/",
         "A folder that generates, with a key-value cache": "openai/whisper-tiny --cache -o whisper/",
     },
 )
 def export(
     src: Annotated[
         list[str],
-        Argument(metavar="MODEL", help="A Hub name, a transformers folder or a GroundingDINO .pth."),
+        Argument(metavar="MODEL", help="A Hub name, a model's folder or a GroundingDINO .pth."),
     ],
     dst: Dst = None,
     adapter: Adapter = None,

@@ -1,4 +1,4 @@
-"""Folders of ONNX graphs that generate, and the names that Optimum gives their files, inputs and outputs."""
+"""The names that Optimum gives ONNX files, inputs and outputs, and an encoder and decoder as one model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,17 +9,17 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.model import Files, Model
 from weightsmith.sources.source import Source
-from weightsmith.storage.outputs import Output, names_in
-from weightsmith.storage.rules import Chunks
 
-DECODER_ALONE = "model.onnx"
+GRAPH = "model.onnx"  # of a folder that has only one
 ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
-MARK = "weightsmith.cache"  # in the metadata of a decoder that we exported
+# What follows a graph's name in that of its data file. Clients fetch a folder's by this name alone.
+DATA_IN_FOLDER, DATA_OF_FILE = "_data", ".data"
 
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 PAST, PRESENT = "past_key_values.", "present."  # then the layer, and `key` or `value`
 CROSS = ".encoder."  # in the names of cross-attention's cache, which is made once
 ENCODED, STATES, STATES_MASK = "last_hidden_state", "encoder_hidden_states", "encoder_attention_mask"
+EMBEDDING = "sentence_embedding"
 USES_CACHE = "use_cache_branch"
 DECODER_IDS = "decoder_input_ids"  # the decoder's tokens, where they come together with the encoder's inputs
 ENCODER_PREFIX, DECODER_PREFIX = "encoder_model.", "decoder_model."
@@ -89,15 +89,3 @@ def prefixed(encoders: Mapping[str, T], decoders: Mapping[str, T]) -> dict[str, 
 def under(prefix: str, named: Mapping[str, T]) -> dict[str, T]:
     """Return one graph's share of what `prefixed` gives."""
     return {name.removeprefix(prefix): named[name] for name in named if name.startswith(prefix)}
-
-
-def is_generating_folder(source: Source, model: Model) -> bool:
-    """Return whether the model is a pair, or a decoder whose folder `export --cache` wrote."""
-    is_ours = source.entry is None and model.path == DECODER_ALONE and MARK in model.checkpoint.metadata
-    return is_ours or isinstance(model, Pair)
-
-
-def write_generator(output: Output, files: Mapping[str, Chunks]) -> int:
-    """Write the folder, replacing any earlier export's graphs, which a client might take for the new."""
-    graphs = {name + suffix for name in (DECODER_ALONE, ENCODER, DECODER) for suffix in ("", ".data")}
-    return output.write_folder(files, stale=sorted(graphs.intersection(names_in(output.path)) - files.keys()))

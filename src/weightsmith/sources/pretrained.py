@@ -4,6 +4,7 @@ import posixpath
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from weightsmith.core.blob import Blob
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, DType
 from weightsmith.core.errors import InputError
@@ -47,8 +48,11 @@ class Pretrained:
 
     def companions(self) -> dict[str, Chunks]:
         """Return what a new folder gets: the config, the tokenizer, any code and the licence."""
+        return {name: blob.chunks() for name, blob in self.companion_blobs().items()}
+
+    def companion_blobs(self) -> dict[str, Blob]:
         return {
-            posixpath.relpath(path, self.files.path or "."): self.files.tree.blob(path).chunks()
+            posixpath.relpath(path, self.files.path or "."): self.files.tree.blob(path)
             for path in self._sorted_out.kept
             if not is_weights(path) and posixpath.basename(path) != ADAPTER_CONFIG
         }

@@ -65,6 +65,7 @@ def write_result(
     size: int,
     as_folder: bool,
     empty_folders: Sequence[str] = (),
+    also_stale: Sequence[str] = (),
     threads: int | None = 1,
 ) -> int:
     """Write files of about `size` bytes into the output, or else beside it. Returns their true size.
@@ -73,7 +74,7 @@ def write_result(
     """
     output.expect(size)
     folder = output.path if as_folder else output.path.parent
-    stale = stale_files(folder, files, is_whole_folder=as_folder)
+    stale = [*stale_files(folder, files, is_whole_folder=as_folder), *also_stale]
     with ExitStack() as stack:
         places = [output.path, *(folder / name for name in (*files, *stale))]
         stack.enter_context(replacing(output, dict.fromkeys(places), threads))

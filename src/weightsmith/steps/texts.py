@@ -26,8 +26,8 @@ class GraphText:
         graph = pretrained.model
         if not pretrained.has_config:
             raise InputError(
-                f"--text needs the {CONFIG} and the tokenizer of {graph.label} beside it, where "
-                "`export --cache` puts them. Copy them there, or use --inputs."
+                f"--text needs the {CONFIG} and the tokenizer of {graph.label} beside it. Export to a "
+                "folder, as in `export MODEL -o NAME/`, and give that folder. Or use --inputs."
             )
         require_extra("torch", "Running a model on text")
         require_extra("onnx", "Running an ONNX model")

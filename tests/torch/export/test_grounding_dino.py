@@ -148,6 +148,18 @@ def test_an_authors_checkpoint_gives_the_same_model_and_names_what_is_unused(
     assert "label_enc.weight" in note
 
 
+def test_an_authors_checkpoint_clamps_boxes_at_their_constant(authors_weights, tmp_path):
+    for name in authors_weights:
+        if "bbox_embed" in name and ".layers.2." in name:  # each box starts near 0, and no layer moves it
+            start = -20 if name.endswith("out_bbox_embed.layers.2.bias") else 0
+            authors_weights[name] = torch.full_like(authors_weights[name], start)
+    torch.save({"model": authors_weights}, tmp_path / "m.pth")
+    report = ws.export(tmp_path / "m.pth", shape={"img": (1, 3, 64, 80), "input_ids": (1, 4)})
+    feeds = {"img": np.ones((1, 3, 64, 80), np.float32), **text_inputs([SHORT])}
+    (boxes,) = onnxruntime.InferenceSession(report.output).run(["boxes"], feeds)
+    np.testing.assert_allclose(boxes, 1e-3, rtol=0.01)
+
+
 @pytest.mark.parametrize("name", ["transformer.decoder.layers.1.norm3.bias", "transformer.level_embed"])
 def test_a_missing_key_is_named_as_the_authors_name_it(authors_weights, tmp_path, name):
     del authors_weights[name]

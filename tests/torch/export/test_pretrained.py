@@ -117,6 +117,30 @@ def test_a_missing_weight_is_an_error_and_a_spare_one_a_note(folder, export):
     assert "encoder.layer.0.output.dense.bias" in outcome.stderr
 
 
+@pytest.mark.parametrize(
+    ("saved", "named", "message"),
+    [
+        ("BertForSequenceClassification", None, "classifier.weight"),
+        ("BertForSequenceClassification", ["BertModel"], "classifier.weight"),
+        ("BertForQuestionAnswering", ["BertForSequenceClassification"], "qa_outputs.weight"),
+        ("BertForMaskedLM", ["Splade"], "cls.predictions"),
+        ("BertModel", ["OwnBertForRanking"], "is a OwnBertForRanking"),
+    ],
+)
+def test_dropping_a_trained_head_is_an_error(folder, export, saved, named, message):
+    bert(getattr(tf, saved)).save_pretrained(folder)
+    edit_config(folder, architectures=named)
+    outcome = export()
+    assert outcome.status == 1
+    assert message in outcome.stderr
+
+
+def test_a_pretraining_head_that_the_named_class_lacks_is_only_noted(folder, export):
+    bert(tf.BertForPreTraining).save_pretrained(folder)
+    edit_config(folder, architectures=["BertModel"])
+    assert "cls.predictions" in export().json["notes"][0]
+
+
 OWN_CODE = """
 import pathlib, transformers
 pathlib.Path({marker!r}).touch()

@@ -1,11 +1,15 @@
 """Pruning that removes whole channels from an ONNX graph."""
 
+import posixpath
+
 from weightsmith.core.errors import InputError, NothingToDoError
 from weightsmith.core.extras import require_extra
 from weightsmith.formats.model import Model
 from weightsmith.jobs.prune.options import PruneOptions
 from weightsmith.jobs.prune.report import PruneReport
+from weightsmith.sources.pretrained import Pretrained
 from weightsmith.sources.source import Source
+from weightsmith.steps.graph_folders import save_in_folder
 from weightsmith.steps.selection.select import REBUILD, select_tensors
 from weightsmith.storage.outputs import Output
 
@@ -35,11 +39,15 @@ def prune_channels(source: Source, model: Model, output: Output, options: PruneO
                 "Without --channels, their weights can be zeroed."
             )
         raise NothingToDoError(f"{model.label} has nothing to prune: {cause}")
-    output_bytes = save_graph(graph, output)
+    if options.as_folder:
+        named = {posixpath.basename(model.path): graph}
+        output_bytes = save_in_folder(named, Pretrained.of(source, model), output, allow_custom=True)
+    else:
+        output_bytes = save_graph(graph, output)
     return PruneReport(
         source=source.label,
         output=output.location,
-        source_bytes=model.file_bytes,
+        source_bytes=source.size if options.as_folder else model.file_bytes,
         output_bytes=output_bytes,
         method=options.method,
         sparsity=options.sparsity,

@@ -16,6 +16,7 @@ from weightsmith.jobs.prune.report import PruneReport
 from weightsmith.jobs.prune.zeros import zero_weights
 from weightsmith.sources.inputs import Inputs, Numbers
 from weightsmith.sources.source import open_source
+from weightsmith.steps.graph_folders import goes_in_folder
 from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.results import output_in_kind
 from weightsmith.storage.locations import Location, label_of
@@ -83,10 +84,9 @@ def prune(
             "Removing channels by the weights alone often ruins a model. Give --inputs or --calibration, or "
             "--no-calibration if you will train the result again."
         )
-    # Without some channels, a model's shapes no longer fit any configuration in its folder.
-    output = output_in_kind(
-        source, model, dst, force, tag="pruned", alone=channels, read=[calibration, inputs]
-    )
+    options = replace(options, as_folder=channels and goes_in_folder(source, model, dst))
+    alone = channels and not options.as_folder
+    output = output_in_kind(source, model, dst, force, tag="pruned", alone=alone, read=[calibration, inputs])
     options = replace(options, statistics=open_statistics(calibration, model) if calibration else None)
     if limits:
         require_held_out(samples, calibration, model, options.threads)

@@ -51,7 +51,7 @@ def prune_measured(
         def attempt(sparsity: float) -> tuple[_Pruned, Run]:
             path = Path(tempfile.mkdtemp(dir=scratch), output.path.name)
             report = method(source, model, Output(path), replace(options, sparsity=sparsity))
-            pruned = open_source(path).model(model.path if path.is_dir() else None)
+            pruned = open_source(path).model(model.path if (path / model.path).is_file() else None)
             return _Pruned(path, report), evaluator.evaluate(Session(pruned, threads=options.threads))
 
         best, run = (

@@ -26,6 +26,7 @@ class PruneOptions:
     names: Filter
     threads: int
     statistics: Mapping[str, LayerStatistics] | None = None
+    as_folder: bool = False  # a narrowed graph goes into one, with its companions
 
 
 def check_options(

@@ -17,17 +17,18 @@ from weightsmith.formats.table import ONNX
 from weightsmith.jobs.quantize.target import LayersReport, Options, Target
 from weightsmith.onnx.precision.report import Float32Node
 from weightsmith.sources.corpus import Corpus
-from weightsmith.sources.generators import Pair, is_generating_folder, with_prefixes, write_generator
+from weightsmith.sources.generators import Pair, with_prefixes
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import Source
+from weightsmith.steps.graph_folders import goes_in_folder, save_in_folder
 from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.names import mirrored
 from weightsmith.steps.results import output_in_kind
 from weightsmith.steps.selection.select import REBUILD, SHRINK, nodes_named_by, select_tensors
 from weightsmith.steps.shapes import parse_shapes
 from weightsmith.steps.texts import GraphText
-from weightsmith.storage.locations import label_of, place_of
+from weightsmith.storage.locations import label_of
 
 if TYPE_CHECKING:
     from weightsmith.onnx.precision.request import Lowered, Request
@@ -56,7 +57,7 @@ def _write(options: Options, precision: str) -> PrecisionReport:
     model = pretrained.model
     model.require_graph("--precision", "store these weights in less with `weightsmith pack --bits`")
     require_extra("onnx", "Quantising a graph")
-    from weightsmith.onnx.graph.files import save_graph, staged
+    from weightsmith.onnx.graph.files import save_graph
     from weightsmith.onnx.lowering import lower_graphs
     from weightsmith.onnx.precision.request import Request
 
@@ -84,9 +85,8 @@ def _write(options: Options, precision: str) -> PrecisionReport:
     )
     graphs = lower_graphs(model, request)
     if as_folder:
-        with staged({name: each.model for name, each in graphs.items()}, output, allow_custom=False) as files:
-            output_bytes = write_generator(output, pretrained.companions() | files)
-        pretrained.note_left()
+        protos = {name: each.model for name, each in graphs.items()}
+        output_bytes = save_in_folder(protos, pretrained, output, allow_custom=False)
     else:
         output_bytes = save_graph(next(iter(graphs.values())).model, output, allow_custom=False)
     lowered = _as_one(*graphs.values())
@@ -146,14 +146,13 @@ def _unusable(request: "Request", run: Run) -> list[str]:
 
 
 def _is_for_folder(source: Source, model: Model, options: Options) -> bool:
-    """Say whether to write a folder: one that generates gives another, unless one graph is asked for."""
-    names_graph = options.dst is not None and place_of(options.dst).suffix.lower() == ONNX.suffix
-    if isinstance(model, Pair) and (names_graph or options.shape):
+    as_folder = goes_in_folder(source, model, options.dst)
+    if isinstance(model, Pair) and (options.shape or not as_folder):
         raise UsageError(
             f"{source.label} holds an encoder and a decoder. Name a folder as the output and fix no shape, "
             "or pick one graph with --member."
         )
-    return is_generating_folder(source, model) and not names_graph
+    return as_folder
 
 
 def _as_one(first: "Lowered", second: "Lowered | None" = None) -> "Lowered":

@@ -9,15 +9,16 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
+from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError, OutputError
 from weightsmith.core.progress import counted, progress
 from weightsmith.formats.model import Model
 from weightsmith.formats.onnx.constants import bytes_for
 from weightsmith.onnx.graph.loader import RUNTIME_ERRORS, cause_of, start_runtime
 from weightsmith.onnx.graph.nodes import copy_of, dtype_of, stored_tensors
+from weightsmith.sources.generators import DATA_OF_FILE
 from weightsmith.storage.local import FileBlob
 from weightsmith.storage.outputs import Output
-from weightsmith.storage.rules import Chunks
 
 # A protobuf ends at 2 GiB, and the nodes need room too.
 MOST_INLINE_BYTES = 2_000_000_000
@@ -49,39 +50,48 @@ def save_graph(proto: onnx.ModelProto, output: Output, *, allow_custom: bool = T
 
     Nothing is written unless onnxruntime loads it, or with `allow_custom`, lacks only a custom operator.
     """
-    with staged({output.path.name: proto}, output, allow_custom=allow_custom) as files:
-        return output.write_beside(files)
+    with (
+        staged({output.path.name: proto}, output, DATA_OF_FILE, allow_custom=allow_custom) as files,
+        progress("Writing", sum(blob.size for blob in files.values())) as advance,
+    ):
+        return output.write_beside({name: counted(blob.chunks(), advance) for name, blob in files.items()})
 
 
 @contextmanager
 def staged(
-    graphs: Mapping[str, onnx.ModelProto], output: Output, *, allow_custom: bool
-) -> Iterator[dict[str, Chunks]]:
+    graphs: Mapping[str, onnx.ModelProto], output: Output, data_suffix: str, *, allow_custom: bool
+) -> Iterator[dict[str, Blob]]:
     """Write the graphs to a scratch folder, check them as `save_graph` does, and yield the files by name."""
     with output.staging() as folder:
-        paths = []
-        for name, proto in graphs.items():
-            paths += write_graph(proto, folder / name)
+        files = write_graphs(graphs, folder, data_suffix)
+        for name in graphs:
             try:
-                start_runtime(paths[-1], threads=1)
+                start_runtime(folder / name, threads=1)
             except RUNTIME_ERRORS as error:
                 if not (allow_custom and _names_custom_operator(str(error))):
                     raise OutputError(
                         f"{output.path} was not written, because onnxruntime cannot load it: "
                         f"{cause_of(error)} Check that the original loads."
                     ) from None
-        with progress("Writing", sum(path.stat().st_size for path in paths)) as advance:
-            yield {path.name: counted(FileBlob(path).chunks(), advance) for path in paths}
+        yield files
 
 
-def write_graph(proto: onnx.ModelProto, path: Path) -> list[Path]:
+def write_graphs(graphs: Mapping[str, onnx.ModelProto], folder: Path, data_suffix: str) -> dict[str, Blob]:
+    """Write each graph as `write_graph` does, and return all their files by name."""
+    paths = [
+        path for name, proto in graphs.items() for path in write_graph(proto, folder / name, data_suffix)
+    ]
+    return {path.name: FileBlob(path) for path in paths}
+
+
+def write_graph(proto: onnx.ModelProto, path: Path, data_suffix: str = DATA_OF_FILE) -> list[Path]:
     """Write the model into a scratch folder, unchecked. Returns its files, the graph last."""
     size = sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in stored_tensors(proto))
     if size <= MOST_INLINE_BYTES:
         path.write_bytes(proto.SerializeToString())
         return [path]
     graph = copy_of(proto)
-    data_path = path.with_name(f"{path.name}.data")
+    data_path = path.with_name(path.name + data_suffix)
     with open(data_path, "wb") as stream:
         for tensor in stored_tensors(graph):
             if math.prod(tensor.dims) > SMALL_TENSOR and (data := tensor.raw_data):

@@ -23,7 +23,7 @@ from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import folders_around
 from weightsmith.sources.source import Source
 
-_CONFIG = "preprocessor_config.json"
+_CONFIG, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 _STEPS = (
     "do_resize",
     "do_center_crop",
@@ -149,14 +149,14 @@ def _preparation_for(session: Session, inputs: Inputs) -> Preparation:
         channels_last=channels_last,
     )
     fixed = (sides[0], sides[1]) if isinstance(sides[0], int) and isinstance(sides[1], int) else None
-    is_configured, crop = origin.startswith(_CONFIG), inputs.image_size or fixed
+    is_configured, crop = origin.startswith((_CONFIG, _PROCESSOR)), inputs.image_size or fixed
     lacking = [] if crop else ["their size, as in --image-size 224"]
     if is_float(expected.dtype) and not (found.mean and found.std):
         lacking.append(_SAY_NORMALISATION)
     if lacking and not is_configured:
         raise UsageError(
             f"{session.label} has no {_CONFIG} beside it, so say how its images are prepared. "
-            f"Give {', and '.join(lacking)}."
+            f"Give {', and '.join(lacking)}. Or export with -o NAME/, which brings the model's own."
         )
     if inputs.image_size or not is_configured:
         found = replace(found, size=None, shorter_side=None, longer_side=None, crop=crop, covers_crop=True)
@@ -184,10 +184,19 @@ def _image_input(session: Session) -> tuple[ModelInput, bool]:
 
 def _configured(session: Session) -> Preparation | None:
     around = folders_around(session.file) if session.file else []
-    files = next((each for each in around if each.has(_CONFIG)), None)
-    if files is None:
+    # As in transformers, the settings within a whole processor's file outrank those in a file of their own.
+    found = (
+        (name, files.label_of(name), fields)
+        for files in around
+        for name, fields in (
+            (_PROCESSOR, files.fields(_PROCESSOR).get("image_processor")),
+            (_CONFIG, files.fields(_CONFIG)),
+        )
+        if fields and isinstance(fields, dict)
+    )
+    name, label, fields = next(found, ("", "", {}))
+    if not fields:
         return None
-    fields = files.fields(_CONFIG)
     advice = "Give --image-size, --image-mean and --image-std, or save the inputs with numpy.savez."
     unknown = [
         key
@@ -195,16 +204,14 @@ def _configured(session: Session) -> Preparation | None:
         if fields[key] and key.startswith(("do_", "size_divis", "keep_aspect")) and key not in _STEPS
     ]
     if unknown:
-        raise InputError(f"{files.label_of(_CONFIG)} asks for {unknown[0]}, which is not supported. {advice}")
+        raise InputError(f"{label} asks for {unknown[0]}, which is not supported. {advice}")
     try:
-        return _parsed(fields)
+        return _parsed(name, fields)
     except (KeyError, TypeError, ValueError, ZeroDivisionError):
-        raise InputError(
-            f"{files.label_of(_CONFIG)} gives no size, mean and deviation that can be used. {advice}"
-        ) from None
+        raise InputError(f"{label} gives no size, mean and deviation that can be used. {advice}") from None
 
 
-def _parsed(fields: Mapping[str, Any]) -> Preparation:
+def _parsed(origin: str, fields: Mapping[str, Any]) -> Preparation:
     def sides(given: Any) -> tuple[int, int]:
         return (
             (int(given["height"]), int(given["width"])) if isinstance(given, Mapping) else (int(given),) * 2
@@ -214,7 +221,7 @@ def _parsed(fields: Mapping[str, Any]) -> Preparation:
         return tuple(map(float, np.ravel(fields[key]))) if fields.get("do_normalize", True) else None
 
     found = Preparation(
-        _CONFIG,
+        origin,
         crop=sides(fields["crop_size"]) if fields.get("do_center_crop") else None,
         resample=Image.Resampling(fields.get("resample", Image.Resampling.BILINEAR)),
         factor=float(fields.get("rescale_factor", 1 / 255)) if fields.get("do_rescale", True) else 1,

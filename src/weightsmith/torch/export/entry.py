@@ -1,10 +1,12 @@
 """Exporting a live module, or a pretrained model from its files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
+from weightsmith.core.blob import Blob
 from weightsmith.core.errors import UsageError
 from weightsmith.core.notes import note
 from weightsmith.core.report import reporting
@@ -13,7 +15,7 @@ from weightsmith.storage.locations import Location
 from weightsmith.storage.outputs import Output, output_at
 from weightsmith.torch.export.examples import Dynamic, recipe_from_example
 from weightsmith.torch.export.grounding_dino.interface import grounding_dino_recipe, is_grounding_dino
-from weightsmith.torch.export.pipeline import ExportSettings, export_recipe
+from weightsmith.torch.export.pipeline import ExportSettings, export_folder, export_recipe
 from weightsmith.torch.export.recipe import Recipe
 from weightsmith.torch.export.report import ExportReport
 from weightsmith.torch.export.signatures import recipe_from_signature
@@ -82,21 +84,24 @@ def export_pretrained(
     *,
     shapes: Mapping[str, Sequence[int]],
     cache: bool,
+    write_folder: Callable[[Mapping[str, Blob], Mapping[str, Blob]], int] | None,
     trust_remote_code: bool,
 ) -> ExportReport:
-    """Export a transformers folder, an `hf://` address, or a GroundingDINO checkpoint of the authors'."""
+    """Export a transformers folder, an `hf://` address, or a GroundingDINO checkpoint of the authors'.
+
+    `write_folder` takes the companions and the graphs' files. Without it, the output is one graph.
+    """
     # These import transformers.
     from weightsmith.torch.export.generation import export_generator
     from weightsmith.torch.export.pretrained import load_pretrained
 
-    loaded = load_pretrained(source, trust_remote_code)
+    loaded = load_pretrained(source, trust_remote_code, to_generate=cache, to_folder=write_folder is not None)
     recipe = _recipe(source.label, loaded.model, settings).with_shapes(shapes)
-    recipe = replace(recipe, unloaded=loaded.missing)
-    if not cache:
+    recipe = replace(loaded.embedder.recipe(recipe) if loaded.embedder else recipe, unloaded=loaded.missing)
+    if write_folder is None:
         return export_recipe(recipe, output, settings)
-    if pretrained := loaded.pretrained:
-        pretrained.note_left()
-    return export_generator(recipe, pretrained.companions() if pretrained else {}, output, settings)
+    export = export_generator if cache else export_folder
+    return export(recipe, output, settings, partial(write_folder, loaded.companions))
 
 
 def _recipe(label: str, model: torch.nn.Module, settings: ExportSettings) -> Recipe:

@@ -1,41 +1,37 @@
 """`--cache`: a folder that generates, written once its graphs have generated as torch does."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 
 from weightsmith.core.errors import CheckError, InputError
-from weightsmith.core.notes import note
 from weightsmith.core.progress import announced, progress
 from weightsmith.formats.registry import read_model
-from weightsmith.onnx.graph.files import write_graph
+from weightsmith.onnx.graph.files import write_graphs
 from weightsmith.onnx.runtime.chains import Chain
 from weightsmith.onnx.runtime.sessions import Session
 from weightsmith.sources.generators import (
+    DATA_IN_FOLDER,
     DECODER,
-    DECODER_ALONE,
     DECODER_IDS,
     ENCODER,
+    GRAPH,
     IDS,
     LOGITS,
-    MARK,
     MASK,
-    write_generator,
 )
-from weightsmith.storage.local import FileBlob, LocalTree
+from weightsmith.storage.local import LocalTree
 from weightsmith.storage.outputs import Output
-from weightsmith.storage.rules import Chunks
 from weightsmith.torch.errors import explained
 from weightsmith.torch.export.check import NO_FILE, compare_outputs
 from weightsmith.torch.export.decoders import decoder_recipe, encoder_recipe, require_generator
 from weightsmith.torch.export.pipeline import (
     ExportSettings,
     TracedGraph,
+    WriteFolder,
     checked_graph,
     exporting,
     report_on,
@@ -51,21 +47,19 @@ _GENERATED = 8
 
 
 def export_generator(
-    whole: Recipe, files: Mapping[str, Chunks], output: Output, settings: ExportSettings
+    whole: Recipe, output: Output, settings: ExportSettings, write: WriteFolder
 ) -> ExportReport:
-    """Export the `whole` model with a key-value cache, as a folder that holds `files` as well."""
+    """Export the `whole` model with a key-value cache, as a folder."""
     require_generator(whole)
     with exporting(whole, output, settings) as (whole, scratch):
         step, encoder = decoder_recipe(whole), encoder_recipe(whole)
         graphs = {ENCODER: checked_graph(encoder, settings, scratch)} if encoder else {}
-        name = DECODER if encoder else DECODER_ALONE
+        name = DECODER if encoder else GRAPH
         graphs[name] = _decoder_graph(step, settings, scratch)
-        paths = [path for file, graph in graphs.items() for path in write_graph(graph.model, scratch / file)]
+        files = write_graphs({file: graph.model for file, graph in graphs.items()}, scratch, DATA_IN_FOLDER)
         checks = _check(whole, scratch, name, settings)
         graphs[name] = replace(graphs[name], checks=checks)
-        size = write_generator(output, {**files, **{path.name: FileBlob(path).chunks() for path in paths}})
-    if "tokenizer.json" not in files:
-        note(f"{whole.label} has no tokenizer.json to copy, and clients such as transformers.js need one.")
+        size = write(files)
     return report_on(whole.label, graphs, output, size, settings)
 
 
@@ -74,9 +68,7 @@ def _decoder_graph(step: Recipe, settings: ExportSettings, scratch: Path) -> Tra
     with progress("Tracing", 1):
         with explained(f"{step.label} does not run in torch from a flat cache", "Export it without --cache."):
             run = ReferenceRun({}, step.example, step.call(step.example))
-        graph = traced_graph(step, [run], settings, scratch)
-    onnx.helper.set_model_props(graph.model, {MARK: "1"})
-    return graph
+        return traced_graph(step, [run], settings, scratch)
 
 
 def _check(whole: Recipe, folder: Path, name: str, settings: ExportSettings) -> list[Check]:

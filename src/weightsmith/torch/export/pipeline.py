@@ -2,22 +2,25 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx
 import onnx_ir as ir
 import torch
 
+from weightsmith.core.blob import Blob
 from weightsmith.core.errors import CheckError, InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.notes import note
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import progress
 from weightsmith.core.units import some_of
-from weightsmith.onnx.graph.files import write_graph
+from weightsmith.onnx.graph.files import write_graph, write_graphs
+from weightsmith.sources.generators import DATA_IN_FOLDER, GRAPH
 from weightsmith.storage.local import FileBlob
 from weightsmith.storage.outputs import Output
 from weightsmith.torch.errors import explained
@@ -33,6 +36,8 @@ from weightsmith.torch.export.reference_runs import ReferenceRun, run_references
 from weightsmith.torch.export.report import Check, ExportedPort, ExportReport
 from weightsmith.torch.export.tracer import OPSETS, trace
 from weightsmith.torch.live import evaluating, using_threads
+
+WriteFolder: TypeAlias = Callable[[Mapping[str, Blob]], int]  # given the graphs' files, it returns a size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +77,16 @@ def export_recipe(recipe: Recipe, output: Output, settings: ExportSettings) -> E
         files = write_graph(graph.model, scratch / output.path.name)
         size = output.write_beside({file.name: FileBlob(file).chunks() for file in files})
     return report_on(recipe.label, {output.path.name: graph}, output, size, settings)
+
+
+def export_folder(
+    recipe: Recipe, output: Output, settings: ExportSettings, write: WriteFolder
+) -> ExportReport:
+    with exporting(recipe, output, settings) as (recipe, scratch):
+        graph = checked_graph(recipe, settings, scratch)
+    with output.staging() as scratch:
+        size = write(write_graphs({GRAPH: graph.model}, scratch, DATA_IN_FOLDER))
+    return report_on(recipe.label, {GRAPH: graph}, output, size, settings)
 
 
 @contextmanager

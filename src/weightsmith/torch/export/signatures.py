@@ -25,7 +25,7 @@ def recipe_from_signature(label: str, model: Any) -> Recipe:
             f"{label} takes {model.main_input_name!r}, for which no example can be made. Load the model in "
             "Python, and give weightsmith.torch.export_onnx an example."
         )
-    options, has_positions = _options(parameters), cache(partial(counts_positions, model))
+    options, has_positions = forward_options(model), cache(partial(counts_positions, model))
 
     def call(tensors: Tensors) -> Tensors:
         result = model(**tensors, **(_positions(tensors) if has_positions() else {}), **options)
@@ -53,14 +53,15 @@ def counts_positions(model: Any) -> bool:
     probe = {name: tensor.to(next(model.parameters()).device) for name, tensor in probe.items()}
     try:
         plain, counted = (
-            model(**probe, **more, **_options(parameters))[0] for more in ({}, _positions(probe))
+            model(**probe, **more, **forward_options(model))[0] for more in ({}, _positions(probe))
         )
     except (IndexError, RuntimeError, TypeError, ValueError):
         return False
     return torch.allclose(plain, counted, atol=1e-4)
 
 
-def _options(parameters: Mapping[str, inspect.Parameter]) -> dict[str, bool]:
+def forward_options(model: Any) -> dict[str, bool]:
+    parameters = inspect.signature(model.forward).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {
         name: value

@@ -1,15 +1,16 @@
 """Filling a transformers model with weights, and accounting for every one of them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from weightsmith.core.blob import Blob
 from weightsmith.core.errors import InputError
-from weightsmith.core.notes import note
 from weightsmith.core.units import some_of
-from weightsmith.sources.pretrained import Pretrained
 from weightsmith.torch.errors import explained, quietly
+from weightsmith.torch.export.embeddings import Embedder
 
 # GroundingDINO hands its BERT a mask of booleans, which eager attention adds to the scores as 0 and 1.
 _ATTENTION = {"grounding-dino": {"": "eager", "text_config": "sdpa", "backbone_config": "eager"}}
@@ -19,7 +20,9 @@ _ATTENTION = {"grounding-dino": {"": "eager", "text_config": "sdpa", "backbone_c
 class Loaded:
     model: Any
     missing: frozenset[str]  # weights that the checkpoint lacks, and so are random
-    pretrained: Pretrained | None = None
+    left_over: list[str]  # the checkpoint's weights that the model has no place for
+    embedder: Embedder | None = None
+    companions: Mapping[str, Blob] = field(default_factory=dict)  # for a folder, by their paths in it
 
 
 def load_weights(label: str, kind: Any, config: Any, **options: Any) -> Loaded:
@@ -38,6 +41,4 @@ def load_weights(label: str, kind: Any, config: Any, **options: Any) -> Loaded:
         raise InputError(f"{label} has weights whose shapes do not fit the model: {some_of(misshapen)}.")
     # A frozen BatchNorm has no place for its count of batches, which is no weight.
     left_over = sorted(name for name in found["unexpected_keys"] if not name.endswith(".num_batches_tracked"))
-    if left_over:
-        note(f"The model has no place for these weights: {some_of(left_over)}.")
-    return Loaded(model, frozenset(found["missing_keys"]))
+    return Loaded(model, frozenset(found["missing_keys"]), left_over)

@@ -2,11 +2,14 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 from weightsmith.core.errors import InputError
 from weightsmith.core.notes import note
@@ -26,6 +29,7 @@ _BOX_HEAD_COPY = "transformer.decoder.bbox_embed."  # the decoder holds the box 
 # No shape tells these two, and every published model has the same.
 _POINTS = 4
 _BERT_HEAD_WIDTH = 64
+_LOGIT_CLAMP = 1e-3
 
 
 def load_authors_checkpoint(source: Source) -> Loaded:
@@ -50,6 +54,7 @@ def load_authors_checkpoint(source: Source) -> Loaded:
     }
     kind = transformers.GroundingDinoForObjectDetection
     loaded = load_weights(label, kind, config, state_dict=state)
+    loaded.model.forward = partial(_with_authors_logit, loaded.model.forward)
     remarks = {
         "Detection does not use these weights": unused,
         "These lie outside 'model', and were not read": outside,
@@ -59,6 +64,22 @@ def load_authors_checkpoint(source: Source) -> Loaded:
     }
     note(*(f"{remark}: {some_of(keys)}." for remark, keys in remarks.items() if keys))
     return loaded
+
+
+class _AuthorsLogit(TorchFunctionMode):
+    """Takes the logit of a box's coordinates as the authors do. transformers clamps them at 1e-5."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func not in (torch.special.logit, torch.logit):
+            return func(*args, **(kwargs or {}))
+        return torch.log(args[0].clamp(_LOGIT_CLAMP, 1) / (1 - args[0]).clamp(_LOGIT_CLAMP, 1))
+
+
+def _with_authors_logit(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _AuthorsLogit():
+        return forward(*args, **kwargs)
 
 
 def _original(copy: str) -> str:
