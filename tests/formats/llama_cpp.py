@@ -1,8 +1,12 @@
 """Tiny language models of each family, and what the real llama.cpp makes of a GGUF file."""
 
 import json
+import socket
 import subprocess
+import time
+from contextlib import closing, suppress
 from functools import cache
+from http.client import HTTPConnection
 
 import gguf
 import numpy as np
@@ -167,6 +171,28 @@ def run(program, *arguments):
     done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
     return done.stdout.decode(errors="replace")
+
+
+def ask_server(path, route, request=None, options=()):
+    """What llama-server answers. The other programs now and then exit before their output is printed."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    program = require_program("llama-server", "llama.cpp from conda-forge")
+    command = [program, "-m", path, "--host", "127.0.0.1", "--port", str(port), "-t", "1", "-fit", "off"]
+    with subprocess.Popen(
+        [*command, "--offline", *options], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as server:
+        try:
+            deadline = time.monotonic() + 120
+            while server.poll() is None and time.monotonic() < deadline:
+                with closing(HTTPConnection("127.0.0.1", port)) as connection, suppress(ConnectionError):
+                    connection.request("POST" if request else "GET", route, request and json.dumps(request))
+                    if (response := connection.getresponse()).status != 503:  # it is still loading
+                        return json.load(response)
+                time.sleep(0.05)
+            raise AssertionError(f"llama-server did not serve {path}")
+        finally:
+            server.kill()
 
 
 def llama_tokens(path, text):

@@ -1,11 +1,7 @@
 """Quantised GGUF files, run by the real llama.cpp."""
 
-import json
-import socket
 import subprocess
 import sys
-import time
-import urllib.request
 from itertools import pairwise
 
 import gguf
@@ -16,9 +12,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 import weightsmith as ws
-from tests.formats.llama_cpp import FAMILIES, TEXT, llama_logits, make_model, run, transformers_logits
+from tests.formats.llama_cpp import (
+    FAMILIES,
+    TEXT,
+    ask_server,
+    llama_logits,
+    make_model,
+    run,
+    transformers_logits,
+)
 from tests.formats.test_adapters import adapted, edit
-from tests.storage.fixtures import require_program
 from weightsmith.formats.gguf.presets import PRESETS
 from weightsmith.formats.gguf.types import TYPES
 
@@ -229,42 +232,9 @@ def test_llama_server_answers_a_chat_and_stops_at_the_end_of_its_turn(tmp_path, 
     edit(folder / "generation_config.json", eos_token_id=[tokenizer.convert_tokens_to_ids("<|turn|>")])
     ws.quantize(folder, tmp_path / "a.gguf", precision="q5_0", text=text, blend=False)
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    program = require_program("llama-server", "llama.cpp from conda-forge")
-    command = [
-        program,
-        "-m",
-        tmp_path / "a.gguf",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--offline",
-        "-t",
-        "1",
-    ]
-    body = json.dumps(
-        {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 30}
-    )
-    request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/chat/completions", body.encode())
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            (choice,) = answer_of(server, request)["choices"]
-        finally:
-            server.kill()
+    request = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 30}
+    (choice,) = ask_server(tmp_path / "a.gguf", "/v1/chat/completions", request)["choices"]
     assert (choice["message"]["content"].strip(), choice["finish_reason"]) == ("a smile", "stop")
-
-
-def answer_of(server, request):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    for _ in range(600):
-        assert server.poll() is None
-        try:
-            return json.load(direct.open(request, timeout=60))
-        except OSError:  # it is not listening yet, or is loading
-            time.sleep(0.1)
-    pytest.fail("llama-server did not answer")
 
 
 @pytest.mark.parametrize(

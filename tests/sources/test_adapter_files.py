@@ -59,6 +59,22 @@ def test_generation_stops_at_the_adapters_end_token(folders, has_generation_conf
     assert field(file, "tokenizer.ggml.eos_token_id") == new
 
 
+def test_the_bases_template_stays_if_the_adapter_has_none(folders):
+    base, lora, out = folders
+    save_tokenizer(base, "old")
+    save_tokenizer(lora)
+    ws.convert(base, out, adapter=lora)
+    assert tf.AutoTokenizer.from_pretrained(out).chat_template == "old"
+
+
+def test_an_earlier_models_generation_config_does_not_outlive_it(folders):
+    base, _, out = folders
+    (base / "generation_config.json").unlink()
+    tf.GenerationConfig(eos_token_id=5).save_pretrained(out)
+    ws.convert(base, out, force=True)
+    assert not (out / "generation_config.json").exists()
+
+
 def test_the_adapters_generation_config_is_kept(folders):
     base, lora, out = folders
     tf.GenerationConfig(eos_token_id=[5, 6], do_sample=True, top_k=7).save_pretrained(lora)
@@ -79,6 +95,7 @@ def test_an_end_token_that_the_model_has_no_row_for_is_refused(folders):
     "write",
     [
         lambda base, out, **options: ws.convert(base, out, **options),
+        lambda base, out, **options: ws.convert(base, out, force=True),
         lambda base, out, **options: ws.convert(base, out / "model.safetensors", **options),
         lambda base, out, **options: ws.quantize(base, out, scale=2**20, **options),
     ],

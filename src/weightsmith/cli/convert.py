@@ -45,7 +45,9 @@ def convert(
     ] = None,
     base: Base = None,
     member: Member = None,
-    dequantize: bool = flag("Rebuild floats from FP8, compressed-tensors, GPTQ or AWQ."),
+    dequantize: bool = flag(
+        "Rebuild floats from bitsandbytes, GPTQ, AWQ, AutoRound, FP8 or compressed-tensors."
+    ),
     adapter: Adapter = None,
     any_base: AnyBase = False,
     key: str | None = option("PATH", "Take only what lies under this key, such as state_dict."),

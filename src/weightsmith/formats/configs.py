@@ -19,12 +19,14 @@ from weightsmith.storage.tree import Tree
 WEIGHTS = (*MAIN_MODEL, "pytorch_model.bin", "pytorch_model.bin.index.json")
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
-VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+SENTENCEPIECE, VOCABULARY, MERGES = "tokenizer.model", "vocab.json", "merges.txt"
+_OTHER_SENTENCEPIECES = ("spiece.model", "sentencepiece.bpe.model", "spm.model")
+VOCABULARIES = (TOKENIZER, SENTENCEPIECE, VOCABULARY, "vocab.txt", *_OTHER_SENTENCEPIECES)
 _SPECIAL_TOKENS, _TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
 MORE_TEMPLATES = "additional_chat_templates"
 _PROCESSOR_TEMPLATE, ADDED_TOKENS = "chat_template.json", "added_tokens.json"
 TEMPLATES = (_TEMPLATE, _PROCESSOR_TEMPLATE)
-TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", TOKENIZER_CONFIG, _SPECIAL_TOKENS, ADDED_TOKENS)
+TOKENIZER_FILES = (*VOCABULARIES, MERGES, TOKENIZER_CONFIG, _SPECIAL_TOKENS, ADDED_TOKENS)
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 DTYPE_KEYS = ("dtype", "torch_dtype")
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")  # the last is MLX's
@@ -71,21 +73,9 @@ class ModelFiles:
         return fields
 
     def tokenizer_settings(self) -> dict[str, Any]:
-        return self.fields(_SPECIAL_TOKENS) | self.fields(TOKENIZER_CONFIG)
-
-    def special_token_id(self, role: str) -> int | None:
-        """Return the number of the token that has a role such as "eos_token", if a JSON file gives it."""
-        settings, tokenizer = self.tokenizer_settings(), self.fields(TOKENIZER)
-        text = token.get("content") if isinstance(token := settings.get(role), dict) else token
-        declared = (settings.get("added_tokens_decoder") or {}).items()
-        vocabulary = (tokenizer.get("model") or {}).get("vocab") or self.fields("vocab.json")
-        ids = {
-            **(vocabulary if isinstance(vocabulary, dict) else {}),
-            **self.fields(ADDED_TOKENS),
-            **{each["content"]: each["id"] for each in tokenizer.get("added_tokens") or ()},
-            **{each["content"]: int(id) for id, each in declared},
-        }
-        return ids.get(text)
+        """As in transformers, the older map of special tokens outranks settings that list no added tokens."""
+        settings = self.fields(TOKENIZER_CONFIG)
+        return settings if "added_tokens_decoder" in settings else settings | self.fields(_SPECIAL_TOKENS)
 
     def template_files(self) -> list[str]:
         """Return the files that hold chat templates."""

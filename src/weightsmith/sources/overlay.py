@@ -20,6 +20,7 @@ from weightsmith.formats.configs import (
     text_parts,
     text_setting,
 )
+from weightsmith.formats.tokenizer import TokenizerFiles
 from weightsmith.storage.tree import OverlayTree
 
 Overlay = dict[str, Blob | None]  # by name. A file that has None goes.
@@ -42,9 +43,8 @@ def overlay_for(
     configs = {CONFIG: _renewed(files.fields(CONFIG), altered, is_rebuilt)}
     if tuned and tuned != files and (own := _blobs(tuned, [*usual, *tuned.template_files()])):
         # A loader would mix the base's leftovers with these, and may prefer them.
-        has_vocabulary = not own.keys().isdisjoint(VOCABULARIES)
-        overlay |= dict.fromkeys(TOKENIZER_FILES if has_vocabulary else ())
-        overlay |= dict.fromkeys(files.template_files() if has_vocabulary or tuned.chat_template() else ())
+        overlay |= dict.fromkeys(() if own.keys().isdisjoint(VOCABULARIES) else TOKENIZER_FILES)
+        overlay |= dict.fromkeys(files.template_files() if tuned.chat_template() else ())
         overlay |= own
         note(f"These files are the adapter's: {', '.join(own)}.")
     if tuned and files.has(CONFIG):
@@ -78,15 +78,15 @@ def _with_end_token(
 
     Trainer adds it to the model's settings as training starts, and PEFT saves none of those.
     """
-    end = joined.special_token_id("eos_token")
-    if end is None or tuned == base or not any(map(tuned.has, TOKENIZER_FILES)):
+    has_tokenizer = tuned != base and any(map(tuned.has, TOKENIZER_FILES))
+    if not has_tokenizer or (end := TokenizerFiles(joined).id_of("eos_token")) is None:
         return {}
     if isinstance(size := text_setting(config, "vocab_size"), int) and end >= size:
         raise InputError(
             f"The adapter's tokenizer ends a text with token {end:,}, and the merged model has only {size:,} "
             "tokens. Save the adapter again, with save_embedding_layers=True."
         )
-    if end == base.special_token_id("eos_token") and end in base.stop_tokens():
+    if end == TokenizerFiles(base).id_of("eos_token") and end in base.stop_tokens():
         return {}
     has_own = joined.has(GENERATION_CONFIG)
     for part in text_parts(config):

@@ -9,7 +9,9 @@ from weightsmith.core.shard_names import is_index_name, unsharded
 from weightsmith.formats.adapters.settings import ADAPTER_CONFIG
 from weightsmith.formats.configs import (
     CONFIG,
+    GENERATION_CONFIG,
     MORE_TEMPLATES,
+    PROCESSOR_FILES,
     TEMPLATES,
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
@@ -35,11 +37,11 @@ def stem_in_folder(origin: str, companions: Collection[str]) -> str:
 
 
 def require_no_adapter(output: Place, *, is_folder: bool) -> None:
-    """Refuse to put a merged model where transformers would find an adapter, and add that once more."""
+    """Refuse to put a model where transformers would find an adapter, and add that to it."""
     folder = output if is_folder else output.parent
     if (is_folder or output.name in WEIGHTS) and ADAPTER_CONFIG in names_in(folder):
         raise UsageError(
-            f"{folder} holds an adapter, which transformers would add to the merged model as it loads it. "
+            f"{folder} holds an adapter, which transformers would add to this model as it loads it. "
             "Write to another folder."
         )
 
@@ -48,8 +50,8 @@ def stale_files(folder: Place, written: Collection[str], *, is_whole_folder: boo
     """Return the files of `folder` that a loader would take for those to be `written`, or mix with them.
 
     An index makes the same model stale in one file or in other shards. A whole folder does so for each of its
-    models, under the preferred name too, and for the rest of another tokenizer. A lone file makes nothing
-    stale.
+    models, under the preferred name too, and for another model's settings and tokenizer. A lone file makes
+    nothing stale.
     """
     replaced: defaultdict[str, set[str]] = defaultdict(set)
     for inner, name in map(posixpath.split, written):
@@ -66,6 +68,8 @@ def stale_files(folder: Place, written: Collection[str], *, is_whole_folder: boo
         for name in names_in(folder / inner if inner else folder)
         if _loaded_as(name) in models
     ]
+    if is_whole_folder and CONFIG in written:
+        found += {GENERATION_CONFIG, *PROCESSOR_FILES}.intersection(names_in(folder))
     if is_whole_folder and TOKENIZER_CONFIG in written:
         found += {*TOKENIZER_FILES, *TEMPLATES}.intersection(names_in(folder))
         more = names_in(folder / MORE_TEMPLATES)

@@ -1,11 +1,17 @@
 """What a result is called when the user does not say: beside its source, or in a batch's mirrored tree."""
 
+import os
 import posixpath
+import re
 from pathlib import Path
 
 from weightsmith.core.shard_names import is_index_name, without_index_suffix
+from weightsmith.formats.adapters.settings import ADAPTER_WEIGHTS
+from weightsmith.formats.configs import WEIGHTS
 from weightsmith.formats.part_names import split_name
 from weightsmith.sources.source import Source
+
+_HUB_SNAPSHOT = re.compile(r"models--(?:[^/]+--)?([^/]+)/snapshots/\w+$")
 
 
 def beside(source: Source, tag: str = "", suffix: str | None = None) -> Path:
@@ -26,6 +32,18 @@ def mirrored(name: str, suffix: str | None = None) -> str:
     if suffix is None:
         return mirrored(name, "/") if is_index_name(name) or split_name(name) else name
     return stem_of(name) + suffix
+
+
+def model_name(source: Source) -> str:
+    """Return the name of the model's folder or repository, then that of its adapter. It is never a path."""
+    path = stem_of(source.name) if source.entry else source.name
+    has_usual_name = source.name in (*WEIGHTS, *ADAPTER_WEIGHTS)
+    if source.local and (has_usual_name or source.local.is_dir()):
+        path = Path(os.path.abspath(source.local.parent if has_usual_name else source.local)).as_posix()
+    elif has_usual_name:
+        path = source.tree.label
+    name = cached[1] if (cached := _HUB_SNAPSHOT.search(path)) else posixpath.basename(path.rstrip("/"))
+    return name + (f" + {model_name(source.adapter)}" if source.adapter else "")
 
 
 def stem_of(name: str) -> str:

@@ -13,15 +13,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import weightsmith as ws
+from tests.formats.gguf_files import converted, edit, field, refusal
 from tests.formats.llama_cpp import (
     FAMILIES,
-    TEXT,
     llama_logits,
-    llama_tokens,
     make_model,
-    make_tokenizer,
     randomised,
-    run,
     transformers_logits,
 )
 from weightsmith.formats.gguf.conversion import convert_to_gguf
@@ -39,23 +36,8 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-def converted(source, **options):
-    path = source.with_name("model.gguf")
-    ws.convert(source, path, force=True, **options)
-    return path
-
-
-def edit(path, *, without=(), **changes):
-    fields = json.loads(path.read_text()) if path.exists() else {}
-    path.write_text(json.dumps({k: v for k, v in fields.items() if k not in without} | changes))
-
-
 def edit_weights(folder, change):
     save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
-
-
-def field(path, key):
-    return gguf.GGUFReader(path).fields[key].contents()
 
 
 def assert_same_logits(path, model, tolerance=None):
@@ -65,13 +47,6 @@ def assert_same_logits(path, model, tolerance=None):
     assert expected.std() > 0.5
     has_gelu = model.config.model_type.startswith(("gemma", "gpt2"))  # llama.cpp's is a table of float16
     np.testing.assert_allclose(logits, expected, rtol=0, atol=tolerance or (0.01 if has_gelu else 1e-4))
-
-
-def refusal(folder, **options):
-    with pytest.raises(ws.WeightsmithError) as caught:
-        converted(folder, **options)
-    assert not folder.with_name("model.gguf").exists()
-    return str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +82,7 @@ def test_llama_cpp_gives_the_logits_of_transformers(folder, family, settings):
     [
         ("llama", {"rope_theta": 500, "rope_scaling": LLAMA3}),
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
         ("mixtral", {"rope_scaling": None}),
         ("gemma3_text", {"rope_scaling": LINEAR, "rope_theta": 2000, "rope_local_base_freq": 50}),
     ],
@@ -134,7 +110,7 @@ def test_each_tensor_says_which_rows_of_which_sources_it_holds(folder, fused):
         save_file(model.state_dict(), folder / "model.safetensors")
     pretrained = open_pretrained(open_source(folder))
     checkpoint = pretrained.model.checkpoint
-    conversion = convert_to_gguf(checkpoint, pretrained.files, pretrained.label)
+    conversion = convert_to_gguf(checkpoint, pretrained.files, pretrained.label, "model")
     for name, each in conversion.tensors.items():
         values = np.squeeze([checkpoint[source].numpy() for source in each.sources])
         expected = values if each.rows is None else values[..., each.rows, :]
@@ -183,16 +159,18 @@ def test_matrices_take_the_dtype_and_vectors_stay_float32(folder, own, asked, ex
 def test_every_kind_of_source_gives_the_same_file(folder, tmp_path):
     model = make_model(folder, "gpt2")
     expected = converted(folder).read_bytes()
-    ws.convert(folder, tmp_path / "shards", max_shard_size="100kB")
+    # The file is named after the folder.
+    shards, old, bare = (tmp_path / kind / folder.name for kind in ("shards", "old", "bare"))
+    ws.convert(folder, shards, max_shard_size="100kB")
     ws.pack(folder, tmp_path / "packed.wsz")
     # As old checkpoints are: a pickle with its tie and its attention masks, from a wrapped model.
-    old = shutil.copytree(folder, tmp_path / "old", ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copytree(folder, old, ignore=shutil.ignore_patterns("*.safetensors"))
     state = model.state_dict() | {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4)}
     torch.save({f"module.{name}": value for name, value in state.items()}, old / "pytorch_model.bin")
-    bare = shutil.copytree(folder, tmp_path / "bare")
+    shutil.copytree(folder, bare)
     model.transformer.save_pretrained(bare)
     shutil.copy(old / "pytorch_model.bin", bare)  # transformers passes over a second format
-    for source in (tmp_path / "shards", tmp_path / "packed.wsz", old, bare):
+    for source in (shards, tmp_path / "packed.wsz", old, bare):
         assert converted(source).read_bytes() == expected
     ws.convert(folder / "model.safetensors", tmp_path / "named", format="gguf")
     assert (tmp_path / "named").read_bytes() == expected
@@ -209,63 +187,10 @@ def test_it_imports_neither_torch_nor_transformers(folder):
 
 
 @pytest.mark.parametrize(
-    "kind",
-    ["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "tekken", "qwen2", "sentencepiece", "metaspace", "gemma"],
-)
-def test_llama_cpp_gives_the_tokens_of_transformers(folder, kind):
-    make_model(folder, "llama", tokenizer=kind)
-    text = TEXT + "Unseen: żółć 🦙🇫🇷, 3.14159 and 1000000, an unmerged word,     five spaces \n\n1\r\n  "
-    if kind != "metaspace":  # it puts no space after them, and the report says so
-        text += "<|turn|>user <tool>such naïveté</s> again<tool><tool>"
-    report = ws.convert(folder, folder / "m.gguf")
-    assert llama_tokens(folder / "m.gguf", text) == make_tokenizer(kind).encode(text)
-    assert len(report.notes) == (kind in ("metaspace", "qwen2"))
-
-
-def test_a_token_that_only_the_settings_list_is_added(folder):
-    make_model(folder, "qwen2")
-    id = len(make_tokenizer("qwen2"))
-    listed = {
-        token.pop("id"): token
-        for token in json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
-    }
-    listed |= {id: {"content": "<new>", "special": True}, id + 50: {"content": "<image>", "special": True}}
-    edit(folder / "tokenizer_config.json", added_tokens_decoder=listed)
-    report = ws.convert(folder, folder / "m.gguf")
-    expected = transformers.AutoTokenizer.from_pretrained(folder).encode("a<new>b")
-    assert id in expected
-    assert llama_tokens(folder / "m.gguf", "a<new>b") == expected
-    assert "left out: <image>" in report.notes[-1]
-
-
-def test_generation_stops_where_the_generation_config_says(folder):
-    model = make_model(folder, "llama")
-    tokenizer = make_tokenizer("llama-bpe")
-    first = int(transformers_logits(model, tokenizer.encode("The"))[-1].argmax())
-    # llama-completion prints from a thread of its own, and now and then exits before that has.
-    assert not run("llama-simple", "-m", converted(folder), "-n", 4, "The").endswith("The\n")
-    edit(folder / "generation_config.json", eos_token_id=[tokenizer.eos_token_id, first])
-    assert run("llama-simple", "-m", converted(folder), "-n", 4, "The").endswith("The\n")
-
-
-def test_the_chat_templates_are_those_that_transformers_uses(folder):
-    make_model(folder, "llama")
-    edit(folder / "tokenizer_config.json", chat_template="{{ 'old' }}")
-    assert field(converted(folder), "tokenizer.chat_template") == "{{ 'old' }}"
-    (folder / "chat_template.jinja").write_text("{{ 'né' }}")
-    (folder / "additional_chat_templates").mkdir()
-    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
-    expected = transformers.AutoTokenizer.from_pretrained(folder).chat_template
-    path = converted(folder)
-    assert field(path, "tokenizer.chat_template") == expected["default"]
-    assert field(path, "tokenizer.chat_template.tool_use") == expected["tool_use"]
-
-
-@pytest.mark.parametrize(
     ("family", "settings", "words"),
     [
         ("llama", {"model_type": "falcon"}, ['"falcon"', '"qwen3"']),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, ['"dynamic"', '"yarn"']),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, ['"longrope"', '"yarn"']),
         ("qwen2", {"rope_parameters": LLAMA3}, ['rope_type is "llama3"']),
         ("qwen2", {"rope_scaling": YARN}, ["moved into rope_parameters"]),
         ("llama", {"rope_parameters": YARN | {"beta_fast": 16}}, ["beta_fast is 16", "32"]),
@@ -277,7 +202,7 @@ def test_the_chat_templates_are_those_that_transformers_uses(folder):
         ("llama", {"num_key_value_heads": 4}, ["k_proj", "[32, 64]", "[64, 64]"]),
         ("llama", {"num_hidden_layers": 3}, ["no tensor 'model.layers.2."]),
         ("llama", {"num_hidden_layers": 1}, ["9 tensors with no place", "model.layers.1."]),
-        ("llama", {"tie_word_embeddings": True}, ["values differ"]),
+        ("qwen3", {"is_causal": False}, ["is_causal is false"]),
         ("gpt2", {"tie_word_embeddings": False}, ["no tensor 'lm_head.weight'"]),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, ["scale_attn_by_inverse_layer_idx is true"]),
         ("gemma2", {"query_pre_attn_scalar": 16}, ["query_pre_attn_scalar is 16", "32"]),
@@ -291,32 +216,6 @@ def test_a_config_that_llama_cpp_would_not_follow_is_refused(folder, family, set
     edit(folder / "config.json", **settings)
     message = refusal(folder)
     assert [word for word in words if word not in message] == []
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"normalizer": {"type": "Lowercase"}}, "Lowercase.*Qwen2"),
-        ({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True}}, "add_prefix_space.*Qwen2"),
-        ({"model": {"type": "Unigram", "vocab": []}}, "Unigram"),
-        ({"model": {"type": "BPE", "vocab": {"a": 9999}, "merges": []}}, "10,000 tokens"),
-        ({"model": {"type": "BPE", "vocab": 3}}, "not laid out"),
-        ({"added_tokens": [{"id": 5, "content": "<renamed>"}]}, "id 5 to both"),
-        ({"post_processor": {"type": "RobertaProcessing"}}, "RobertaProcessing"),
-    ],
-)
-def test_a_tokenizer_that_llama_cpp_would_not_follow_is_refused(folder, changes, words):
-    make_model(folder, "gpt2")
-    edit(folder / "tokenizer.json", **changes)
-    with pytest.raises(ws.WeightsmithError, match=words):
-        converted(folder)
-
-
-def test_merges_that_sentencepiece_would_not_have_made_are_noted(folder):
-    make_model(folder, "gemma2")
-    model = json.loads((folder / "tokenizer.json").read_text())["model"]
-    edit(folder / "tokenizer.json", model=model | {"merges": model["merges"][:-3]})
-    assert "merges 3 pairs" in ws.convert(folder, folder / "m.gguf").notes[0]
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
@@ -340,6 +239,12 @@ def test_a_stored_copy_of_a_tied_head_is_dropped(folder):
     expected = converted(folder).read_bytes()
     edit_weights(folder, lambda old: old | {"lm_head.weight": old["model.embed_tokens.weight"].clone()})
     assert converted(folder).read_bytes() == expected
+
+
+def test_a_head_that_differs_is_kept_though_the_config_ties_it(folder):
+    make_model(folder, "llama")
+    edit(folder / "config.json", tie_word_embeddings=True)
+    assert_same_logits(converted(folder), transformers.AutoModelForCausalLM.from_pretrained(folder))
 
 
 def test_a_dtype_that_cannot_hold_the_weights_is_refused(folder):

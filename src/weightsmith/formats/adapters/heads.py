@@ -1,11 +1,12 @@
 """A task's head that an adapter brings. The config must then name its class, and count its labels."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.adapters.settings import AdapterConfig
+from weightsmith.formats.configs import text_setting
 
 _CLASSES = {
     "SEQ_CLS": "ForSequenceClassification",
@@ -13,7 +14,9 @@ _CLASSES = {
     "QUESTION_ANS": "ForQuestionAnswering",
 }
 _LAST_LAYER = re.compile(r"(classifier(\.out_proj)?|classification_head\.out_proj|score|qa_outputs)\.weight")
-_LANGUAGE_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|cls|vocab_(transform|layer_norm|projector))\.")
+_LANGUAGE_HEAD = re.compile(
+    r"(^|\.)(lm_head|embed_out|pred_layer|cls)\.|^(proj_out|output_projection|vocab_\w+)\."
+)
 _CLASS_ENDING = re.compile(r"(For[A-Z]\w+|(LMHead)?Model)$")
 
 
@@ -31,11 +34,21 @@ def head_settings(
         return {}
     altered: dict[str, Any] = {}
     own = "".join(map(str, config.get("architectures") or ()))
-    ending = _CLASSES.get(str(settings.fields.get("task_type")))
-    trained = _CLASS_ENDING.sub("", own) + ending if own and ending else settings.trained_class
+    ending = _ending(saved, config, settings)
+    trained = settings.trained_class or (own and ending and _CLASS_ENDING.sub("", own) + ending)
     if trained and trained != own:
         altered["architectures"] = [trained]
     if labels != len(config.get("id2label") or range(2)):  # transformers leaves its default out
         altered["id2label"] = {str(index): f"LABEL_{index}" for index in range(labels)}
         altered["label2id"] = {f"LABEL_{index}": index for index in range(labels)}
     return altered
+
+
+def _ending(saved: Collection[str], config: Mapping[str, Any], settings: AdapterConfig) -> str | None:
+    """Return how the name of the trained class ends, by the adapter's task or else by its head."""
+    task = settings.fields.get("task_type")
+    if task == "SEQ_CLS" and text_setting(config, "vocab_size") is None:
+        return "ForImageClassification" if "image_size" in config else None
+    if task is None and "score.weight" in saved:
+        task = "TOKEN_CLS" if "score.bias" in saved else "SEQ_CLS"
+    return _CLASSES.get(str(task))

@@ -21,6 +21,7 @@ _RESPELLINGS = {
     r"(\bexperts\.\d+)\.w1\.": r"\1.gate_proj.",
     r"(\bexperts\.\d+)\.w2\.": r"\1.down_proj.",
     r"(\bexperts\.\d+)\.w3\.": r"\1.up_proj.",
+    r"\b(predictions|lm_head)\.decoder\.bias$": r"\1.bias",
     r"^embed_out\.": "lm_head.",
     r"LayerNorm\.gamma$": "LayerNorm.weight",
     r"LayerNorm\.beta$": "LayerNorm.bias",
@@ -39,7 +40,10 @@ class Names:
                 self._by_spelling[spelling].append(stored)
 
     def find(self, name: str) -> str | None:
-        """Return the base's name for a tensor, if just one fits. Either side may have one more prefix."""
+        """Return the base's name for a tensor, if just one fits.
+
+        It may be respelt, and either side may have one more prefix, as "transformer.h.0" has over "h.0".
+        """
         tail = name.partition(".")[2]
         spellings = [("exact", name), ("plain", _plain(name)), ("tail", name), ("plain tail", _plain(name))]
         if "." in tail:

@@ -110,7 +110,9 @@ class TypeChoices:
         }
 
     def file_type(self, precision: str | None, model: QuantizedModel) -> LlamaFileType:
-        """Return the label that programs show: the preset, or else the type that takes the most bytes."""
+        """Return the label that programs show: the one asked for, or else the type with the most bytes."""
+        if precision in TYPES:
+            return TYPES[precision].file_type
         if precision in PRESETS:
             return LlamaFileType[f"MOSTLY_{precision}"]
         sizes = Counter[GgufType]()

@@ -31,6 +31,7 @@ class Family(ABC):
         self.config = config.over({key: values[0] for key, values in self.fixed.items()} | self.defaults)
         for key, values in self.fixed.items():
             self.config.require(key, values)
+        self.config.require("is_causal", [True, None])  # transformers reads it in every family
 
         def count(key: str, default: int | None = None) -> int:
             return self.config.count(self.setting_names.get(key, key), default)

@@ -6,6 +6,7 @@ import numpy as np
 from gguf import MODEL_TENSOR, GGUFWriter, RopeScalingType
 
 from weightsmith.core.dtypes import Array
+from weightsmith.core.notes import note
 from weightsmith.formats.gguf.config import Config
 from weightsmith.formats.gguf.family import Family
 
@@ -29,6 +30,11 @@ def add_rope(
     writer.add_rope_freq_base(rope.number("rope_theta"))
     trained_length = config.count(_TRAINED_LENGTH, rope.count(_TRAINED_LENGTH, family.context))
     match rope.get("rope_type"):
+        case "dynamic":
+            note(
+                f"llama.cpp has no dynamic rope scaling, which starts past {family.context:,} tokens. "
+                "Up to there the outputs are the same."
+            )
         case "linear":
             writer.add_rope_scaling_type(RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(rope.number("factor"))

@@ -29,10 +29,10 @@ class TensorMapper:
         first = f"{family.blocks_name}.0.{next(family.block(0)).source}"
         self._prefix = next((n.removesuffix(first) for n in checkpoint if f".{n}".endswith(f".{first}")), "")
 
-    def tensors(self) -> dict[str, Converted]:
+    def tensors(self, *, needs_head: bool) -> dict[str, Converted]:
         """Return the tensors by their GGUF names, in the order in which the model uses them."""
         family = self._family
-        embedding, head = self._embedding_and_head()
+        embedding, head = self._embedding_and_head(needs_head)
         tensors = {"token_embd.weight": embedding}
         for block in range(family.blocks):
             prefix = f"{self._prefix}{family.blocks_name}.{block}."
@@ -55,7 +55,7 @@ class TensorMapper:
             note("Only the language model was written. The file takes text, and no images.")
         return list(self._untaken)
 
-    def _embedding_and_head(self) -> tuple[Converted, Converted | None]:
+    def _embedding_and_head(self, needs_head: bool) -> tuple[Converted, Converted | None]:
         """Return no head if it is tied, since llama.cpp then uses the embedding."""
 
         def table(name: str) -> Converted:
@@ -64,7 +64,7 @@ class TensorMapper:
         family = self._family
         own = f"{self._prefix}{family.embedding_name}.weight"
         head = next((name for name in _HEADS if name in self._checkpoint), _HEADS[0])
-        is_tied = family.config.get("tie_word_embeddings")
+        is_tied = family.config.get("tie_word_embeddings") or not needs_head
         names = [name for name in (own, head) if name in self._checkpoint or not is_tied] or [own]
         embedding, *others = map(table, names)
         # transformers keeps a head that differs, whatever the config says.

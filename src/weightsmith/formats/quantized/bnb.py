@@ -17,7 +17,7 @@ from weightsmith.quant.schemes.integer import IntegerScheme
 
 STATES = tuple(f"weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4"))
 _LONGEST_STATE = 1 << 16  # bytes
-_TILINGS = {1: "col32", 2: "col_turing", 3: "col_ampere"}
+_SAMPLED_ROWS = 32
 
 _Range = Callable[[int, int], Array]  # gives flat elements, from the first to before the last
 
@@ -46,13 +46,20 @@ def int8_codes(layer: QuantizedLayer) -> Tensor:
     """Decode LLM.int8, in which `SCB` is the largest magnitude of each row."""
     codes = layer.take("weight", shape=(None, None), dtype="int8")
     largest, tiling = layer.take("SCB", shape=codes.shape[:1]), layer.find("weight_format")
-    if tiling and (kind := int(tiling.numpy().max(initial=0))):
+    if tiling.numpy().any() if tiling else not _is_by_row(codes, largest):
         raise UnfamiliarError(
-            f"Weightsmith does not rebuild bitsandbytes with weight_format {_TILINGS.get(kind, kind)}, in "
-            f"which {layer.name!r} is tiled for a GPU."
+            "Weightsmith rebuilds LLM.int8 only with the weight_format 'row', and the codes of "
+            f"{layer.name!r} do not lie so. Old versions of bitsandbytes saved them tiled for a GPU."
         )
     scales = layer.cached(lambda: (as_float32(largest.numpy())[:, None] / np.float32(127), None, None))
     return DecodedTensor(codes.shape, IntegerScheme(-127, 127), partial(rows_of, codes), scales)
+
+
+def _is_by_row(codes: Tensor, largest: Tensor) -> bool:
+    """Return whether the first rows each reach the last code. Old files name their order in no tensor."""
+    count = min(_SAMPLED_ROWS, largest.size)
+    reached = np.abs(rows_of(codes, 0, count).astype(np.int16)).max(axis=1)
+    return bool(((reached >= 126) | (reached == 0) | (largest.read(0, count) == 0)).all())
 
 
 def _state_of(layer: QuantizedLayer) -> Mapping[str, Any]:

@@ -21,14 +21,14 @@ class FloatFile:
     dtype: DType  # of its matrices
 
     @staticmethod
-    def of(pretrained: Pretrained, checkpoint: Checkpoint, dtype: DType | None) -> "FloatFile":
+    def of(pretrained: Pretrained, checkpoint: Checkpoint, name: str, dtype: DType | None) -> "FloatFile":
         """Plan the file. With no `dtype` the matrices keep theirs, or take float32 if they have several."""
         if dtype is not None and dtype not in FLOATS:
             raise UsageError(
                 f"For GGUF, --dtype takes one of {', '.join(map(name_of, FLOATS))}, not {name_of(dtype)}. "
                 "For fewer bits, use quantize."
             )
-        conversion = convert_to_gguf(checkpoint, pretrained.files, pretrained.label)
+        conversion = convert_to_gguf(checkpoint, pretrained.files, pretrained.label, name)
         if dtype is None:
             own = {each.tensor.dtype for each in conversion.tensors.values() if each.is_matrix}
             dtype = own.pop() if len(own) == 1 and own <= FLOATS.keys() else DTYPES["float32"]

@@ -18,12 +18,13 @@ from weightsmith.jobs.convert.folder import files_beside
 from weightsmith.jobs.convert.merge import MergeReport
 from weightsmith.jobs.convert.renamer import apply_rules
 from weightsmith.jobs.convert.rules import load_rules
-from weightsmith.sources.adapters import require_plain_model
-from weightsmith.sources.derived import DerivedModel, is_merged, is_widened
+from weightsmith.sources.adapters import is_adapter, require_plain_model
+from weightsmith.sources.derived import DerivedModel, is_widened
 from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import note_unused_base, open_source
 from weightsmith.steps.destination import SCALE_KEY, Destination
 from weightsmith.steps.loader_names import require_no_adapter
+from weightsmith.steps.names import model_name
 from weightsmith.steps.tensors import checkpoint_of
 from weightsmith.storage.locations import Location
 
@@ -84,7 +85,7 @@ def convert(
     )
     model = pretrained.model
     target = DTYPES["float32"] if is_widened(model) else target
-    if is_merged(model) and destination.format.has_shards:
+    if destination.format.has_shards and not is_adapter(model):
         require_no_adapter(destination.output.path, is_folder=destination.is_folder)
     derived = model if isinstance(model, DerivedModel) else None
     original = model.checkpoint
@@ -120,7 +121,7 @@ def convert(
     if to_run:
         from weightsmith.jobs.convert.gguf import FloatFile  # the gguf package is slow to import
 
-        file = FloatFile.of(pretrained, checkpoint, target)
+        file = FloatFile.of(pretrained, checkpoint, model_name(source), target)
         checkpoint, target, recast = file.checkpoint, file.dtype, file.recast
         left_out += file.conversion.left_out
         written, hurt = file.write(destination.output, threads), file.hurt()

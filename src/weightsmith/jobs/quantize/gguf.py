@@ -28,7 +28,7 @@ from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.steps.calibration import CalibrationSource
 from weightsmith.steps.evaluate import EvaluationData, Runner, evaluator_for
 from weightsmith.steps.held_out import require_held_out
-from weightsmith.steps.names import beside, mirrored
+from weightsmith.steps.names import beside, mirrored, model_name
 from weightsmith.steps.results import output_for, write_result
 from weightsmith.steps.selection.select import REBUILD, select_tensors
 from weightsmith.storage.locations import label_of
@@ -72,7 +72,7 @@ def _write(options: Options, tag: str) -> GgufReport:
         raise UsageError(f"This writes a GGUF file, so {output.location} must end in .gguf.")
     is_evaluated = _is_evaluated(options, data)
 
-    conversion = convert_to_gguf(model.checkpoint, original.files, original.label)
+    conversion = convert_to_gguf(model.checkpoint, original.files, original.label, model_name(source))
     other_names = {name: each.sources for name, each in conversion.tensors.items()}
     left = select_tensors(model, options.names, REBUILD, other_names=other_names).left
     left |= {alias: left[first] for alias, first in model.checkpoint.aliases.items() if first in left}

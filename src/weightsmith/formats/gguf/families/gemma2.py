@@ -41,7 +41,7 @@ class Gemma2(Llama):
     }
     fixed = FIXED | {"sliding_window_pattern": (None, 2)}
     has_head = False
-    rope_types = ("default", "linear")
+    rope_types = ("default", "dynamic", "linear")
     window_period = 2  # one layer in so many attends to everything, and the others to a window
     depth_of_27b = 46  # at which llama.cpp scales attention by the width per head, not the head size
 

@@ -23,7 +23,7 @@ class Llama(Family):
     }
     fixed: ClassVar[dict[str, Any]] = {"hidden_act": ("silu", "swish")}
     buffers = ("rotary_emb.inv_freq",)
-    rope_types: tuple[str, ...] = ("default", "linear", "yarn", "llama3")
+    rope_types: tuple[str, ...] = ("default", "dynamic", "linear", "yarn", "llama3")
 
     def block(self, number: int) -> Iterator[Part]:
         bias = bool(self.config.get("attention_bias"))

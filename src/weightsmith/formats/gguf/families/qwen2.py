@@ -12,7 +12,7 @@ from weightsmith.formats.gguf.parts import Part
 class Qwen2(Mistral):
     architecture = "qwen2"
     defaults = Llama.defaults | {"max_position_embeddings": 32768, "sliding_window": 4096}
-    rope_types = ("default", "linear", "yarn")
+    rope_types = ("default", "dynamic", "linear", "yarn")
 
     def block(self, number: int) -> Iterator[Part]:
         if self.heads * self.head_size != self.width:

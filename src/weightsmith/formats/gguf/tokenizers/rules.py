@@ -1,15 +1,18 @@
-"""Which of llama.cpp's built-in tokenizers follows the rules in a tokenizer.json.
+"""Which of llama.cpp's built-in tokenizers follows the rules of the one that transformers loads.
 
-A GGUF file holds only a name for its rules. They are matched whole, and the vocabulary plays no part, so a
-fine-tune with added tokens is recognised and a tokenizer that differs in one rule is not.
+A GGUF file holds only a name for its rules. They are matched whole and by what they do, so a fine-tune with
+added tokens is recognised, as is another spelling, and a tokenizer that differs in one rule is not.
 """
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
 from weightsmith.core.errors import InputError
-from weightsmith.formats.gguf.config import Config
+from weightsmith.core.notes import note
+from weightsmith.formats.configs import SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG
+from weightsmith.formats.gguf.tokenizers.steps import Step, Steps, probe_texts, steps_of
+from weightsmith.formats.sentencepiece_model import UNUSED
+from weightsmith.formats.tokenizer import BYTE_LEVEL_CLASSES, GENERIC, SENTENCEPIECE_CLASSES, TokenizerFiles
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes one
 
@@ -22,23 +25,20 @@ class Builtin:
     pre_tokenizer: str
     adds_space: bool = False
     caveat: str | None = None
+    ignores_merges: bool = False  # for a piece that is a token
 
     @property
     def is_sentencepiece(self) -> bool:
         return self.model == "llama"
 
 
-def _bytes(*, use_regex: bool) -> dict[str, Any]:
-    return {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}
+def _bytes(*, use_regex: bool) -> Step:
+    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": use_regex}
 
 
-def _split(regex: str) -> list[dict[str, Any]]:
+def _split(regex: str) -> list[Step]:
     split = {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
     return [split, _bytes(use_regex=False)]
-
-
-def _metaspace(scheme: str) -> dict[str, Any]:
-    return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": False}
 
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
@@ -54,65 +54,131 @@ _DIGITS = {"type": "Digits", "individual_digits": True}
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 # It comes after the spaces have been replaced, and so finds none.
 _IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
-_FALLBACK, _WHOLE_WORDS = {"type": "BPE", "byte_fallback": True}, {"type": "BPE", "ignore_merges": True}
-_BPE = {"type": "BPE"}
+_METASPACE = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first", "split": False}
 
 _NO_NFC = "llama.cpp does not compose accents (NFC) as this tokenizer does. Most text is already composed."
 _MORE_SPACES = (
     "llama.cpp puts a space before the text and after each special token, as SentencePiece does. "
-    "This tokenizer leaves some of those out."
+    "transformers leaves some of those out."
 )
+_GPT2, _QWEN2_WITH_NFC = Builtin("gpt2", "gpt-2"), Builtin("gpt2", "qwen2", caveat=_NO_NFC)
+_NO_SPACE, _SOME_SPACES = Builtin("llama", "default"), Builtin("llama", "default", True, _MORE_SPACES)
 
-# The steps of the normalizer, then those of the pre-tokenizer, then the model's options.
-_KNOWN: list[tuple[list[dict[str, Any]], Builtin]] = [
-    ([_bytes(use_regex=True), _BPE], Builtin("gpt2", "gpt-2")),
-    ([_DIGITS, _bytes(use_regex=True), _BPE], Builtin("gpt2", "smollm")),
-    ([*_LLAMA3, _WHOLE_WORDS], Builtin("gpt2", "llama-bpe")),
-    ([*_LLAMA3, _BPE], Builtin("gpt2", "smaug-bpe")),
-    ([*_TEKKEN, _WHOLE_WORDS], Builtin("gpt2", "tekken")),
-    ([*_QWEN2, _BPE], Builtin("gpt2", "qwen2")),
-    ([{"type": "NFC"}, *_QWEN2, _BPE], Builtin("gpt2", "qwen2", caveat=_NO_NFC)),
-    ([{"type": "Prepend", "prepend": SPACE}, _MARK_SPACES, _FALLBACK], Builtin("llama", "default", True)),
-    ([_metaspace("first"), _FALLBACK], Builtin("llama", "default", True, _MORE_SPACES)),
-    ([_metaspace("always"), _FALLBACK], Builtin("llama", "default", True, _MORE_SPACES)),
-    ([_metaspace("never"), _FALLBACK], Builtin("llama", "default")),
-    ([_MARK_SPACES, _FALLBACK], Builtin("llama", "default")),
-    ([_MARK_SPACES, _IDLE_SPLIT, _FALLBACK], Builtin("llama", "default")),
+_KNOWN = [
+    (Steps([], [_bytes(use_regex=True)]), _GPT2),
+    (Steps([], [_DIGITS, _bytes(use_regex=True)]), Builtin("gpt2", "smollm")),
+    (Steps([], _LLAMA3), Builtin("gpt2", "llama-bpe", ignores_merges=True)),
+    (Steps([], _LLAMA3), Builtin("gpt2", "smaug-bpe")),
+    (Steps([], _TEKKEN), Builtin("gpt2", "tekken", ignores_merges=True)),
+    (Steps([], _QWEN2), Builtin("gpt2", "qwen2")),
+    (Steps([{"type": "NFC"}], _QWEN2), _QWEN2_WITH_NFC),
+    (Steps([{"type": "Prepend", "prepend": SPACE}, _MARK_SPACES], []), Builtin("llama", "default", True)),
+    (Steps([], [_METASPACE]), _SOME_SPACES),
+    (Steps([_MARK_SPACES], [_IDLE_SPLIT]), _NO_SPACE),
 ]
-_MODEL_OPTIONS = (
-    "byte_fallback",
-    "ignore_merges",
-    "dropout",
-    "continuing_subword_prefix",
-    "end_of_word_suffix",
+_OTHER_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
+_SUPPORTED = (
+    "Those of GPT-2, SmolLM, Llama 3, Tekken and Qwen2 are supported, and SentencePiece BPE as in Llama 2, "
+    "Mistral and Gemma."
 )
 
 
-def rules_of(tokenizer: Config) -> Builtin:
-    model = tokenizer.section("model")
-    kind = model.get("type") or ("BPE" if "merges" in model.fields else None)  # early files name none
-    steps = [
-        *steps_of(tokenizer.get("normalizer")),
-        *steps_of(tokenizer.get("pre_tokenizer")),
-        {"type": kind} | {key: model.get(key) for key in _MODEL_OPTIONS if model.get(key)},
-    ]
-    for known, rules in _KNOWN:
-        if steps == known:
-            return rules
+def rules_of(tokenizer: TokenizerFiles) -> Builtin:
+    """Return the built-in tokenizer that gives the same tokens. Raises if there is none."""
+    if tokenizer.source == SENTENCEPIECE:
+        return _of_sentencepiece(tokenizer)
+    name = tokenizer.loaded_class
+    if tokenizer.source != TOKENIZER:
+        if name not in BYTE_LEVEL_CLASSES:
+            raise InputError(
+                f"{tokenizer.label} has tokens and no rules, and its class, {name}, is not "
+                f"{' or '.join(BYTE_LEVEL_CLASSES)}. Copy in the model's {TOKENIZER}."
+            )
+        return _of_class(tokenizer)
+    saved = _of_saved(tokenizer)
+    if name not in (GENERIC, *BYTE_LEVEL_CLASSES, *SENTENCEPIECE_CLASSES):
+        raise InputError(
+            f"The class of {tokenizer.label} is {name}, which may have rules of its own. If it follows that "
+            f"file, set tokenizer_class to PreTrainedTokenizerFast in {TOKENIZER_CONFIG}."
+        )
+    # A class of the other kind cannot spell a text in this vocabulary, so no model was trained with it.
+    if name not in (SENTENCEPIECE_CLASSES if saved.is_sentencepiece else BYTE_LEVEL_CLASSES):
+        return saved
+    rebuilt = _of_class(tokenizer)
+    if (rebuilt.pre_tokenizer, rebuilt.adds_space) != (saved.pre_tokenizer, saved.adds_space):
+        remedy = (
+            f" For the saved rules, set tokenizer_class to PreTrainedTokenizerFast in {TOKENIZER_CONFIG}."
+        )
+        note(
+            f"The file splits text by the rules of {name}, as transformers 5 does. transformers 4 followed "
+            f"{TOKENIZER}, whose rules differ.{remedy * (not tokenizer.forced_class)}"
+        )
+    return rebuilt
+
+
+def _of_class(tokenizer: TokenizerFiles) -> Builtin:
+    name, adds_space = tokenizer.loaded_class, tokenizer.settings.get("add_prefix_space")
+    if name in SENTENCEPIECE_CLASSES:
+        return _NO_SPACE if name == "GemmaTokenizer" or adds_space is False else _SOME_SPACES
+    if adds_space:
+        raise InputError(
+            f"{tokenizer.files.label_of(TOKENIZER_CONFIG)} sets add_prefix_space, and llama.cpp puts no "
+            "space before the text of a byte-level tokenizer."
+        )
+    return _GPT2 if name == "GPT2Tokenizer" else _QWEN2_WITH_NFC
+
+
+def _of_saved(tokenizer: TokenizerFiles) -> Builtin:
+    model = tokenizer.saved["model"]
+    kind = model.get("type") or ("BPE" if "merges" in model else None)  # early files name none
+    steps = Steps(*(steps_of(tokenizer.saved.get(key)) for key in ("normalizer", "pre_tokenizer")))
+    if kind == "BPE" and not any(map(model.get, _OTHER_OPTIONS)):
+        fitting = [each for each in _KNOWN if model.get("byte_fallback") or not each[1].is_sentencepiece]
+        alike = [rules for known, rules in fitting if steps == known]  # the usual spelling needs no run
+        alike = alike or [rules for known, rules in fitting if steps.act_as(known)]
+        for rules in alike:
+            if rules.ignores_merges == bool(model.get("ignore_merges")):
+                return rules
+        if alike and _merges_make_every_token(tokenizer):  # so that ignore_merges changes nothing
+            return alike[0]
+    options = {
+        key: model[key] for key in ("byte_fallback", "ignore_merges", *_OTHER_OPTIONS) if model.get(key)
+    }
+    found = json.dumps(
+        [{"type": kind} | options, *steps.normalizers, *steps.pre_tokenizers], ensure_ascii=False
+    )
     raise InputError(
-        f"{tokenizer.label} has rules that match none of the supported tokenizers: "
-        f"{json.dumps(steps, ensure_ascii=False)[:1000]}. Those of GPT-2, SmolLM, Llama 3, Tekken and Qwen2 "
-        "are supported, and SentencePiece BPE as in Llama 2, Mistral and Gemma."
+        f"{tokenizer.label} has rules that match none of the supported tokenizers: {found[:1000]}. "
+        + _SUPPORTED
     )
 
 
-def steps_of(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """Return a stage of a tokenizer as a flat list of steps, less what has no effect on the tokens."""
-    if not stage:
-        return []
-    if stage["type"] == "Sequence":
-        (inner,) = (value for value in stage.values() if isinstance(value, list))
-        return [step for each in inner for step in steps_of(each)]
-    if stage["type"] == "ByteLevel":
-        return [{"use_regex": True} | {key: value for key, value in stage.items() if key != "trim_offsets"}]
-    return [stage]
+def _merges_make_every_token(tokenizer: TokenizerFiles) -> bool:
+    from tokenizers.models import BPE
+
+    try:
+        model = BPE(tokenizer.vocabulary, [(left, right) for left, right in tokenizer.merges])
+    except Exception as error:  # it raises nothing narrower
+        raise ValueError(error) from None
+    learnt = tokenizer.vocabulary.keys() - tokenizer.added.keys()
+    return all([each.value for each in model.tokenize(text)] == [text] for text in learnt)
+
+
+def _of_sentencepiece(tokenizer: TokenizerFiles) -> Builtin:
+    if not (model := tokenizer.sentencepiece):
+        raise InputError(
+            f"{tokenizer.label} is damaged, or is no SentencePiece model but tiktoken's or Git LFS's file of "
+            f"that name. Copy it again, or copy in the model's {TOKENIZER}."
+        )
+    if model.algorithm != "BPE":
+        raise InputError(f"{tokenizer.label} is a SentencePiece {model.algorithm} model. {_SUPPORTED}")
+    prefix = SPACE if model.processor.Normalize("a").startswith(SPACE) else ""
+    if any(model.processor.Normalize(text) != prefix + text.replace(" ", SPACE) for text in probe_texts()):
+        raise InputError(
+            f"{tokenizer.label} normalises text, as by NFKC or by removing spaces, and llama.cpp would not."
+        )
+    for text, type in zip(model.pieces, model.types, strict=True):
+        halves = ({text[:cut], text[cut:]} for cut in range(1, len(text)))
+        if type == UNUSED and any(pair <= tokenizer.vocabulary.keys() for pair in halves):
+            raise InputError(f"{tokenizer.label} marks {text!r} as unused, and llama.cpp would use it.")
+    return _SOME_SPACES if prefix and tokenizer.settings.get("add_prefix_space") is not False else _NO_SPACE

@@ -1,0 +1,60 @@
+"""What programs show of a model, and how they sample from it: GGUF's `general` metadata."""
+
+import os
+import re
+
+from gguf import GGUFWriter
+
+from weightsmith.core.notes import note
+from weightsmith.formats.configs import GENERATION_CONFIG, ModelFiles
+from weightsmith.formats.gguf.config import Config
+
+_CARD = "README.md"
+# llama.cpp tokenizes otherwise if the name holds phi-3, phi3 or modern-bert, and may then fail to load.
+_TELLING_NAMES = re.compile(r"(?i)(?<=phi)-?(?=3)|(?<=modern)-(?=bert)")
+# transformers' name, GGUF's, and the value that transformers samples with if it is given none.
+_SAMPLING = (
+    ("temperature", "temp", 1.0),
+    ("top_k", "top_k", 50),
+    ("top_p", "top_p", 1.0),
+    ("min_p", "min_p", 0.0),
+    ("repetition_penalty", "penalty_repeat", None),
+)
+
+
+def add_name(writer: GGUFWriter, name: str) -> None:
+    writer.add_name(_TELLING_NAMES.sub(" ", os.fsencode(name).decode(errors="replace")))
+
+
+def add_licence(writer: GGUFWriter, files: ModelFiles) -> None:
+    """Write the licence that the front matter of the model card gives."""
+    if not files.has(_CARD):
+        return
+    try:
+        if not (text := files.text(_CARD)).lstrip().startswith("---"):
+            return
+        from huggingface_hub.repocard import RepoCard
+
+        card = RepoCard(text).data.to_dict()
+    except Exception:  # YAML's errors among others. The model runs as well without its card.
+        note(f"{files.label_of(_CARD)} could not be read as a model card, so the file names no licence.")
+        return
+    for key in ("license", "license_name", "license_link"):
+        values = value if isinstance(value := card.get(key), list) else [value]
+        text = ",".join(each for each in values if isinstance(each, str))
+        if key != "license_link" or text.startswith(("http://", "https://")):  # a path would lead nowhere
+            writer.add_string(f"general.{key.replace('_', '.')}", text)
+
+
+def add_sampling(writer: GGUFWriter, files: ModelFiles) -> None:
+    """Write the generation config's settings, which llama.cpp takes in place of its own defaults."""
+    config = Config.read(files, GENERATION_CONFIG)
+    given = {key: value for key, value in config.fields.items() if value is not None}
+    if given.get("do_sample") is False:
+        given["temperature"] = 0.0
+    for key, name, default in _SAMPLING:
+        if (value := given.get(key, default if given.get("do_sample") else None)) is None:
+            continue
+        if not isinstance(value, int | float) or not abs(value) < 2**31:
+            raise config.refusal(key, "a number")
+        getattr(writer, f"add_sampling_{name}")(int(value) if key == "top_k" else float(value))
