@@ -5,7 +5,7 @@
     python benchmarks/store.py scaling --work scratch
     python benchmarks/store.py upkeep --work scratch
 
-The deviation is the distance of a resumed run from the undisturbed one, over the distance that this travelled.
+The deviation is the distance of a resumed run from the undisturbed one, over how far that travelled.
 """
 
 import argparse

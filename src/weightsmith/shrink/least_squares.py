@@ -22,7 +22,8 @@ class Bias(NamedTuple):
 
     def moved(self, values: Array, shift: Array) -> Array:
         """Return its values once `shift` is added to the layer's outputs."""
-        return values.astype(np.float64) + self.sign * shift
+        moved: Array = values.astype(np.float64) + self.sign * shift
+        return moved
 
 
 @dataclass(frozen=True)

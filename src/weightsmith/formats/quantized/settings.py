@@ -78,7 +78,7 @@ def checked(settings: Settings, config: Mapping[str, Any]) -> Settings:
 
 def overrides_in(settings: Settings) -> dict[str, Settings]:
     """Return the settings of single layers, each under a name or a regular expression for its start."""
-    found = {}
+    found: dict[str, Settings] = {}
     for key, lead in (("extra_config", ".*"), ("dynamic", "")):  # AutoRound searches, and GPTQModel matches
         if isinstance(table := settings.get(key), dict):
             found |= {lead + at.removeprefix("+:"): own for at, own in table.items() if isinstance(own, dict)}

@@ -28,7 +28,7 @@ def zero_points(layer: QuantizedLayer, stored: Tensor, bits: int, outputs: int) 
         return unpack_codes(words, bits, outputs).astype(np.int16)
 
     def one_by_one(words: Array) -> Array:
-        return unpacked(words) + 1 & (1 << bits) - 1
+        return np.asarray((unpacked(words) + 1) % (1 << bits))
 
     def by_words(width: int, words: Array) -> Array:
         return unpacked(words + np.resize(_TAKEN[width], words.shape[1]).astype(words.dtype))
@@ -46,11 +46,13 @@ def zero_points(layer: QuantizedLayer, stored: Tensor, bits: int, outputs: int) 
     elif version == _UNRELEASED or width != bits:
         recorded = None
 
+    ways: list[Callable[[Array], Array]] = [one_by_one, *(partial(by_words, each) for each in _TAKEN)]
+
     def read() -> Array:
         # A model that was saved again records a version that did not pack it. Symmetric layers, whose zero
         # points are all the middle code, show for themselves how they were lowered.
         words, middle = stored.numpy(), 1 << bits - 1
-        for undo in (one_by_one, *(partial(by_words, each) for each in _TAKEN)):
+        for undo in ways:
             if (undo(words[:1]) == middle).all() and ((points := undo(words)) == middle).all():
                 return points
         if recorded is None:

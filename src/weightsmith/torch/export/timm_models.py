@@ -36,7 +36,8 @@ def replace_timm_resnet(config: Any) -> dict[str, str]:
 def timm_model(timm: TimmConfig, state: Tensors) -> tuple[Any, Any, Tensors]:
     """Return the class and the config of transformers that run the model, and its weights by their names."""
     channels, *sides = timm.input_size
-    options = {"num_channels": channels, "image_size": sides, "id2label": dict(enumerate(timm.labels))}
+    labels = dict(enumerate(timm.labels))
+    options: dict[str, Any] = {"num_channels": channels, "image_size": sides, "id2label": labels}
     state = {name.removeprefix("timm_model."): weight for name, weight in state.items()}
     own = {key: value for key, value in timm.arguments.items() if not key.startswith(("drop_", "in_chans"))}
     if timm.architecture in _DEPTHS and own in ({}, {"global_pool": "avg"}):

@@ -51,8 +51,8 @@ def add_special_tokens(
         getattr(writer, f"add_{role}_token_id")(id)
     if template := tokenizer.files.chat_template():
         writer.add_chat_template(template)
-        if names := writer.kv_data[0].get(Keys.Tokenizer.CHAT_TEMPLATES):
-            names.value.sort()  # they come from a set, whose order would change the file from run to run
+        if templates := writer.kv_data[0].get(Keys.Tokenizer.CHAT_TEMPLATES):
+            templates.value.sort()  # they come from a set, whose order differs from run to run
 
 
 def _ids_by_role(tokenizer: TokenizerFiles, rows: int) -> dict[str, int]:
