@@ -47,7 +47,7 @@ def assert_as_written(folder, reference):
 def test_a_release_has_the_weights_that_auto_round_gives_it(written, tmp_path, name):
     assert copied(written, name, tmp_path / "small").get("packing_format") == RELEASES[name][3]
     report = assert_as_written(tmp_path / "small", written / f"{name}.safetensors")
-    assert ("activations" in " ".join(report.notes)) == ("mxfp" in name or "block" in name)
+    assert ("activations" in " ".join(report.notes)) == ("fp" in name)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_an_unreadable_image_is_named_and_the_rest_go_on(tmp_path, photos, notes
     ("config", "options", "kind", "message"),
     [
         (None, {"size": 8}, UsageError, "Give their normalisation"),
-        (None, {"mean": 0, "std": 1}, UsageError, r"Give their size, as in --image-size 224\.$"),
+        (None, {"mean": 0, "std": 1}, UsageError, r"Give their size, as in --image-size 224\. Or"),
         (None, {}, UsageError, "--image-size .* --image-mean .* --image-std"),
         (None, {"size": "big"}, UsageError, "written as 224"),
         (None, {"size": 1e9}, UsageError, "from 1 to 16,384"),

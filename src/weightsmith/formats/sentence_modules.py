@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.formats.configs import CONFIG, ModelFiles
 
 MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
@@ -13,6 +14,9 @@ _TRANSFORMER_CONFIGS = tuple(
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
+MODULE_FILES = (MODULES, SETTINGS, *_TRANSFORMER_CONFIGS)
+_PLAIN_TEXT = {"method": "forward", "method_output_name": "last_hidden_state"}
+_OVERRIDES = ("model_args", "model_kwargs", "config_args", "config_kwargs", "processing_kwargs")
 # Older configs have a flag for each mode, and join the modes in this order.
 _POOLING_FLAGS = {
     "cls": "cls_token",
@@ -48,6 +52,36 @@ class SentenceModule:
         return [mode for mode, flag in _POOLING_FLAGS.items() if settings.get(f"pooling_mode_{flag}")] or [
             "mean"
         ]
+
+    @property
+    def oddity(self) -> str | None:
+        """What keeps a Transformer module from being its plain model, run on its tokenizer's tokens."""
+        settings = self.settings
+        modalities = settings.get("modality_config", {"text": _PLAIN_TEXT})
+        if "message" in modalities:
+            return "puts each text into the chat template"
+        own = {
+            "transformer_task": settings.get("transformer_task") not in (None, "feature-extraction"),
+            "modality_config": modalities.get("text") != _PLAIN_TEXT,
+            **{key: settings.get(key) for key in _OVERRIDES},
+        }
+        return next((f"has a {key} of its own" for key in own if own[key]), None)
+
+
+def embedders_modules(files: ModelFiles) -> list[SentenceModule]:
+    """Return the modules, or none if they make a reranker, whose score is in the plain model's logits."""
+    modules = sentence_modules(files)
+    if [each.kind for each in modules] != ["Transformer", "LogitScore"]:
+        return modules
+    note("This reranker scores by the logits of its last token. The result gives those logits, and no score.")
+    return []
+
+
+def module_paths(files: ModelFiles) -> list[str]:
+    """Return the list of modules, their settings, and the files in their folders, from `files`."""
+    inside = tuple(f"{each.files.path}/" for each in sentence_modules(files) if each.path)
+    paths = (path for path in files.tree.paths() if path.startswith(inside))
+    return [*filter(files.has, MODULE_FILES), *(posixpath.relpath(path, files.path or ".") for path in paths)]
 
 
 def sentence_modules(files: ModelFiles) -> list[SentenceModule]:

@@ -64,14 +64,13 @@ class TokenizerFiles:
         return GENERIC if name in _OTHER_GENERIC_NAMES else name
 
     @property
-    def forced_class(self) -> str | None:
-        """The class that AutoTokenizer takes whatever the files name."""
-        return None if "auto_map" in self._own_settings else _FORCED_CLASSES.get(self._model_type)
+    def has_own_code(self) -> bool:
+        return bool(self._own_settings.get("auto_map"))
 
     @cached_property
     def loaded_class(self) -> str:
         """The class that AutoTokenizer picks. All but the generic one have rules and tokens of their own."""
-        named, forced = self.named_class, self.forced_class
+        named, forced = self.named_class, None if self.has_own_code else _FORCED_CLASSES.get(self._model_type)
         is_byte_level = "ByteLevel" in str([self.saved.get(key) for key in ("pre_tokenizer", "decoder")])
         if forced and (forced != GENERIC or self.saved):
             return forced

@@ -14,6 +14,7 @@ GRAPH = "model.onnx"  # of a folder that has only one
 ENCODER, DECODER = "encoder_model.onnx", "decoder_model_merged.onnx"
 # What follows a graph's name in that of its data file. Clients fetch a folder's by this name alone.
 DATA_IN_FOLDER, DATA_OF_FILE = "_data", ".data"
+MARK = "weightsmith.cache"  # in the metadata of any graph that we wrote into a folder with its companions
 
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 PAST, PRESENT = "past_key_values.", "present."  # then the layer, and `key` or `value`

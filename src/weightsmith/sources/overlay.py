@@ -20,6 +20,7 @@ from weightsmith.formats.configs import (
     text_parts,
     text_setting,
 )
+from weightsmith.formats.sentence_modules import MODULES, module_paths
 from weightsmith.formats.tokenizer import TokenizerFiles
 from weightsmith.storage.tree import OverlayTree
 
@@ -39,7 +40,7 @@ def overlay_for(
     """
     usual = GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES
     overlay = {} if files == beside else _blobs(files, [CONFIG, *usual, *files.template_files()])
-    overlay |= dict.fromkeys((ADAPTER_CONFIG, *ADAPTER_WEIGHTS, quantized.SIDECAR))
+    overlay |= dict.fromkeys((ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *quantized.SIDECARS))
     configs = {CONFIG: _renewed(files.fields(CONFIG), altered, is_rebuilt)}
     if tuned and tuned != files and (own := _blobs(tuned, [*usual, *tuned.template_files()])):
         # A loader would mix the base's leftovers with these, and may prefer them.
@@ -47,6 +48,8 @@ def overlay_for(
         overlay |= dict.fromkeys(files.template_files() if tuned.chat_template() else ())
         overlay |= own
         note(f"These files are the adapter's: {', '.join(own)}.")
+    if tuned and tuned != files and tuned.has(MODULES):
+        overlay |= dict.fromkeys(module_paths(files)) | _blobs(tuned, module_paths(tuned))
     if tuned and files.has(CONFIG):
         joined = OverlayTree(files.tree.label, _blobs(files, usual) | overlay)
         configs |= _with_end_token(configs[CONFIG], ModelFiles(joined), files, tuned)

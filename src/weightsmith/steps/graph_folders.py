@@ -8,7 +8,7 @@ from weightsmith.core.blob import Blob, BytesBlob
 from weightsmith.formats.configs import CONFIG, TOKENIZER_CONFIG, ModelFiles, encode_config
 from weightsmith.formats.model import Model
 from weightsmith.formats.table import ONNX
-from weightsmith.sources.generators import DATA_IN_FOLDER, DATA_OF_FILE, DECODER, ENCODER, GRAPH, Pair
+from weightsmith.sources.generators import DATA_IN_FOLDER, DATA_OF_FILE, DECODER, ENCODER, GRAPH, MARK, Pair
 from weightsmith.sources.pretrained import Pretrained
 from weightsmith.sources.source import Source
 from weightsmith.steps.results import write_result
@@ -33,7 +33,7 @@ def names_folder(dst: Location) -> bool:
 
 def goes_in_folder(source: Source, model: Model, dst: Location | None) -> bool:
     """Say whether a rebuilt graph gets a folder. An export's folder gives another, unless a file is named."""
-    is_export = source.entry is None and model.path == GRAPH and source.tree.has(CONFIG)
+    is_export = source.entry is None and model.path == GRAPH and MARK in model.checkpoint.metadata
     if not (is_export or isinstance(model, Pair)):
         return dst is not None and os.fspath(dst).endswith(_SLASHES)
     if dst is None or os.fspath(dst).endswith(_SLASHES):
@@ -63,7 +63,7 @@ def save_in_folder(
     from weightsmith.onnx.graph.files import staged
 
     original.note_left()
-    with staged(graphs, output, DATA_IN_FOLDER, allow_custom=allow_custom) as files:
+    with staged(graphs, output, as_folder=True, allow_custom=allow_custom) as files:
         return write_graph_folder(output, original.companion_blobs(), files)
 
 

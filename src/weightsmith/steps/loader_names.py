@@ -17,6 +17,7 @@ from weightsmith.formats.configs import (
     TOKENIZER_FILES,
     WEIGHTS,
 )
+from weightsmith.formats.sentence_modules import MODULE_FILES
 from weightsmith.formats.table import SAFETENSORS
 from weightsmith.storage.locations import Place
 from weightsmith.storage.outputs import names_in
@@ -69,7 +70,7 @@ def stale_files(folder: Place, written: Collection[str], *, is_whole_folder: boo
         if _loaded_as(name) in models
     ]
     if is_whole_folder and CONFIG in written:
-        found += {GENERATION_CONFIG, *PROCESSOR_FILES}.intersection(names_in(folder))
+        found += {GENERATION_CONFIG, *PROCESSOR_FILES, *MODULE_FILES}.intersection(names_in(folder))
     if is_whole_folder and TOKENIZER_CONFIG in written:
         found += {*TOKENIZER_FILES, *TEMPLATES}.intersection(names_in(folder))
         more = names_in(folder / MORE_TEMPLATES)

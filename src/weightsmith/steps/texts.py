@@ -27,7 +27,7 @@ class GraphText:
         if not pretrained.has_config:
             raise InputError(
                 f"--text needs the {CONFIG} and the tokenizer of {graph.label} beside it. Export to a "
-                "folder, as in `export MODEL -o NAME/`, and give that folder. Or use --inputs."
+                "folder, as in `export MODEL -o NAME/`, and give that folder, or use --inputs."
             )
         require_extra("torch", "Running a model on text")
         require_extra("onnx", "Running an ONNX model")

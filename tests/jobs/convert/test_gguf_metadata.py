@@ -5,11 +5,13 @@ import json
 import gguf
 import numpy as np
 import pytest
+import transformers
 from tokenizers import Tokenizer, processors
 
 import weightsmith as ws
 from tests.formats.gguf_files import converted, edit, field, refusal
 from tests.formats.llama_cpp import ask_server, llama_tokens, make_model, make_tokenizer
+from tests.formats.lora import adapted
 
 SENTENCE = "The owner didn't sell 1234567 crêpes."
 PREFIX = "sentence_transformers.models."
@@ -149,3 +151,20 @@ def test_an_embedder_that_llama_cpp_would_run_otherwise_is_refused(folder, name,
 def test_an_embedder_with_a_dense_layer_is_refused(folder):
     make_embedder(folder, modules=("Transformer", "Pooling", "Dense"))
     assert "Dense" in refusal(folder)
+
+
+def test_a_reranker_is_written_as_its_language_model(folder):
+    make_model(folder, "qwen3")
+    listed = [{"path": "", "type": PREFIX + "Transformer"}, {"path": "1", "type": PREFIX + "LogitScore"}]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    assert "no score" in " ".join(ws.convert(folder, path := folder / "m.gguf").notes)
+    assert field(path, "qwen3.pooling_type") is None
+
+
+def test_the_pooling_is_the_adapters(folder, tmp_path):
+    make_embedder(folder, pooling_mode="mean")
+    make_embedder(lora := tmp_path / "lora", pooling_mode="lasttoken")
+    adapted(transformers.AutoModel.from_pretrained(folder), lora)
+    (lora / "model.safetensors").unlink()
+    ws.convert(folder, path := tmp_path / "m.gguf", adapter=lora)
+    assert field(path, "qwen3.pooling_type") == gguf.PoolingType.LAST

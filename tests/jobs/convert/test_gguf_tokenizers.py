@@ -181,22 +181,31 @@ def test_settings_add_the_start_and_end_token_for_the_classes_that_followed_them
         ("qwen3", "gpt-2", {}, False),
         ("gpt2", "llama-bpe", {"tokenizer_class": None}, True),
         ("llama", "llama-bpe", {"tokenizer_class": "LlamaTokenizerFast"}, False),
-        ("llama", "sentencepiece", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}, True),
+        ("llama", "llama-bpe", {"tokenizer_class": "Llama9Tokenizer"}, False),
         ("gemma2", "sentencepiece", {"tokenizer_class": "GemmaTokenizer"}, True),
     ],
 )
-def test_the_class_decides_the_rules_where_it_does_in_transformers(
-    folder, family, kind, settings, is_changed
-):
+def test_the_saved_rules_outrank_those_of_the_class(folder, family, kind, settings, is_changed):
     make_model(folder, family, tokenizer=kind)
     edit(folder / SETTINGS, **settings)
-    assert ("whose rules differ" in assert_as_transformers(folder)) == is_changed
+    notes = " ".join(ws.convert(folder, path := folder / "m.gguf").notes)
+    expected = Tokenizer.from_file(str(folder / SAVED)).encode(TEXT).ids
+    assert llama_tokens(path, TEXT) == expected
+    assert ("which differ" in notes) == is_changed
+    assert is_changed or transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT) == expected
+
+
+def test_a_setting_that_takes_the_first_space_away_is_followed(folder):
+    make_model(folder, "llama", tokenizer="sentencepiece")
+    edit(folder / SETTINGS, tokenizer_class="LlamaTokenizer", add_prefix_space=False)
+    assert_as_transformers(folder)
 
 
 def test_a_class_with_unknown_rules_is_refused(folder):
     make_model(folder, "llama")
-    edit(folder / SETTINGS, tokenizer_class="CohereTokenizer")
-    assert "CohereTokenizer" in refusal(folder)
+    edit(folder / SETTINGS, tokenizer_class="OwnTokenizer", auto_map={"AutoTokenizer": ["own.Own", None]})
+    assert "auto_map" in refusal(folder)
+    edit(folder / SETTINGS, without=["auto_map"])
     edit(folder / SETTINGS, tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
     assert "add_prefix_space" in refusal(folder)
     edit(folder / SETTINGS, tokenizer_class="PreTrainedTokenizerFast", without=["add_prefix_space"])

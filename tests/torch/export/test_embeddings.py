@@ -119,6 +119,15 @@ def test_an_adapter_brings_its_own_modules(folder, tmp_path):
     tuned.save(str(tmp_path / "lora"), create_model_card=False)
     assert_embeds_as_the_library(folder, tuned, adapter=tmp_path / "lora")
     assert json.loads((tmp_path / "out/1_Pooling/config.json").read_text())["pooling_mode"] == "max"
+    ws.convert(folder, tmp_path / "merged", adapter=tmp_path / "lora")
+    merged = st.SentenceTransformer(str(tmp_path / "merged"), device="cpu")
+    np.testing.assert_allclose(merged.encode(TEXTS), tuned.encode(TEXTS), atol=1e-5)
+
+
+def test_an_earlier_embedders_modules_do_not_outlive_it(plain, tmp_path):
+    ws.export(plain, tmp_path / "out")
+    ws.export(plain.with_name("m_base"), tmp_path / "out", force=True)
+    assert not (tmp_path / "out/modules.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -135,6 +144,12 @@ def test_an_adapter_brings_its_own_modules(folder, tmp_path):
         ("1_Pooling/config.json", lambda old: old | {"pooling_mode": "median"}, "median"),
         ("1_Pooling/config.json", lambda old: old | {"include_prompt": False}, "include_prompt"),
         ("sentence_bert_config.json", lambda old: old | {"config_args": {"is_decoder": True}}, "config_args"),
+        (
+            "sentence_bert_config.json",
+            lambda old: old | {"modality_config": {"message": {}}},
+            "chat template",
+        ),
+        ("sentence_bert_config.json", lambda old: old | {"processing_kwargs": {"text": {}}}, "processing_kw"),
     ],
 )
 def test_what_a_graph_cannot_do_as_the_library_does_is_refused_by_name(folder, file, change, named):

@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
@@ -75,6 +76,8 @@ def test_a_classifier_gives_its_logits_on_images_that_are_prepared_as_timm_does(
     pixels = ((cropped / 255 - MEAN) / STD).transpose(2, 0, 1)[None].astype(np.float32)
     (batch,) = Samples(Inputs(photos), Session(open_source(tmp_path / "out").model(), threads=1)).batches()
     np.testing.assert_allclose(batch.feeds["pixel_values"], pixels, atol=1e-5)
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "out", backend="pil")
+    np.testing.assert_allclose(processor(picture, return_tensors="np").pixel_values, pixels, atol=1e-5)
     (logits,) = onnxruntime.InferenceSession(tmp_path / "out/model.onnx").run(None, batch.feeds)
     np.testing.assert_allclose(logits, model(torch.from_numpy(pixels)).detach(), atol=1e-4)
 

@@ -10,16 +10,15 @@ from weightsmith.core.notes import note
 from weightsmith.core.units import some_of
 from weightsmith.formats.configs import ModelFiles
 from weightsmith.formats.gguf.config import Config
-from weightsmith.formats.sentence_modules import MODULES, SETTINGS, sentence_modules
+from weightsmith.formats.sentence_modules import MODULES, SETTINGS, embedders_modules
 
 _TYPES = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
-_OVERRIDES = ("tokenizer_args", "processor_kwargs", "config_args", "config_kwargs", "processing_kwargs")
 
 
 def pooling_of(files: ModelFiles) -> PoolingType | None:
     """Return None unless the model is an embedder. Raises if llama.cpp would compute other vectors."""
     top = files if files.has(MODULES) else replace(files, path=posixpath.dirname(files.path))
-    modules, label = sentence_modules(top), top.label_of(MODULES)
+    modules, label = embedders_modules(top), top.label_of(MODULES)
     if not modules or (top != files and files not in [each.files for each in modules]):
         return None
     kinds = [each.kind for each in modules]
@@ -35,6 +34,8 @@ def pooling_of(files: ModelFiles) -> PoolingType | None:
         raise InputError(
             f"{label} needs {modules[1].path}/{modules[1].config_name}, which is missing or empty."
         )
+    if oddity := modules[0].oddity:
+        raise InputError(f"{transformer.label} {oddity}, which llama.cpp would not follow.")
     _require_plain_text(Config.read(top, SETTINGS), transformer, pooling)
     mode = " and ".join(modules[1].pooling_modes)
     Config(pooling.label, {"pooling_mode": mode}).require("pooling_mode", _TYPES)
@@ -44,13 +45,8 @@ def pooling_of(files: ModelFiles) -> PoolingType | None:
 def _require_plain_text(model: Config, transformer: Config, pooling: Config) -> None:
     """Require that a text goes through the tokenizer as it is, and that all its tokens and outputs count."""
     transformer.require("do_lower_case", [False, None])
-    transformer.require("transformer_task", ["feature-extraction", None])
-    for key in filter(transformer.get, _OVERRIDES):
+    for key in filter(transformer.get, ("tokenizer_args", "processor_kwargs")):
         raise transformer.refusal(key, "absent, with its settings in the model's own files")
-    if "message" in transformer.section("modality_config").fields:
-        raise InputError(
-            f"{transformer.label} has each text put in the chat template, and llama.cpp embeds it as it is."
-        )
     model.require("truncate_dim", [None])
     prompts = {name: text for name, text in model.section("prompts").fields.items() if text}
     if str(model.get("default_prompt_name")) in prompts:

@@ -16,7 +16,7 @@ from weightsmith.formats.model import Model
 from weightsmith.formats.onnx.constants import bytes_for
 from weightsmith.onnx.graph.loader import RUNTIME_ERRORS, cause_of, start_runtime
 from weightsmith.onnx.graph.nodes import copy_of, dtype_of, stored_tensors
-from weightsmith.sources.generators import DATA_OF_FILE
+from weightsmith.sources.generators import DATA_IN_FOLDER, DATA_OF_FILE, MARK
 from weightsmith.storage.local import FileBlob
 from weightsmith.storage.outputs import Output
 
@@ -51,7 +51,7 @@ def save_graph(proto: onnx.ModelProto, output: Output, *, allow_custom: bool = T
     Nothing is written unless onnxruntime loads it, or with `allow_custom`, lacks only a custom operator.
     """
     with (
-        staged({output.path.name: proto}, output, DATA_OF_FILE, allow_custom=allow_custom) as files,
+        staged({output.path.name: proto}, output, as_folder=False, allow_custom=allow_custom) as files,
         progress("Writing", sum(blob.size for blob in files.values())) as advance,
     ):
         return output.write_beside({name: counted(blob.chunks(), advance) for name, blob in files.items()})
@@ -59,11 +59,11 @@ def save_graph(proto: onnx.ModelProto, output: Output, *, allow_custom: bool = T
 
 @contextmanager
 def staged(
-    graphs: Mapping[str, onnx.ModelProto], output: Output, data_suffix: str, *, allow_custom: bool
+    graphs: Mapping[str, onnx.ModelProto], output: Output, *, as_folder: bool, allow_custom: bool
 ) -> Iterator[dict[str, Blob]]:
     """Write the graphs to a scratch folder, check them as `save_graph` does, and yield the files by name."""
     with output.staging() as folder:
-        files = write_graphs(graphs, folder, data_suffix)
+        files = write_graphs(graphs, folder, as_folder=as_folder)
         for name in graphs:
             try:
                 start_runtime(folder / name, threads=1)
@@ -76,11 +76,13 @@ def staged(
         yield files
 
 
-def write_graphs(graphs: Mapping[str, onnx.ModelProto], folder: Path, data_suffix: str) -> dict[str, Blob]:
+def write_graphs(graphs: Mapping[str, onnx.ModelProto], folder: Path, *, as_folder: bool) -> dict[str, Blob]:
     """Write each graph as `write_graph` does, and return all their files by name."""
-    paths = [
-        path for name, proto in graphs.items() for path in write_graph(proto, folder / name, data_suffix)
-    ]
+    paths = []
+    for name, proto in graphs.items():
+        if as_folder and all(each.key != MARK for each in proto.metadata_props):
+            proto.metadata_props.add(key=MARK, value="1")
+        paths += write_graph(proto, folder / name, DATA_IN_FOLDER if as_folder else DATA_OF_FILE)
     return {path.name: FileBlob(path) for path in paths}
 
 

@@ -15,7 +15,7 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.notes import note
 from weightsmith.formats.configs import WEIGHTS, ModelFiles
 from weightsmith.formats.registry import read_model
-from weightsmith.formats.sentence_modules import MODULES, SETTINGS, SentenceModule, sentence_modules
+from weightsmith.formats.sentence_modules import MODULES, SETTINGS, SentenceModule, embedders_modules
 from weightsmith.sources.generators import EMBEDDING, ENCODED, MASK
 from weightsmith.sources.source import Source
 from weightsmith.torch.errors import explained
@@ -24,7 +24,6 @@ from weightsmith.torch.export.signatures import forward_options
 from weightsmith.torch.tensors import to_torch
 
 _TOKENS, _LAYERS = "token_embeddings", "all_layer_embeddings"
-_PLAIN_TEXT = {"method": "forward", "method_output_name": ENCODED}
 _OWN_WAY = "Load the model in Python, and give weightsmith.torch.export_onnx an example."
 
 
@@ -178,7 +177,7 @@ def embedder_in(source: Source) -> Embedder | None:
     """Return None unless modules follow the transformer. An adapter's own list outranks its base's."""
     places = (ModelFiles(each.tree) for each in (source.adapter, source) if each and each.entry is None)
     files = next((each for each in places if each.has(MODULES)), None)
-    if files is None or not (modules := sentence_modules(files)):
+    if files is None or not (modules := embedders_modules(files)):
         return None
 
     def refusal(cause: str) -> InputError:
@@ -192,18 +191,12 @@ def embedder_in(source: Source) -> Embedder | None:
         raise refusal(
             f"it has the module {unknown[0].kind}, where only a Transformer and then {known} can be"
         )
-    settings = first.settings
-    if not rest and settings.get("module_output_name") != EMBEDDING:
+    if not rest and first.settings.get("module_output_name") != EMBEDDING:
         return None  # as a cross-encoder is
     if (kind := files.fields(SETTINGS).get("model_type", "SentenceTransformer")) != "SentenceTransformer":
         raise refusal(f"it is a {kind}, which gives no {EMBEDDING}")
-    unusual = {
-        "transformer_task": settings.get("transformer_task", "feature-extraction") != "feature-extraction",
-        "modality_config": settings.get("modality_config", {"text": _PLAIN_TEXT}).get("text") != _PLAIN_TEXT,
-        **{key: settings.get(key) for key in ("model_args", "model_kwargs", "config_args", "config_kwargs")},
-    }
-    if key := next(filter(unusual.get, unusual), None):
-        raise refusal(f"its Transformer has a {key} of its own")
+    if first.oddity:
+        raise refusal(f"its Transformer {first.oddity}")
     steps, made = {}, {_TOKENS}
     for index, module in enumerate(rest, 1):
         steps[f"{index}_{module.kind}"] = step = _loaded(module, files)

@@ -14,7 +14,6 @@ from weightsmith.onnx.graph.files import write_graphs
 from weightsmith.onnx.runtime.chains import Chain
 from weightsmith.onnx.runtime.sessions import Session
 from weightsmith.sources.generators import (
-    DATA_IN_FOLDER,
     DECODER,
     DECODER_IDS,
     ENCODER,
@@ -56,7 +55,7 @@ def export_generator(
         graphs = {ENCODER: checked_graph(encoder, settings, scratch)} if encoder else {}
         name = DECODER if encoder else GRAPH
         graphs[name] = _decoder_graph(step, settings, scratch)
-        files = write_graphs({file: graph.model for file, graph in graphs.items()}, scratch, DATA_IN_FOLDER)
+        files = write_graphs({file: graph.model for file, graph in graphs.items()}, scratch, as_folder=True)
         checks = _check(whole, scratch, name, settings)
         graphs[name] = replace(graphs[name], checks=checks)
         size = write(files)

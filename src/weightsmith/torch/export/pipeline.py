@@ -20,7 +20,7 @@ from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import progress
 from weightsmith.core.units import some_of
 from weightsmith.onnx.graph.files import write_graph, write_graphs
-from weightsmith.sources.generators import DATA_IN_FOLDER, GRAPH
+from weightsmith.sources.generators import GRAPH
 from weightsmith.storage.local import FileBlob
 from weightsmith.storage.outputs import Output
 from weightsmith.torch.errors import explained
@@ -85,7 +85,7 @@ def export_folder(
     with exporting(recipe, output, settings) as (recipe, scratch):
         graph = checked_graph(recipe, settings, scratch)
     with output.staging() as scratch:
-        size = write(write_graphs({GRAPH: graph.model}, scratch, DATA_IN_FOLDER))
+        size = write(write_graphs({GRAPH: graph.model}, scratch, as_folder=True))
     return report_on(recipe.label, {GRAPH: graph}, output, size, settings)
 
 

@@ -53,7 +53,8 @@ def timm_model(timm: TimmConfig, state: Tensors) -> tuple[Any, Any, Tensors]:
         config = transformers.TimmWrapperConfig(
             architecture=timm.architecture, model_args=timm.arguments, **options
         )
-    config.architectures, config.pretrained_cfg = [kind], timm.data
+        config.pretrained_cfg = timm.data  # beside which transformers reads no preprocessor_config.json
+    config.architectures = [kind]
     return getattr(transformers, kind), config, state
 
 

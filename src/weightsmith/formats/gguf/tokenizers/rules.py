@@ -95,25 +95,22 @@ def rules_of(tokenizer: TokenizerFiles) -> Builtin:
                 f"{' or '.join(BYTE_LEVEL_CLASSES)}. Copy in the model's {TOKENIZER}."
             )
         return _of_class(tokenizer)
-    saved = _of_saved(tokenizer)
-    if name not in (GENERIC, *BYTE_LEVEL_CLASSES, *SENTENCEPIECE_CLASSES):
+    if tokenizer.has_own_code and name != GENERIC:
         raise InputError(
-            f"The class of {tokenizer.label} is {name}, which may have rules of its own. If it follows that "
-            f"file, set tokenizer_class to PreTrainedTokenizerFast in {TOKENIZER_CONFIG}."
+            f"The class of {tokenizer.label} is code of the model's own, which may have other rules. If it "
+            f"follows that file, remove auto_map from {TOKENIZER_CONFIG}."
         )
-    # A class of the other kind cannot spell a text in this vocabulary, so no model was trained with it.
+    saved = _of_saved(tokenizer)
     if name not in (SENTENCEPIECE_CLASSES if saved.is_sentencepiece else BYTE_LEVEL_CLASSES):
         return saved
     rebuilt = _of_class(tokenizer)
-    if (rebuilt.pre_tokenizer, rebuilt.adds_space) != (saved.pre_tokenizer, saved.adds_space):
-        remedy = (
-            f" For the saved rules, set tokenizer_class to PreTrainedTokenizerFast in {TOKENIZER_CONFIG}."
-        )
-        note(
-            f"The file splits text by the rules of {name}, as transformers 5 does. transformers 4 followed "
-            f"{TOKENIZER}, whose rules differ.{remedy * (not tokenizer.forced_class)}"
-        )
-    return rebuilt
+    if (rebuilt.pre_tokenizer, rebuilt.adds_space) == (saved.pre_tokenizer, saved.adds_space):
+        return saved
+    if saved.is_sentencepiece and tokenizer.settings.get("add_prefix_space") is rebuilt.adds_space:
+        return rebuilt  # every version of transformers follows that setting
+    # The saved rules are those of training: transformers 4 followed them, and 5 saves those that it follows.
+    note(f"The file splits text as {TOKENIZER} says. transformers 5 takes the rules of {name}, which differ.")
+    return saved
 
 
 def _of_class(tokenizer: TokenizerFiles) -> Builtin:
