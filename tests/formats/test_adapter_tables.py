@@ -81,3 +81,15 @@ def test_a_base_that_was_saved_bare_is_untied_as_the_model_that_was_trained(tmp_
     base = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "base", attn_implementation="eager")
     reference = adapted(base, tmp_path / "lora", target_modules=["embed_tokens"], task_type="CAUSAL_LM")
     assert_merges(reference, tmp_path, tf.AutoModelForCausalLM)
+
+
+def test_a_classifier_whose_pooler_was_never_saved_is_refused(tmp_path):
+    saved("bert", tmp_path / "base")
+    base = tf.AutoModelForSequenceClassification.from_pretrained(
+        tmp_path / "base", attn_implementation="eager"
+    )
+    adapted(base, tmp_path / "lora", task_type="SEQ_CLS")
+    with pytest.raises(ws.WeightsmithError, match="pooler"):
+        ws.convert(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "lora")
+    reference = adapted(base, tmp_path / "lora", task_type="SEQ_CLS", modules_to_save=["pooler"])
+    assert_merges(reference, tmp_path, tf.AutoModelForSequenceClassification)

@@ -75,6 +75,28 @@ def test_an_earlier_models_generation_config_does_not_outlive_it(folders):
     assert not (out / "generation_config.json").exists()
 
 
+def test_a_classifier_pads_with_the_token_of_its_tokenizer(folders):
+    base, lora, out = folders
+    adapted(tf.AutoModelForSequenceClassification.from_pretrained(base), lora, task_type="SEQ_CLS")
+    (tokenizer := make_tokenizer("llama-bpe")).pad_token = "<|turn|>"
+    tokenizer.save_pretrained(lora)
+    ws.convert(base, out, adapter=lora)
+    assert tf.AutoConfig.from_pretrained(out).pad_token_id == tokenizer.pad_token_id
+
+
+def test_a_grown_vocabulary_without_its_tokens_is_noted_or_refused(folders):
+    base, lora, out = folders
+    (model := tf.AutoModelForCausalLM.from_pretrained(base)).resize_token_embeddings(
+        1024, mean_resizing=False
+    )
+    adapted(model, lora).save_pretrained(lora, save_embedding_layers=True)
+    assert "no tokenizer" in " ".join(ws.convert(base, out, adapter=lora).notes)
+    save_tokenizer(lora)
+    (lora / "tokenizer.json").unlink()
+    with pytest.raises(ws.WeightsmithError, match=r"no tokenizer\.json"):
+        ws.convert(base, out, adapter=lora, force=True)
+
+
 def test_the_adapters_generation_config_is_kept(folders):
     base, lora, out = folders
     tf.GenerationConfig(eos_token_id=[5, 6], do_sample=True, top_k=7).save_pretrained(lora)

@@ -98,6 +98,18 @@ def test_a_tokenizer_in_several_files_is_whole_in_the_two_that_transformers_js_r
         ws.export(source, source, force=True)
 
 
+def test_no_tokenizer_is_made_up_and_a_damaged_one_is_refused(tmp_path):
+    bert().save_pretrained(source := tmp_path / "m")
+    (source / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    assert "has no vocab.txt" in " ".join(ws.export(source, tmp_path / "e").notes)
+    assert "tokenizer.json" not in names(tmp_path / "e")
+    with pytest.raises(InputError, match=r"has no vocab\.txt"):
+        ws.quantize(tmp_path / "e", precision="int8", text=__file__)
+    (source / "tokenizer.json").write_text('{"model": ')
+    with pytest.raises(InputError, match="not valid JSON"):
+        ws.export(source, tmp_path / "other")
+
+
 @pytest.mark.parametrize("name", ["preprocessor_config.json", "processor_config.json"])
 def test_preprocessing_travels_through_prune_and_quantize_and_a_lone_graph_says_how(name, tmp_path):
     config = tf.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1], layer_type="basic")

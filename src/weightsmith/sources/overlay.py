@@ -9,10 +9,13 @@ from weightsmith.core.notes import note
 from weightsmith.formats import quantized
 from weightsmith.formats.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from weightsmith.formats.configs import (
+    ADDED_TOKENS,
     CONFIG,
     GENERATION_CONFIG,
     PROCESSOR_FILES,
     QUANTIZATION_KEYS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     VOCABULARIES,
     ModelFiles,
@@ -51,8 +54,12 @@ def overlay_for(
     if tuned and tuned != files and tuned.has(MODULES):
         overlay |= dict.fromkeys(module_paths(files)) | _blobs(tuned, module_paths(tuned))
     if tuned and files.has(CONFIG):
-        joined = OverlayTree(files.tree.label, _blobs(files, usual) | overlay)
-        configs |= _with_end_token(configs[CONFIG], ModelFiles(joined), files, tuned)
+        joined = ModelFiles(OverlayTree(files.tree.label, _blobs(files, (CONFIG, *usual)) | overlay))
+        if altered.get("vocab_size", 0) > (text_setting(files.fields(CONFIG), "vocab_size") or 0):
+            _require_new_tokens(tuned)
+        if tuned != files and any(map(tuned.has, TOKENIZER_FILES)):
+            _add_padding_token(configs[CONFIG], joined)
+            configs |= _with_end_token(configs[CONFIG], joined, files)
     for name, fields in configs.items():
         if files.has(CONFIG) and (fields != files.fields(name) or name in overlay):
             overlay[name] = BytesBlob(files.label_of(name), encode_config(fields))
@@ -74,15 +81,34 @@ def _renewed(config: dict[str, Any], altered: Mapping[str, Any], is_rebuilt: boo
     return config
 
 
+def _require_new_tokens(tuned: ModelFiles) -> None:
+    """A vocabulary that grew without a tokenizer may only have been padded. Half a tokenizer is a loss."""
+    if (
+        any(map(tuned.has, (*VOCABULARIES, ADDED_TOKENS)))
+        or "added_tokens_decoder" in tuned.tokenizer_settings()
+    ):
+        return
+    advice = "If tokens were added, save the tokenizer of training into the adapter's folder."
+    if tuned.has(TOKENIZER_CONFIG):
+        raise InputError(f"{tuned.label_of(TOKENIZER_CONFIG)} has no {TOKENIZER} beside it. {advice}")
+    note(f"The adapter has a larger vocabulary than its base, and no tokenizer. {advice}")
+
+
+def _add_padding_token(config: dict[str, Any], joined: ModelFiles) -> None:
+    """A decoder classifies by its last token before the padding. PEFT does not save which token that is."""
+    is_classifier = "ForSequenceClassification" in str(config.get("architectures"))
+    if is_classifier and (padding := TokenizerFiles(joined).id_of("pad_token")) is not None:
+        text_parts(config)[0]["pad_token_id"] = padding
+
+
 def _with_end_token(
-    config: dict[str, Any], joined: ModelFiles, base: ModelFiles, tuned: ModelFiles
+    config: dict[str, Any], joined: ModelFiles, base: ModelFiles
 ) -> dict[str, dict[str, Any]]:
     """Return the configs that must change for generation to stop at the end token of a new tokenizer.
 
     Trainer adds it to the model's settings as training starts, and PEFT saves none of those.
     """
-    has_tokenizer = tuned != base and any(map(tuned.has, TOKENIZER_FILES))
-    if not has_tokenizer or (end := TokenizerFiles(joined).id_of("eos_token")) is None:
+    if (end := TokenizerFiles(joined).id_of("eos_token")) is None:
         return {}
     if isinstance(size := text_setting(config, "vocab_size"), int) and end >= size:
         raise InputError(

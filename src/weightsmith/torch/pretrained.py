@@ -15,7 +15,7 @@ from weightsmith.core.dtypes import DTYPES
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.units import some_of
-from weightsmith.formats.configs import CONFIG, GENERATION_CONFIG, ModelFiles
+from weightsmith.formats.configs import CONFIG, GENERATION_CONFIG, VOCABULARIES, ModelFiles
 from weightsmith.sources.adapters import adapter_for
 from weightsmith.sources.derived import is_widened
 from weightsmith.sources.pretrained import Pretrained, folders_of, open_pretrained
@@ -125,9 +125,14 @@ class ModelBuilder:
             f"The tokenizer of {self.label} cannot be loaded", "Keep its files with the config."
         )
         with failure, quietly():
-            return transformers.AutoTokenizer.from_pretrained(
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
                 self.folder, trust_remote_code=self.trust_remote_code
             )
+        # With no vocabulary, transformers makes one of the special tokens alone. ByT5's class needs none.
+        own = list(tokenizer.vocab_files_names.values())
+        if own and not any(map(self.pretrained.files.has, (*own, *VOCABULARIES))):
+            raise InputError(f"{self.label} has no {' or '.join(own)}. Copy in its tokenizer's files.")
+        return tokenizer
 
     def describe(self, kind: Any = None, **options: Any) -> tuple[Any, Any, dict[str, Any]]:
         """Return the config, the concrete class, and those of the options that are not the config's."""

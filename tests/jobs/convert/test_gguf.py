@@ -197,7 +197,7 @@ def test_it_imports_neither_torch_nor_transformers(folder):
         ("llama", {"rope_parameters": {"rope_type": "linear"}}, ["factor is missing"]),
         ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor is 0.5"]),
         ("llama", {"hidden_act": "relu"}, ['hidden_act is "relu"', '"silu"']),
-        ("llama", {"quantization_config": {"bits": 4}}, ["float weights"]),
+        ("llama", {"quantization_config": {"bits": 4}}, ["--dequantize"]),
         ("llama", {"hidden_size": "64"}, ["hidden_size", "whole number"]),
         ("llama", {"num_key_value_heads": 4}, ["k_proj", "[32, 64]", "[64, 64]"]),
         ("llama", {"num_hidden_layers": 3}, ["no tensor 'model.layers.2."]),

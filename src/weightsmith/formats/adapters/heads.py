@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from weightsmith.core.errors import InputError
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.adapters.settings import AdapterConfig
 from weightsmith.formats.configs import text_setting
@@ -17,6 +18,8 @@ _LAST_LAYER = re.compile(r"(classifier(\.out_proj)?|classification_head\.out_pro
 _LANGUAGE_HEAD = re.compile(
     r"(^|\.)(lm_head|embed_out|pred_layer|cls)\.|^(proj_out|output_projection|vocab_\w+)\."
 )
+# These classify a text through a pooler, which PEFT saves only on request.
+_POOLED = ("bert", "albert", "deberta", "deberta-v2", "ernie", "fnet", "layoutlm", "megatron-bert", "rembert")
 _CLASS_ENDING = re.compile(r"(For[A-Z]\w+|(LMHead)?Model)$")
 
 
@@ -42,6 +45,18 @@ def head_settings(
         altered["id2label"] = {str(index): f"LABEL_{index}" for index in range(labels)}
         altered["label2id"] = {f"LABEL_{index}": index for index in range(labels)}
     return altered
+
+
+def require_pooler(names: Collection[str], config: Mapping[str, Any], settings: AdapterConfig) -> None:
+    """Refuse a classifier that was trained on a pooler of random weights, which no file holds."""
+    is_pooled = config.get("model_type") in _POOLED and config["architectures"][0].endswith(
+        _CLASSES["SEQ_CLS"]
+    )
+    if is_pooled and not any("pooler." in name for name in names):
+        raise InputError(
+            f"The classifier of {settings.label} reads a pooler, which neither it nor the base holds. It was "
+            'trained on one of random weights, which are lost. Train with modules_to_save=["pooler"].'
+        )
 
 
 def _ending(saved: Collection[str], config: Mapping[str, Any], settings: AdapterConfig) -> str | None:

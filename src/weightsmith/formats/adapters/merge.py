@@ -12,7 +12,7 @@ from weightsmith.core.notes import note
 from weightsmith.core.tensor import Tensor, same_values
 from weightsmith.core.units import some_of
 from weightsmith.formats.adapters.experts import Stack, expert_updates, stacks_of
-from weightsmith.formats.adapters.heads import head_settings, is_language_head
+from weightsmith.formats.adapters.heads import head_settings, is_language_head, require_pooler
 from weightsmith.formats.adapters.merger import Merger
 from weightsmith.formats.adapters.modules import TensorChange, changes_in
 from weightsmith.formats.adapters.names import Names
@@ -51,6 +51,7 @@ def merge(
         {name: each.whole for name, each in changes.items() if each.whole}, config, settings
     )
     if "architectures" in altered:
+        require_pooler([*base, *changes], {**config, **altered}, settings)
         base = _without_language_head(base)
     else:
         base, changes, is_tied = tie.settled(base, changes, settings) if tie else (base, changes, True)

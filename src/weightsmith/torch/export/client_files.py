@@ -30,11 +30,13 @@ def tokenizer_files(builder: ModelBuilder, embedder: Embedder | None) -> dict[st
     """Return the files that must change, since transformers.js reads only two of a tokenizer's."""
     files = builder.pretrained.files
     tokenizer: Any = None
+    for name in (TOKENIZER, TOKENIZER_CONFIG):
+        files.fields(name)  # raises if it is damaged
     if any(map(files.has, (*VOCABULARIES, TOKENIZER_CONFIG))):
         try:
             tokenizer = builder.tokenizer()
         except InputError as error:
-            note(f"{error} Those files were copied as they are.")
+            note(f"{error} Until then, clients may not be able to use the folder.")
     if not hasattr(tokenizer, "backend_tokenizer"):
         if not files.has(TOKENIZER) and (tokenizer is not None or embedder):
             note(f"{builder.label} has no {TOKENIZER}, and clients such as transformers.js need one.")

@@ -27,7 +27,7 @@ def family_of(config: Config) -> Family:
     """Return the language model that a config describes. Raises if llama.cpp cannot run it."""
     config.require("model_type", FAMILIES)
     if config.get("quantization_config"):
-        raise config.refusal("quantization_config", "absent: start from the model's float weights")
+        raise InputError(f"{config.label} has a quantization_config. Add --dequantize, or start from floats.")
     family: type[Family] = resolve_name(f"{__name__}.{FAMILIES[config.get('model_type')]}")
     if config.get("text_config"):
         tie = {key: value for key, value in config.fields.items() if key == "tie_word_embeddings"}
