@@ -97,8 +97,7 @@ def seed_blocks():
 
 
 def seed_records():
-    from weightsmith.codecs.extended import decode_any, encode_smallest
-
+    from weightsmith.codecs.lossless import decode_any, encode_smallest
     from weightsmith.formats.gguf.records import RECORDS
 
     def decode(record, data, dtype, count, row_length, base):
