@@ -1,7 +1,6 @@
 """Random adapters, and the logits that peft computes with them."""
 
 import copy
-import json
 
 import peft
 import torch
@@ -36,7 +35,3 @@ def loaded(folder, kind=tf.AutoModelForCausalLM):
     model, found = kind.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
     assert not any(found.values())
     return model
-
-
-def edit(path, **fields):
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))

@@ -12,8 +12,9 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import weightsmith as ws
+from tests.formats.gguf_files import edit
 from tests.formats.llama_cpp import llama_logits, make_model, make_tokenizer
-from tests.formats.lora import TOKENS, adapted, assert_close, edit, loaded, logits
+from tests.formats.lora import TOKENS, adapted, assert_close, loaded, logits
 from weightsmith.torch import from_pretrained
 
 TIED = {"tie_word_embeddings": True}

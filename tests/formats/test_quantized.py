@@ -12,8 +12,9 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file, save_file
 
 import weightsmith as ws
+from tests.formats.gguf_files import edit
 from tests.formats.llama_cpp import make_model
-from tests.formats.lora import adapted, assert_close, edit, loaded, logits
+from tests.formats.lora import adapted, assert_close, loaded, logits
 
 GROUPS = {"strategy": "group", "group_size": 32}
 SCHEMES = {

@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 import weightsmith as ws
 from tests.formats import auto_round_releases
 from tests.formats.auto_round_releases import RELEASES
+from tests.formats.gguf_files import edit
 from tests.formats.llama_cpp import make_model
-from tests.formats.lora import edit, loaded
+from tests.formats.lora import loaded
 
 
 @pytest.fixture(scope="module")

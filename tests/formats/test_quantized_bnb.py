@@ -12,8 +12,9 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import weightsmith as ws
+from tests.formats.gguf_files import edit
 from tests.formats.llama_cpp import make_model
-from tests.formats.lora import adapted, assert_close, edit, loaded, logits
+from tests.formats.lora import adapted, assert_close, loaded, logits
 from weightsmith.formats.quantized import dequantize
 from weightsmith.torch import from_pretrained
 

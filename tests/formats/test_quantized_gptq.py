@@ -5,8 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import weightsmith as ws
+from tests.formats.gguf_files import edit
 from tests.formats.llama_cpp import make_model
-from tests.formats.lora import edit, loaded
+from tests.formats.lora import loaded
 from tests.formats.test_quantized import grouped, words
 
 THREES = [

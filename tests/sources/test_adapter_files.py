@@ -2,13 +2,13 @@
 
 import shutil
 
-import gguf
 import pytest
 import transformers as tf
 
 import weightsmith as ws
+from tests.formats.gguf_files import edit, field
 from tests.formats.llama_cpp import make_model, make_tokenizer
-from tests.formats.lora import adapted, edit
+from tests.formats.lora import adapted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -25,10 +25,6 @@ def save_tokenizer(folder, template=None, end=None):
     tokenizer.add_special_tokens({"eos_token": end} if end else {})
     tokenizer.save_pretrained(folder)
     return tokenizer
-
-
-def field(path, key):
-    return (found := gguf.GGUFReader(path).get_field(key)) and found.contents()
 
 
 @pytest.mark.parametrize("template", [{"default": "new", "rag": "new rag"}, "new", "inline"])

@@ -91,14 +91,14 @@ def _check_page(page: str, arguments: dict[str, Any]) -> None:
     """Refuse now what would be refused after hours of work."""
     from weightsmith.batch.summaries import is_summary
     from weightsmith.render.html import check_page_support
-    from weightsmith.storage.locations import address_of, exists, is_remote
+    from weightsmith.storage.locations import address_of, ends_in_slash, exists, is_remote
     from weightsmith.storage.outputs import output_at
 
     check_page_support()
     outputs = filter(None, map(arguments.get, ("dst", "out_dir", "csv")))
     if address_of(page) in map(address_of, outputs):
         raise OutputError(f"{page} is named both for the page and for another output. Choose two names.")
-    if not page or page.endswith(("/", os.sep)) or os.path.isdir(page):
+    if not page or ends_in_slash(page) or os.path.isdir(page):
         raise OutputError(f"--html takes the name of a file, such as report.html, not the folder {page!r}.")
     if exists(page) and not page.lower().endswith((".html", ".htm")):
         raise OutputError(f"{page} exists and is not named like a page, so it is kept. Choose another name.")

@@ -110,6 +110,11 @@ def stored_order(tensor: Tensor) -> list[int]:
     return list(range(tensor.ndim))
 
 
+def contiguous_view(tensor: Tensor, shape: tuple[int, ...], offset: int = 0) -> StridedTensor:
+    """Return the elements from `offset` on, in another shape."""
+    return StridedTensor(tensor, offset, shape, contiguous_strides(shape))
+
+
 def transpose(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     """Transpose lazily, as `numpy.transpose` does. The input axis follows its data.
 
@@ -123,7 +128,7 @@ def transpose(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     elif isinstance(tensor, StridedTensor):
         view = tensor.permuted(axes)
     else:
-        view = StridedTensor(tensor, 0, tensor.shape, contiguous_strides(tensor.shape)).permuted(axes)
+        view = contiguous_view(tensor, tensor.shape).permuted(axes)
     input_axis = tensor.usage.input_axis
     view.usage = replace(tensor.usage, input_axis=None if input_axis is None else axes.index(input_axis))
     return view

@@ -213,9 +213,11 @@ class TensorFinder:
 
     def _matches(self, name: str, shape: tuple[int, ...], digest: str, transposed: bool) -> bool:
         tensor = self._checkpoint[name]
-        if transposed and tensor.ndim == 2:
+        if transposed:
+            if tensor.ndim != 2:
+                return False
             tensor = transpose(tensor, (1, 0))
-        if tensor.shape != shape or not is_float(tensor.dtype) or (transposed and tensor.ndim != 2):
+        if tensor.shape != shape or not is_float(tensor.dtype):
             return False
         if (name, transposed) not in self._digests:
             self._digests[name, transposed] = digest_of(tensor)

@@ -17,6 +17,7 @@ from weightsmith.storage.locations import (
     Location,
     Place,
     destination_of,
+    ends_in_slash,
     exists,
     is_folder,
     label_of,
@@ -114,6 +115,6 @@ def _destination(archive: LinkedArchive, dst: Location | None) -> Place:
         return path
     # A model of several files, such as an index and its shards, takes a name with no suffix for a folder.
     is_plain = len(index.files) > 1 and not path.suffix
-    if index.entry and (os.fspath(dst).endswith(("/", os.sep)) or is_plain or is_folder(path)):
+    if index.entry and (ends_in_slash(dst) or is_plain or is_folder(path)):
         return path / index.entry
     return path

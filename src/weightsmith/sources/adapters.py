@@ -2,9 +2,9 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 from weightsmith.core.errors import InputError
 from weightsmith.formats.adapters.modules import has_factors, is_peft_model
@@ -12,11 +12,9 @@ from weightsmith.formats.adapters.settings import ADAPTER_CONFIG, ADAPTER_WEIGHT
 from weightsmith.formats.configs import WEIGHTS, ModelFiles
 from weightsmith.formats.model import Model
 from weightsmith.sources.source import Source
-from weightsmith.storage.hub_address import HubAddress, is_hub
+from weightsmith.storage.hub_address import HubAddress, cached_repo, is_hub
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import HUB_NAME
-
-_IN_HUB_CACHE = re.compile(r"\bmodels--(?:([\w.-]+?)--)?([\w.-]+)[/\\]snapshots\b")
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Adapter:
     files: ModelFiles  # its config, and any tokenizer that was saved with it
     is_named: bool  # by the user, and not found in the model's folder
 
-    @property
+    @cached_property
     def settings(self) -> AdapterConfig:
         return _settings_in(self.files)
 
@@ -91,15 +89,10 @@ def _settings_in(files: ModelFiles) -> AdapterConfig:
 def _require_own_base(source: Source, adapter: Adapter) -> None:
     """Refuse another Hub model than the adapter's. An instruct model has its base's very shapes."""
     named = adapter.settings.facts.base or ""
-    given = HubAddress.parse(source.label).repo if is_hub(source.label) else _cached(str(source.local))
-    own = _cached(named) or (named if HUB_NAME.fullmatch(named) and not os.path.exists(named) else None)
+    given = HubAddress.parse(source.label).repo if is_hub(source.label) else cached_repo(str(source.local))
+    own = cached_repo(named) or (named if HUB_NAME.fullmatch(named) and not os.path.exists(named) else None)
     if given and own and not f"/{given}".lower().endswith(f"/{own}".lower()):
         raise InputError(
             f"{adapter.label} was trained on {own}, and the base given is {given}. Give hf://{own}, or if "
             "you mean to merge into another model, add --any-base."
         )
-
-
-def _cached(path: str) -> str | None:
-    """Return the Hub's name of the model that a path in its cache belongs to."""
-    return "/".join(filter(None, found.groups())) if (found := _IN_HUB_CACHE.search(path)) else None

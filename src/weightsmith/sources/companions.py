@@ -15,6 +15,7 @@ from weightsmith.core.notes import note
 from weightsmith.core.shard_names import is_index_name
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Model
+from weightsmith.formats.sentence_modules import MODULES
 from weightsmith.formats.table import WEIGHT_SUFFIXES
 from weightsmith.sources.copies import is_copy
 from weightsmith.sources.discovery import is_hidden
@@ -45,7 +46,7 @@ _RESUMING = re.compile(
     r"|(sampler|dl_state_dict)(_\d+)?\.bin"
 )
 _SUBFOLDER = re.compile(r"(\w+_)?(tokenizer|processor)(_\d+)?|additional_chat_templates|licen[cs]es")
-_PIPELINES = ("modules.json", "model_index.json")  # these name a folder for each module of the model
+_PIPELINES = (MODULES, "model_index.json")  # these name a folder for each module of the model
 _WEIGHTS = (
     *WEIGHT_SUFFIXES,
     *(ARCHIVE_SUFFIX, ".h5", ".msgpack", ".ot", ".tflite", ".onnx_data", ".onnx.data"),

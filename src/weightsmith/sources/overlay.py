@@ -54,12 +54,13 @@ def overlay_for(
     if tuned and tuned != files and tuned.has(MODULES):
         overlay |= dict.fromkeys(module_paths(files)) | _blobs(tuned, module_paths(tuned))
     if tuned and files.has(CONFIG):
-        joined = ModelFiles(OverlayTree(files.tree.label, _blobs(files, (CONFIG, *usual)) | overlay))
         if altered.get("vocab_size", 0) > (text_setting(files.fields(CONFIG), "vocab_size") or 0):
             _require_new_tokens(tuned)
         if tuned != files and any(map(tuned.has, TOKENIZER_FILES)):
-            _add_padding_token(configs[CONFIG], joined)
-            configs |= _with_end_token(configs[CONFIG], joined, files)
+            joined = OverlayTree(files.tree.label, _blobs(files, (CONFIG, *usual)) | overlay)
+            tokenizer = TokenizerFiles(ModelFiles(joined))
+            _add_padding_token(configs[CONFIG], tokenizer)
+            configs |= _with_end_token(configs[CONFIG], tokenizer, files)
     for name, fields in configs.items():
         if files.has(CONFIG) and (fields != files.fields(name) or name in overlay):
             overlay[name] = BytesBlob(files.label_of(name), encode_config(fields))
@@ -94,21 +95,21 @@ def _require_new_tokens(tuned: ModelFiles) -> None:
     note(f"The adapter has a larger vocabulary than its base, and no tokenizer. {advice}")
 
 
-def _add_padding_token(config: dict[str, Any], joined: ModelFiles) -> None:
+def _add_padding_token(config: dict[str, Any], tokenizer: TokenizerFiles) -> None:
     """A decoder classifies by its last token before the padding. PEFT does not save which token that is."""
     is_classifier = "ForSequenceClassification" in str(config.get("architectures"))
-    if is_classifier and (padding := TokenizerFiles(joined).id_of("pad_token")) is not None:
+    if is_classifier and (padding := tokenizer.id_of("pad_token")) is not None:
         text_parts(config)[0]["pad_token_id"] = padding
 
 
 def _with_end_token(
-    config: dict[str, Any], joined: ModelFiles, base: ModelFiles
+    config: dict[str, Any], tokenizer: TokenizerFiles, base: ModelFiles
 ) -> dict[str, dict[str, Any]]:
     """Return the configs that must change for generation to stop at the end token of a new tokenizer.
 
     Trainer adds it to the model's settings as training starts, and PEFT saves none of those.
     """
-    if (end := TokenizerFiles(joined).id_of("eos_token")) is None:
+    if (end := tokenizer.id_of("eos_token")) is None:
         return {}
     if isinstance(size := text_setting(config, "vocab_size"), int) and end >= size:
         raise InputError(
@@ -117,6 +118,7 @@ def _with_end_token(
         )
     if end == TokenizerFiles(base).id_of("eos_token") and end in base.stop_tokens():
         return {}
+    joined = tokenizer.files
     has_own = joined.has(GENERATION_CONFIG)
     for part in text_parts(config):
         if (stops := part.get("eos_token_id")) is not None:

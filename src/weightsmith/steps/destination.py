@@ -1,7 +1,6 @@
 """Where a new checkpoint goes and in what form: one file, shards, a model folder or an archive."""
 
 import math
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +23,16 @@ from weightsmith.formats.table import (
 )
 from weightsmith.steps.loader_names import stem_in_folder
 from weightsmith.steps.results import write_packed, write_result
-from weightsmith.storage.locations import STDOUT, Location, Place, destination_of, is_folder, label_of
+from weightsmith.storage.locations import (
+    STDOUT,
+    Location,
+    Place,
+    destination_of,
+    ends_in_slash,
+    is_folder,
+    label_of,
+    lacks_suffix,
+)
 from weightsmith.storage.outputs import Output
 from weightsmith.storage.rules import ARCHIVE_SUFFIX
 
@@ -56,10 +64,7 @@ class Destination:
         *,
         has_config: bool = False,
     ) -> "Destination":
-        """Check the options against each other and the path, before any work.
-
-        A name with no suffix is a folder, and the `.5B` of `Qwen-0.5B` is no suffix.
-        """
+        """Check the options against each other and the path, before any work. No suffix means a folder."""
         path = destination_of(dst)
         name = path.name.lower()
         shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
@@ -67,10 +72,10 @@ class Destination:
         implied = SAFETENSORS if name.endswith((ARCHIVE_SUFFIX, _INDEX_SUFFIX)) else format_by_suffix(name)
         if path is STDOUT:
             as_folder, implied = False, named or SAFETENSORS
-        elif os.fspath(dst).endswith(("/", os.sep)):
+        elif ends_in_slash(dst):
             as_folder, implied = True, None
         else:
-            is_plain = named is None and (not path.suffix or path.suffix[1].isdigit())
+            is_plain = named is None and lacks_suffix(path)
             as_folder = not implied and (is_plain or bool(shard_bytes) or is_folder(path))
         chosen = named or implied or (SAFETENSORS if as_folder else None)
         if chosen and chosen.needs_config and not has_config:

@@ -1,6 +1,5 @@
 """Writing a folder of ONNX graphs, with the files that Optimum and transformers.js need to run them."""
 
-import os
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,33 +11,39 @@ from weightsmith.sources.generators import DATA_IN_FOLDER, DATA_OF_FILE, DECODER
 from weightsmith.sources.pretrained import Pretrained
 from weightsmith.sources.source import Source
 from weightsmith.steps.results import write_result
-from weightsmith.storage.locations import STDOUT, Location, destination_of, is_folder
+from weightsmith.storage.locations import (
+    STDOUT,
+    Location,
+    destination_of,
+    ends_in_slash,
+    is_folder,
+    lacks_suffix,
+)
 from weightsmith.storage.outputs import Output, names_in
 from weightsmith.storage.tree import OverlayTree
 
 if TYPE_CHECKING:
     import onnx
 
-_SLASHES = ("/", os.sep)
 _JS_CONFIG, _EXTERNAL_DATA = "transformers.js_config", "use_external_data_format"
 
 
 def names_folder(dst: Location) -> bool:
-    """Say whether it is a folder, ends in a slash, or has no suffix, as `Qwen-0.5B` has none."""
-    if (path := destination_of(dst)) is STDOUT:
-        return False
-    has_no_suffix = not path.suffix or path.suffix[1].isdigit()
-    return os.fspath(dst).endswith(_SLASHES) or has_no_suffix or is_folder(path)
+    path = destination_of(dst)
+    return path is not STDOUT and (ends_in_slash(dst) or lacks_suffix(path) or is_folder(path))
 
 
 def goes_in_folder(source: Source, model: Model, dst: Location | None) -> bool:
     """Say whether a rebuilt graph gets a folder. An export's folder gives another, unless a file is named."""
     is_export = source.entry is None and model.path == GRAPH and MARK in model.checkpoint.metadata
-    if not (is_export or isinstance(model, Pair)):
-        return dst is not None and os.fspath(dst).endswith(_SLASHES)
-    if dst is None or os.fspath(dst).endswith(_SLASHES):
+    is_from_folder = is_export or isinstance(model, Pair)
+    if dst is None:
+        return is_from_folder
+    if ends_in_slash(dst):
         return True
-    return (path := destination_of(dst)) is not STDOUT and path.suffix.lower() != ONNX.suffix
+    return (
+        is_from_folder and (path := destination_of(dst)) is not STDOUT and path.suffix.lower() != ONNX.suffix
+    )
 
 
 def write_graph_folder(output: Output, companions: Mapping[str, Blob], graphs: Mapping[str, Blob]) -> int:
@@ -49,10 +54,8 @@ def write_graph_folder(output: Output, companions: Mapping[str, Blob], graphs: M
         if files.has(name) and fields != files.fields(name):
             blobs[name] = BytesBlob(name, encode_config(fields))
     blobs |= graphs
-    contents, size = (
-        {name: blob.chunks() for name, blob in blobs.items()},
-        sum(b.size for b in blobs.values()),
-    )
+    contents = {name: blob.chunks() for name, blob in blobs.items()}
+    size = sum(blob.size for blob in blobs.values())
     return write_result(output, contents, size=size, as_folder=True, also_stale=_stale(output, graphs))
 
 

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 from pathlib import Path
 
 from weightsmith.core.shard_names import is_index_name, without_index_suffix
@@ -10,8 +9,7 @@ from weightsmith.formats.adapters.settings import ADAPTER_WEIGHTS
 from weightsmith.formats.configs import WEIGHTS
 from weightsmith.formats.part_names import split_name
 from weightsmith.sources.source import Source
-
-_HUB_SNAPSHOT = re.compile(r"models--(?:[^/]+--)?([^/]+)/snapshots/\w+$")
+from weightsmith.storage.hub_address import cached_repo
 
 
 def beside(source: Source, tag: str = "", suffix: str | None = None) -> Path:
@@ -42,7 +40,8 @@ def model_name(source: Source) -> str:
         path = Path(os.path.abspath(source.local.parent if has_usual_name else source.local)).as_posix()
     elif has_usual_name:
         path = source.tree.label
-    name = cached[1] if (cached := _HUB_SNAPSHOT.search(path)) else posixpath.basename(path.rstrip("/"))
+    is_snapshot = posixpath.dirname(path).endswith("/snapshots")
+    name = posixpath.basename((is_snapshot and cached_repo(path)) or path.rstrip("/"))
     return name + (f" + {model_name(source.adapter)}" if source.adapter else "")
 
 

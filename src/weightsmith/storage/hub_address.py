@@ -15,6 +15,7 @@ _PAGE = re.compile(
     r"https?://(?:www\.)?(?:huggingface|hf)\.co/"
     r"(?!(?:datasets/|spaces/)?(?:[^/]+/){1,2}(?:resolve|raw)/)([^?#]+).*"
 )
+_IN_CACHE = re.compile(r"\bmodels--(?:([\w.-]+?)--)?([\w.-]+)[/\\]snapshots\b")
 _ADDRESS = re.compile(
     r"(?:models/)?(?P<repo>[^/@]+/[^/@]+)"
     r"(?:(?:@|/(?:blob|tree|resolve)/)(?P<revision>refs/[^/]+/[^/]+|[^/]+))?"
@@ -46,6 +47,11 @@ class HubAddress(NamedTuple):
     def __str__(self) -> str:
         revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
         return f"{SCHEME}{self.repo}{revision}/{self.path}".rstrip("/")
+
+
+def cached_repo(path: str) -> str | None:
+    """Return the Hub's name of the model that a path in its cache belongs to."""
+    return "/".join(filter(None, found.groups())) if (found := _IN_CACHE.search(path)) else None
 
 
 def is_hub(location: str) -> bool:

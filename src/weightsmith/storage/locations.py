@@ -51,6 +51,15 @@ def destination_of(dst: Location) -> Place:
     return STDOUT if dst == "-" else place_of(dst)
 
 
+def ends_in_slash(location: Location) -> bool:
+    return os.fspath(location).endswith(("/", os.sep))
+
+
+def lacks_suffix(place: Place) -> bool:
+    """Say whether a name has no suffix. The `.5B` of `Qwen-0.5B` is none."""
+    return not place.suffix or place.suffix[1].isdigit()
+
+
 def location_of(place: Place) -> str:
     """Return the location with any credentials, so that it can be opened again."""
     return place.reveal() if isinstance(place, Url) else str(place)

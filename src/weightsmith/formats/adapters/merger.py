@@ -11,7 +11,7 @@ from weightsmith.core.casts import cast
 from weightsmith.core.dtypes import DTYPES, Array, DType, as_float32, bits_of, is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.joined import JoinedTensor
-from weightsmith.core.strided import StridedTensor, contiguous_strides
+from weightsmith.core.strided import contiguous_view
 from weightsmith.core.tensor import RowTensor, Tensor, rows_of
 from weightsmith.formats.adapters.modules import TOKENS, TensorChange
 from weightsmith.formats.adapters.settings import AdapterConfig
@@ -60,10 +60,10 @@ class Merger:
         if own.ndim == 2:
             return self._updated(name, own, updates[0], dtype)
         matrices = [
-            self._updated(f"{name}[{n}]", _view(own, n * shape[0] * shape[1], shape), update, dtype)
+            self._updated(f"{name}[{n}]", contiguous_view(own, shape, n * shape[0] * shape[1]), update, dtype)
             for n, update in enumerate(updates)
         ]
-        return _view(JoinedTensor(matrices, 0), 0, own.shape)
+        return contiguous_view(JoinedTensor(matrices, 0), own.shape)
 
     def _updated(self, name: str, tensor: Tensor, update: Update, dtype: DType) -> Tensor:
         recalled = replace(update, factors=partial(self._recall, update.factors))
@@ -115,10 +115,6 @@ class Merger:
 def _require_floats(name: str, tensor: Tensor) -> None:
     if not is_float(tensor.dtype) or bits_of(tensor.dtype) < 16:
         raise InputError(f"{name!r} is quantised, so nothing can be added to it. Add --dequantize.")
-
-
-def _view(tensor: Tensor, offset: int, shape: tuple[int, ...]) -> Tensor:
-    return StridedTensor(tensor, offset, shape, contiguous_strides(shape))
 
 
 class _WithRows(RowTensor):

@@ -7,7 +7,7 @@ import numpy as np
 from weightsmith.core.errors import InputError
 from weightsmith.core.joined import JoinedTensor
 from weightsmith.core.roles import role_of
-from weightsmith.core.strided import StridedTensor
+from weightsmith.core.strided import contiguous_view
 from weightsmith.core.tensor import ArrayTensor, Role, Tensor
 from weightsmith.formats.adapters.heads import is_language_head
 from weightsmith.formats.adapters.settings import AdapterConfig
@@ -35,4 +35,4 @@ def resized_buffers(tensors: Mapping[str, Tensor], size: int) -> dict[str, Tenso
     if (bias := tensors.get(_LOGITS_BIAS)) is None:
         return {}
     padded = JoinedTensor([bias, ArrayTensor(np.zeros((1, size), bias.dtype))], 1)
-    return {_LOGITS_BIAS: StridedTensor(padded, 0, (1, size), (size, 1))}
+    return {_LOGITS_BIAS: contiguous_view(padded, (1, size))}

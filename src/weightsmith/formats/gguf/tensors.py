@@ -7,7 +7,7 @@ from weightsmith.core.dtypes import DTYPES, as_float32, bits_of, is_float, name_
 from weightsmith.core.errors import InputError
 from weightsmith.core.joined import JoinedTensor
 from weightsmith.core.notes import note
-from weightsmith.core.strided import StridedTensor, contiguous_strides
+from weightsmith.core.strided import contiguous_view
 from weightsmith.core.tensor import Tensor, map_values, same_values
 from weightsmith.core.units import plural, some_of
 from weightsmith.formats.gguf.family import Family
@@ -113,5 +113,4 @@ def _name(part: Part, block: int | None = None) -> str:
 def _stack(matrices: list[Tensor]) -> Tensor:
     if len({matrix.dtype for matrix in matrices}) > 1:
         matrices = [map_values(matrix, as_float32, DTYPES["float32"]) for matrix in matrices]
-    shape = (len(matrices), *matrices[0].shape)
-    return StridedTensor(JoinedTensor(matrices, 0), 0, shape, contiguous_strides(shape))
+    return contiguous_view(JoinedTensor(matrices, 0), (len(matrices), *matrices[0].shape))

@@ -1,7 +1,6 @@
 """The pack job."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Collection
 from contextlib import nullcontext
@@ -44,7 +43,15 @@ from weightsmith.steps.evaluate import EvaluationData
 from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.lineage import Lineage, base_in_store
 from weightsmith.steps.selection.select import FIXED_POINT, SHRINK, note_overruled
-from weightsmith.storage.locations import Location, Place, destination_of, label_of, location_of, place_of
+from weightsmith.storage.locations import (
+    Location,
+    Place,
+    destination_of,
+    ends_in_slash,
+    label_of,
+    location_of,
+    place_of,
+)
 from weightsmith.storage.outputs import Output
 from weightsmith.storage.rules import ARCHIVE_SUFFIX
 
@@ -238,7 +245,7 @@ def _destination(source: Source, dst: Location | None) -> Place:
     name = source.name + ARCHIVE_SUFFIX
     if dst is None:
         return source.beside(name)
-    return place_of(dst) / name if os.fspath(dst).endswith(("/", os.sep)) else destination_of(dst)
+    return place_of(dst) / name if ends_in_slash(dst) else destination_of(dst)
 
 
 def _require_no_weights_lost(source: Source, output: Output) -> None:

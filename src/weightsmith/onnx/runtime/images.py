@@ -17,13 +17,13 @@ from weightsmith.core.notes import note
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import ComputedTensor, Tensor
 from weightsmith.core.units import plural, some_of
+from weightsmith.formats.configs import PREPROCESSOR, PROCESSOR
 from weightsmith.onnx.pictures import SUFFIXES, UNREADABLE, read_image
 from weightsmith.onnx.runtime.sessions import ModelInput, Session
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import folders_around
 from weightsmith.sources.source import Source
 
-_CONFIG, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 _STEPS = (
     "do_resize",
     "do_center_crop",
@@ -149,13 +149,13 @@ def _preparation_for(session: Session, inputs: Inputs) -> Preparation:
         channels_last=channels_last,
     )
     fixed = (sides[0], sides[1]) if isinstance(sides[0], int) and isinstance(sides[1], int) else None
-    is_configured, crop = origin.startswith((_CONFIG, _PROCESSOR)), inputs.image_size or fixed
+    is_configured, crop = origin.startswith((PREPROCESSOR, PROCESSOR)), inputs.image_size or fixed
     lacking = [] if crop else ["their size, as in --image-size 224"]
     if is_float(expected.dtype) and not (found.mean and found.std):
         lacking.append(_SAY_NORMALISATION)
     if lacking and not is_configured:
         raise UsageError(
-            f"{session.label} has no {_CONFIG} beside it, so say how its images are prepared. "
+            f"{session.label} has no {PREPROCESSOR} beside it, so say how its images are prepared. "
             f"Give {', and '.join(lacking)}. Or export with -o NAME/, which brings the model's own."
         )
     if inputs.image_size or not is_configured:
@@ -189,8 +189,8 @@ def _configured(session: Session) -> Preparation | None:
         (name, files.label_of(name), fields)
         for files in around
         for name, fields in (
-            (_PROCESSOR, files.fields(_PROCESSOR).get("image_processor")),
-            (_CONFIG, files.fields(_CONFIG)),
+            (PROCESSOR, files.fields(PROCESSOR).get("image_processor")),
+            (PREPROCESSOR, files.fields(PREPROCESSOR)),
         )
         if fields and isinstance(fields, dict)
     )

@@ -30,8 +30,8 @@ def tokenizer_files(builder: ModelBuilder, embedder: Embedder | None) -> dict[st
     """Return the files that must change, since transformers.js reads only two of a tokenizer's."""
     files = builder.pretrained.files
     tokenizer: Any = None
-    for name in (TOKENIZER, TOKENIZER_CONFIG):
-        files.fields(name)  # raises if it is damaged
+    files.fields(TOKENIZER)  # raises if it is damaged
+    stored = files.fields(TOKENIZER_CONFIG)
     if any(map(files.has, (*VOCABULARIES, TOKENIZER_CONFIG))):
         try:
             tokenizer = builder.tokenizer()
@@ -41,7 +41,6 @@ def tokenizer_files(builder: ModelBuilder, embedder: Embedder | None) -> dict[st
         if not files.has(TOKENIZER) and (tokenizer is not None or embedder):
             note(f"{builder.label} has no {TOKENIZER}, and clients such as transformers.js need one.")
         return {}
-    stored = files.fields(TOKENIZER_CONFIG)
     settings = stored | {
         key: text for key, text in tokenizer.special_tokens_map.items() if not stored.get(key)
     }

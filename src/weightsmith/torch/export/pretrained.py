@@ -11,7 +11,7 @@ from weightsmith.core.checkpoint import load_all
 from weightsmith.core.errors import InputError
 from weightsmith.core.notes import note
 from weightsmith.core.units import some_of
-from weightsmith.formats.configs import CONFIG, PROCESSOR_FILES, ModelFiles
+from weightsmith.formats.configs import CONFIG, PREPROCESSOR, ModelFiles
 from weightsmith.formats.timm_configs import TimmConfig
 from weightsmith.sources.pretrained import Pretrained, open_pretrained
 from weightsmith.sources.source import Source
@@ -63,7 +63,7 @@ def load_pretrained(source: Source, trust_remote_code: bool, *, to_generate: boo
 
 
 def _load_timm(pretrained: Pretrained, timm: TimmConfig, to_folder: bool) -> Loaded:
-    files = json_file(PROCESSOR_FILES[0], timm.preprocessor()) if to_folder else {}
+    files = json_file(PREPROCESSOR, timm.preprocessor()) if to_folder else {}
     kind, config, state = timm_model(timm, load_all(pretrained.model.checkpoint, None, to_torch))
     if config.model_type != "timm_wrapper":  # clients go by the config, and know only transformers' ResNet
         files |= json_file(CONFIG, config.to_diff_dict())
