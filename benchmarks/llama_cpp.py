@@ -38,7 +38,8 @@ class Point(NamedTuple):
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.costs = args, {}
-        self.floats = self.made("floats.gguf", COMMAND, "convert", args.model, "--dtype", "float32", "-o")
+        convert = COMMAND, "convert", args.model, "--dtype", "float32", "-o"
+        self.floats = args.model if args.model.endswith(".gguf") else self.made("floats.gguf", *convert)
 
     def kept(self, name: str, measure: Callable[[], Any]) -> Any:
         if not (path := self.args.work / f"{name}.json").exists():
@@ -140,7 +141,7 @@ def plot(points: list[Point], title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", help="a folder, or hf://owner/repo")
+    parser.add_argument("model", help="a folder, hf://owner/repo, or a local GGUF file of floats")
     parser.add_argument("calibration", type=Path)
     parser.add_argument("texts", nargs="+", type=lambda pair: pair.split("=", 1), metavar="KIND=FILE")
     parser.add_argument("--work", type=Path, required=True)

@@ -11,7 +11,7 @@ import transformers as tf
 import weightsmith as ws
 from tests.torch.test_blockwise import saved
 from tests.torch.tiny_language_model import WORDS, save_language_model, save_text
-from weightsmith.sources.corpus import Corpus
+from weightsmith.text.corpus import Corpus
 from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import open_source
 from weightsmith.steps.texts import GraphText

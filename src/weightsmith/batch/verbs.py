@@ -1,8 +1,11 @@
 """The table of verbs: what each takes as one item, and what it calls the output."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 from weightsmith.batch.pack import Pack
 from weightsmith.batch.unpack import Unpack, unpacked_name
-from weightsmith.batch.verb import Options, Verb
+from weightsmith.batch.verb import Executor, Options, Outcome, Task, Verb
 from weightsmith.batch.verify import Verify
 from weightsmith.core.errors import UsageError
 from weightsmith.formats.table import ONNX, SAFETENSORS, format_named
@@ -10,6 +13,19 @@ from weightsmith.sources.expansion import Unit
 from weightsmith.sources.items import Item
 from weightsmith.steps.names import mirrored
 from weightsmith.storage.rules import ARCHIVE_SUFFIX
+
+
+class _Compare(Verb):
+    def schedule(
+        self, execute: Executor, options: dict[str, Any], out_dir: str | None, force: bool
+    ) -> Executor:
+        from weightsmith.steps.evaluate import sharing_originals
+
+        def sharing(tasks: Sequence[Task]) -> Iterator[tuple[int, Outcome]]:
+            with sharing_originals():
+                yield from execute(tasks)
+
+        return sharing
 
 
 def verb_named(name: str) -> Verb:
@@ -56,7 +72,7 @@ _VERBS = {
         Verify("verify", Unit.ARCHIVE, takes_parts=True, only_checks=True),
         Verb("inspect", Unit.CHECKPOINT, takes_parts=True),
         Verb("convert", Unit.MODEL, _converted, needs_output=True),
-        Verb("compare", Unit.MODEL, source="b"),
+        _Compare("compare", Unit.MODEL, source="b"),
         Verb("quantize", Unit.MODEL, _quantized),
         Verb("survey", Unit.CHECKPOINT),
         Verb("prune", Unit.MODEL, _pruned),

@@ -24,16 +24,14 @@ from weightsmith.cli.options import (
 )
 def calibrate(
     src: Annotated[
-        list[str], Argument(metavar="MODEL", help="An ONNX model, a transformers folder or hf://owner/repo.")
+        list[str], Argument(metavar="MODEL", help="A transformers folder, a GGUF file or an ONNX model.")
     ],
     dst: Dst = None,
     inputs: str | None = option("X.npz|DIR", "Samples to run an ONNX model on."),
     image_size: ImageSize = None,
     image_mean: ImageMean = None,
     image_std: ImageStd = None,
-    text: str | None = option(
-        "FILE", "Text or JSONL to run on. By default a transformers model writes its own."
-    ),
+    text: str | None = option("FILE", "Text or JSONL to run on. By default a language model writes its own."),
     tokens: int | None = option("N", "How many tokens to use. By default, from the width of the layers."),
     blend: Annotated[
         bool | None,
@@ -42,7 +40,7 @@ def calibrate(
             help="Add as much of the model's own text to --text. By default, if the model can write.",
         ),
     ] = None,
-    device: str | None = option("cpu|cuda", "Where a transformers model's blocks run, one at a time."),
+    device: str | None = option("cpu|cuda", "Where a language model runs."),
     adapter: Adapter = None,
     any_base: AnyBase = False,
     member: Member = None,

@@ -22,6 +22,7 @@ from weightsmith.cli.options import (
     examples={
         "Check that two files hold the same values": "model.pt model.safetensors --atol 0",
         "How far a language model's predictions moved": "model/ small.wsz --text held-out.txt",
+        "Rank GGUF files by what they lose in llama.cpp": "model-f16.gguf ours.gguf theirs.gguf",
     },
 )
 def compare(
@@ -35,11 +36,12 @@ def compare(
     image_mean: ImageMean = None,
     image_std: ImageStd = None,
     text: str | None = option(
-        "FILE", "Run two language models on this text: both transformers, or both ONNX."
+        "FILE", "Run two language models on this text: both transformers, GGUF or ONNX."
     ),
     budget: str | None = option(
         "kl=X|error=X", "Exit with status 3 if the output error is larger than this."
     ),
+    device: str | None = option("cpu|cuda", "Where language models run."),
     trust_remote_code: TrustRemoteCode = False,
     include: Include = None,
     exclude: Exclude = None,

@@ -23,6 +23,7 @@ from weightsmith.cli.options import (
     html=True,
     examples={
         "A GGUF file for llama.cpp, with no data": "my-model/ --precision q4_k_m -o model.gguf",
+        "The same from a GGUF file of floats, of any architecture": "model-f16.gguf -o model.gguf",
         "An int8 ONNX model, calibrated on real inputs": "model.onnx --precision int8 --inputs samples.npz",
     },
 )
@@ -47,13 +48,16 @@ def quantize(
         help="Calibrate on the model's own samples as well as on --text. By default, if it can write.",
         show_default=False,
     ),
-    device: str | None = option("cpu|cuda", "For GGUF: where the model's blocks run, one at a time."),
+    device: str | None = option("cpu|cuda", "For GGUF: where the model runs."),
     inputs: str | None = option("X.npz|DIR", "Real inputs by name, or a folder of them, to calibrate on."),
     image_size: ImageSize = None,
     image_mean: ImageMean = None,
     image_std: ImageStd = None,
     calibration: str | None = option("STATS", "From `calibrate`: round by these statistics."),
-    no_calibration: bool = flag("For GGUF: round by the weights alone, which needs no torch but loses more."),
+    imatrix: str | None = option(
+        "FILE", "For GGUF: round by llama-imatrix's file, and do not run the model."
+    ),
+    no_calibration: bool = flag("For GGUF: round by the weights alone, which needs no extra but loses more."),
     budget: str | None = option("kl=X|error=X", "Find the smallest result that meets this, or exit with 3."),
     adapter: Adapter = None,
     any_base: AnyBase = False,

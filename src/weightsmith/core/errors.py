@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_LONGEST_CAUSE = 400
+
 
 class WeightsmithError(Exception):
     """Base of every error that bad input or a failed job raises."""
@@ -40,6 +42,11 @@ class CheckError(WeightsmithError):
     """A check was not met, and so there is no result to report on."""
 
     exit_status = 3
+
+
+def first_line(error: object) -> str:
+    """Return what a library said went wrong, to be quoted within a sentence."""
+    return str(error).strip().partition("\n")[0][:_LONGEST_CAUSE].rstrip(". ")
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from weightsmith.core.errors import MissingExtraError
 
 _MODULES = {
     "html": ("plotly",),
+    "llama": ("llama_cpp",),
     "onnx": ("onnx", "onnx_ir", "onnxruntime"),
     "torch": ("torch",),
 }

@@ -14,6 +14,7 @@ from weightsmith.shrink.error import Error, array_error
 
 _BLOCK = 1 << 16  # the float64 temporaries of a block stay in the cache
 _LEAST_PROBABILITY = 1e-12  # one that was rounded to zero would make the divergence infinite
+_KL_BINS = np.append(0, np.geomspace(1e-9, 1e3, 2778))  # 1% apart
 _ENOUGH_ROWS = 8  # to tell how an output varies
 _ENOUGH_SAMPLES = 30
 NOT_FINITE = "one model gives NaN or infinity where the other does not"
@@ -27,9 +28,10 @@ class OutputDifference:
     max_error: float | None = None
     relative_error: float | None = None  # the norm of the difference over that of the original's output
     kl: float | None = None  # mean KL(original || changed) in nats, for logits and probabilities
+    kl_99: float | None = None  # its 99th percentile
     top1_agreement: float | None = None
     problem: str | None = None
-    distributions: int | None = None  # that those two are means of
+    distributions: int | None = None  # that those three are from
     centred_error: float | None = None  # over the norm of the original less its mean row. A dead model has 1.
 
 
@@ -78,6 +80,7 @@ class Tally:
     _error: Error = field(default_factory=Error)
     _has_classes: bool = True  # until a batch shows otherwise
     _kl: float = 0.0
+    _kl_counts: Array = field(default_factory=lambda: np.zeros(len(_KL_BINS) + 1, np.int64))
     _agreements: int = 0
     _columns: dict[int, tuple[int, Array]] = field(default_factory=dict)  # by width: the rows, and their sum
 
@@ -120,10 +123,15 @@ class Tally:
             max_error=self._error.max_abs,
             relative_error=self._error.norm / norm,
             kl=max(0.0, self._kl / count) if count else None,
+            kl_99=self._kl_at(0.99) if count else None,
             top1_agreement=self._agreements / count if count else None,
             distributions=count or None,
             centred_error=self._centred_error(),
         )
+
+    def _kl_at(self, share: float) -> float:
+        place = np.searchsorted(self._kl_counts.cumsum(), share * self.distributions)
+        return float(_KL_BINS.take(place, mode="clip"))
 
     def _centred_error(self) -> float | None:
         # A large constant part, such as a bias, makes a model that ignores its input look close.
@@ -141,9 +149,9 @@ class Tally:
         p, q = (np.maximum(rows - rows.max(1, keepdims=True), -1e30) for rows in (expected, actual))
         powers = np.exp(p)
         total = powers.sum(1)
-        self._kl += float(
-            (np.einsum("rc,rc->r", powers, p - q) / total + np.log(np.exp(q).sum(1) / total)).sum()
-        )
+        divergences = np.einsum("rc,rc->r", powers, p - q) / total + np.log(np.exp(q).sum(1) / total)
+        self._kl += float(divergences.sum())
+        np.add.at(self._kl_counts, np.searchsorted(_KL_BINS, divergences), 1)
 
 
 @dataclass

@@ -15,7 +15,7 @@ from weightsmith.core.dtypes import Array, as_bytes, is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.fingerprint import Fingerprint
 from weightsmith.core.strided import transpose
-from weightsmith.core.tensor import ArrayTensor, Tensor
+from weightsmith.core.tensor import ArrayTensor, Tensor, rows_of
 from weightsmith.formats import safetensors
 from weightsmith.formats.model import Model
 from weightsmith.formats.pieces import chunks_of
@@ -120,7 +120,20 @@ class Statistics(Mapping[str, LayerStatistics]):
         self._entries = entries
 
     def __getitem__(self, name: str) -> LayerStatistics:
+        return self._decoded(name, self._entries[name])
+
+    def of_group(self, name: str, group: int) -> LayerStatistics:
         entry = self._entries[name]
+        if (layout := entry.layout).groups > 1:
+            arrays: dict[str, Tensor] = {
+                part: ArrayTensor(rows_of(each, group, group + 1).reshape(1, *each.shape[1:]))
+                for part, each in entry.arrays.items()
+                if part != "coupling"
+            }
+            entry = _Entry(Layout((layout.outputs, layout.inputs)), entry.count, arrays)
+        return self._decoded(name, entry)
+
+    def _decoded(self, name: str, entry: _Entry) -> LayerStatistics:
         arrays = {part: tensor.numpy() for part, tensor in entry.arrays.items()}
         arrays |= {part: a.astype(np.float32, copy=False) for part, a in arrays.items() if is_float(a.dtype)}
         if not all(np.isfinite(array).all() for array in arrays.values()):

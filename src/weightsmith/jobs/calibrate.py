@@ -10,7 +10,6 @@ from weightsmith.core.report import TimedReport, reporting
 from weightsmith.formats.model import Model
 from weightsmith.formats.statistics import SUFFIX, encode_layers, identities_of, join_parts
 from weightsmith.shrink.coverage import Calibrated, Coverage, coverage_of, covered_layers
-from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.generators import IDS
 from weightsmith.sources.inputs import Inputs, Numbers
 from weightsmith.sources.pretrained import note_unused_trust, open_pretrained
@@ -23,6 +22,7 @@ from weightsmith.steps.names import beside
 from weightsmith.steps.results import output_for
 from weightsmith.steps.texts import GraphText
 from weightsmith.storage.locations import Location
+from weightsmith.text.corpus import Corpus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ def calibrate(
 ) -> CalibrateReport:
     """Write the statistics that `pack`, `prune` and `quantize` take as `calibration`.
 
-    An ONNX model runs on all of `inputs`, or on `text`. A transformers model runs one block at a time, on
+    An ONNX model runs on all of `inputs`, or on `text`. A transformers model or a GGUF file runs on
     `device`, on about `tokens` tokens: spread over `text`, or else written by the model itself. A model that
     can write blends `text` with as much of its own, unless `blend` is false. A run that was cut short is
     resumed. For any other torch module, use `weightsmith.torch.calibrate`.
@@ -110,7 +110,7 @@ def _check_options(
     if blend and text is None:
         raise UsageError("--blend adds the model's own samples to --text, so it needs --text FILE.")
     if inputs is not None and device not in (None, "cpu"):
-        raise UsageError("--device is for transformers models. ONNX models run on the CPU.")
+        raise UsageError("--device is for transformers models and GGUF files. ONNX models run on the CPU.")
 
 
 def _from_inputs(model: Model, inputs: Inputs, label: str, threads: int | None) -> Calibrated:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from weightsmith.archive.reader import Archive
 from weightsmith.core.dtypes import is_float, name_of
-from weightsmith.core.errors import UnfamiliarError, UsageError
+from weightsmith.core.errors import InputError, MissingExtraError, UnfamiliarError, UsageError
 from weightsmith.core.notes import note
 from weightsmith.core.parallel import ordered_map
 from weightsmith.core.patterns import Filter, Patterns
@@ -15,14 +15,16 @@ from weightsmith.core.tensor import Tensor
 from weightsmith.evaluation.budget import Budget, Rule
 from weightsmith.evaluation.outputs import Run
 from weightsmith.formats.model import Model
+from weightsmith.formats.table import GGUF
 from weightsmith.shrink.error import Error, tensor_error
 from weightsmith.sources.derived import DerivedModel
 from weightsmith.sources.inputs import Inputs, Numbers
 from weightsmith.sources.pretrained import Pretrained, note_unused_trust, open_pretrained
 from weightsmith.sources.source import Source, note_unused_base, open_source
-from weightsmith.steps.evaluate import EvaluationData, evaluator_for, require_data
+from weightsmith.steps.evaluate import EvaluationData, Runner, evaluator_for, require_data
 from weightsmith.steps.losses import Loss
 from weightsmith.storage.locations import Location
+from weightsmith.text.corpus import Corpus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +73,7 @@ def compare(
     image_std: Numbers | None = None,
     text: Location | None = None,
     budget: str | Rule | None = None,
+    device: str | None = None,
     trust_remote_code: bool = False,
     include: Patterns | None = None,
     exclude: Patterns | None = None,
@@ -87,6 +90,9 @@ def compare(
     models are run, that is asked of the outputs instead. With a `budget` such as "kl=0.02", the outputs must
     keep to it. `member` applies to each source that is a folder, and `base` to each archive that has one.
 
+    Two GGUF models are run in llama.cpp even with no `text`, on the samples of `a`, unless `atol` or a
+    pattern asks about their tensors. Language models run on `device`.
+
     Quantised releases are read by their true values, and an `adapter` is added to `a`.
     """
     if atol is not None and not atol >= 0:
@@ -96,7 +102,6 @@ def compare(
         raise UsageError("A function can be the budget only of ONNX models, with `inputs`.")
     samples = Inputs.of(inputs, image_size, image_mean, image_std)
     data = EvaluationData.of(samples, text, trust_remote_code, threads)
-    data = replace(require_data(data), rule=limits.rule) if limits else data
     source_a, source_b = open_source(a, base, adapter, any_base), open_source(b, base)
     pretrained_a = _open(
         source_a, None if source_a.entry and not source_b.entry else member, text is not None
@@ -108,10 +113,23 @@ def compare(
     if member is not None and member_b and source_a.entry and not source_b.entry:
         note("--member was not used: A is one file, and --member-b picks from B.")
     note_unused_trust(trust_remote_code, runs_on_text=text is not None)
+    own = (
+        EvaluationData(Corpus(), Runner(threads=threads))
+        if model_a.format is model_b.format is GGUF
+        else None
+    )
+    if limits:
+        data = replace(require_data(data or (None if limits.rule else own)), rule=limits.rule)
     run = None
     if data:
-        run = evaluator_for(pretrained_a, data, pretrained_b).evaluate(pretrained_b)
-        run.note_caveats()
+        run = _run(pretrained_a, pretrained_b, data, device)
+    elif own and atol is None and not include and not exclude:
+        try:
+            run = _run(pretrained_a, pretrained_b, own, device)
+        except (InputError, MissingExtraError) as error:
+            note(f"Only their tensors were compared. {error}")
+    elif device:
+        raise UsageError("--device says where language models run, and none is run here. Add --text FILE.")
 
     names = Filter.of(include, exclude).narrow(dict.fromkeys([*first, *second]))
     missing = [name for name in names if name not in second]
@@ -158,6 +176,14 @@ def compare(
         budget=str(limits) if limits else None,
         passed=all(checks) if checks else None,
     )
+
+
+def _run(a: Pretrained, b: Pretrained, data: EvaluationData, device: str | None) -> Run:
+    if device and a.model.format.has_graph:
+        raise UsageError("--device is for transformers models and GGUF files. ONNX models run on the CPU.")
+    run = evaluator_for(a, replace(data, runner=replace(data.runner, device=device)), b).evaluate(b)
+    run.note_caveats()
+    return run
 
 
 def _stored_bytes(source: Source, model: Model) -> int:

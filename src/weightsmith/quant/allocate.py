@@ -1,7 +1,7 @@
 """Mixed precision: choosing for each layer among candidates that trade size and speed against loss."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Generic, TypeVar
@@ -12,6 +12,7 @@ Key = TypeVar("Key", bound=Hashable)
 Choice = TypeVar("Choice")
 
 _NEGLIGIBLE_SHARE = 0.002  # of the loss
+_CAUTION = 16  # times the loss of a typical layer, which calls for two bits more
 _MOST_CELLS = 1 << 16
 _PRICES = 2 ** np.linspace(-8, 8, 255)  # of time, where 1 makes all of it as dear as all the loss
 
@@ -52,6 +53,22 @@ class LayerChoice:
     weights: int
     precision: str
     reason: str | None  # given if it was kept in a higher precision than was asked for
+
+
+def with_guesses(
+    layers: Mapping[Key, Candidates[Choice]], unknown: Collection[Key]
+) -> dict[Key, Candidates[Choice]]:
+    """Give the `unknown` layers a cautious guess at their loss, on the scale of the others'."""
+    known = [layer for key, layer in layers.items() if key not in unknown]
+    # Each bit more leaves a quarter of the loss.
+    total = sum(np.mean([each.loss * 4**each.bits for each in layer.options]) for layer in known)
+    density = _CAUTION * float(total / sum(layer.weights for layer in known) if total else 1)
+
+    def guessed(layer: Candidates[Choice]) -> Candidates[Choice]:
+        options = [replace(each, loss=density * layer.weights / 4**each.bits) for each in layer.options]
+        return replace(layer, options=options)
+
+    return {key: guessed(layer) if key in unknown else layer for key, layer in layers.items()}
 
 
 def choices_after(

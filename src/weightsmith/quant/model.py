@@ -22,6 +22,7 @@ class Matrix:
     rows: Array | None = None  # row i is the source's output rows[i]; None if they are the same
     is_transposed: bool = False  # the source is [inputs, outputs]
     importance: float = 1.0  # what its relative error counts for, if it has no statistics
+    input_power: Array | None = None  # [inputs]: the diagonal of its Hessian, if that is all that is known
 
     @property
     def source_rows(self) -> Array:
@@ -34,6 +35,7 @@ class MatrixSet:
 
     matrices: Sequence[Matrix]
     schemes: Sequence[Scheme]  # from the fewest bits
+    is_unmeasured: bool = False  # data reached others and not these, so their loss cannot be estimated
 
     @property
     def size(self) -> int:

@@ -11,12 +11,12 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.parallel import matrix_map
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import ArrayTensor
-from weightsmith.quant.allocate import Candidate, Candidates
+from weightsmith.quant.allocate import Candidate, Candidates, with_guesses
 from weightsmith.quant.estimate import estimate_losses
 from weightsmith.quant.model import Matrix, MatrixSet, QuantizedModel
 from weightsmith.quant.round import RoundingPlan
 from weightsmith.quant.schemes.scheme import Quantized, Scheme
-from weightsmith.quant.statistics import LayerStatistics
+from weightsmith.quant.statistics import ModelStatistics
 from weightsmith.storage.spill import Spill
 
 T = TypeVar("T")
@@ -25,9 +25,7 @@ T = TypeVar("T")
 class Quantizer:
     """It factorises each matrix's Hessian once, and rounds to each scheme once, however often it is asked."""
 
-    def __init__(
-        self, sets: Mapping[str, MatrixSet], statistics: Mapping[str, LayerStatistics], threads: int
-    ) -> None:
+    def __init__(self, sets: Mapping[str, MatrixSet], statistics: ModelStatistics, threads: int) -> None:
         self._sets, self._statistics, self._threads = sets, statistics, threads
         self._schemes = {matrix: each.schemes for each in sets.values() for matrix in each.matrices}
         self._plans: dict[Matrix, Callable[[], RoundingPlan]] = {}
@@ -53,7 +51,7 @@ class Quantizer:
                 Candidate(s, s.bits, loss) for s, loss in zip(each.schemes, totals.tolist(), strict=True)
             ]
             candidates[name] = Candidates(options, each.size)
-        return candidates
+        return with_guesses(candidates, [name for name, each in self._sets.items() if each.is_unmeasured])
 
     def quantize(self, schemes: Mapping[str, Scheme]) -> QuantizedModel:
         """Round each set of matrices to the scheme that was chosen for it."""
@@ -76,9 +74,9 @@ class Quantizer:
         )
 
     def _plan(self, matrix: Matrix, weights: Array) -> RoundingPlan:
-        statistics = None
-        if matrix.source in self._statistics:
-            statistics = self._statistics[matrix.source].of_rows(matrix.expert, matrix.source_rows)
+        if matrix.source not in self._statistics:
+            return RoundingPlan.of(weights[None], self._schemes[matrix], matrix.input_power)
+        statistics = self._statistics.of_group(matrix.source, matrix.expert).of_rows(0, matrix.source_rows)
         return RoundingPlan.of(weights[None], self._schemes[matrix], statistics)
 
     def _read(self, matrix: Matrix) -> Array:

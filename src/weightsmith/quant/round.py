@@ -1,7 +1,7 @@
 """Rounding a layer to a scheme: GPTQ over its inputs, and the same over its outputs, in stages."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,17 +27,21 @@ class RoundingPlan:
     row_power: Array  # [matrices, outputs]: the mean squared weight
 
     @staticmethod
-    def of(weights: Array, schemes: Iterable[Scheme], statistics: LayerStatistics | None) -> "RoundingPlan":
-        """Plan for [matrices, outputs, inputs]. With no `statistics`, each weight is rounded alone.
+    def of(
+        weights: Array, schemes: Iterable[Scheme], statistics: LayerStatistics | Array | None
+    ) -> "RoundingPlan":
+        """Plan for [matrices, outputs, inputs]. Given only the inputs' power, or None, there is no feedback.
 
         A step follows the weights' size, so large weights make the costliest errors. They go first.
         """
         matrices, outputs, inputs = weights.shape
         stages = Stages.apart(Layout((matrices * outputs, inputs), matrices))
         row_power = np.concatenate([each.mean(axis=2) for _, each in _squares(weights)], 1, dtype=np.float64)
-        if statistics is None:
-            relative = 1 / np.where(row_power, row_power, 1)
-            return RoundingPlan(Feedback.absent(matrices, inputs), stages, relative, row_power)
+        if not isinstance(statistics, LayerStatistics):
+            feedback, relative = Feedback.absent(matrices, inputs), 1 / np.where(row_power, row_power, 1)
+            if statistics is not None and statistics.any():
+                feedback = replace(feedback, pivots=feedback.pivots * _relative_costs(statistics))
+            return RoundingPlan(feedback, stages, relative, row_power)
         importance, order = statistics.importance(weights), None
         if sizes := {scheme.group_size for scheme in schemes if scheme.group_size}:
             power = sum(
@@ -65,6 +69,13 @@ class RoundingPlan:
 
         self.stages.round(lambda outputs: weights[:, outputs].astype(np.float32, copy=False), round_stage)
         return Quantized.joined(parts, self.stages.outputs)
+
+
+def _relative_costs(power: Array) -> Array:
+    """Return what each input's errors cost, around 1. A massive activation counts for a fifth at most."""
+    ratios = power.astype(np.float64) / np.median(power[power > 0])
+    costs: Array = np.minimum(ratios, len(power) / 4) + _FLOOR
+    return costs / costs.mean()
 
 
 def _squares(weights: Array) -> Iterator[tuple[slice, Array]]:

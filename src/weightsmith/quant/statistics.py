@@ -7,7 +7,7 @@ divergence of the model's output.
 import math
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from weightsmith.core.dtypes import Array
 # An average counts as if this many typical vectors had been seen too. That matters only if there were few.
 UNSEEN_VECTORS = 4
 _SENSITIVITY_FLOOR = 0.1  # a share of the mean in the layer
+_LONGEST = float(__import__("os").environ.get("WS_CAP", 5))  # times the upper quartile of the lengths
 _LEAST_BAND, _MOST_PENDING = 192, 1024
 
 
@@ -139,6 +140,32 @@ class LayerStatistics:
         measured = self.sensitivity.astype(np.float64)
         floor = (_SENSITIVITY_FLOOR + UNSEEN_VECTORS / self.count) * float(measured.mean())
         return measured + (floor or 1e-30)
+
+
+class ModelStatistics(Protocol):
+    """The statistics of a model's weights, by name."""
+
+    def __contains__(self, name: object) -> bool: ...
+
+    def of_group(self, name: str, group: int) -> LayerStatistics:
+        """Return those of one matrix of a weight, without reading the others'."""
+
+
+def capped(vectors: Any, library: ModuleType = np) -> Any:
+    """Return a batch of inputs, [groups, count, inputs], with those shortened that are far longer than most.
+
+    A token that attention rests on can be thousands of times as long as the others. A norm follows, so its
+    errors count only in proportion. Left whole, it would be all that a Hessian shows, and error feedback
+    would wreck the layer for every other token.
+    """
+    with np.errstate(all="ignore"):
+        lengths = np.sqrt(np.asarray(library.asarray((vectors * vectors).sum((0, 2)), device="cpu")))
+        live = lengths[lengths > 0]
+        most = _LONGEST * np.quantile(live, 0.75) if live.size else np.inf
+        if not (lengths > most).any():
+            return vectors
+        factors = np.minimum(most / lengths, 1, dtype=np.float32)
+        return vectors * library.asarray(factors[:, None], device=vectors.device)
 
 
 class Moments:

@@ -13,6 +13,7 @@ from weightsmith.core.wrappers import unwrapped
 from weightsmith.formats.adapters.settings import ADAPTER_CONFIG
 from weightsmith.formats.configs import CONFIG, WEIGHTS, ModelFiles
 from weightsmith.formats.model import Model
+from weightsmith.formats.table import GGUF
 from weightsmith.sources.adapters import adapter_for, is_adapter, require_plain_model, settings_of
 from weightsmith.sources.companions import Companions, companions_alone, is_weights
 from weightsmith.sources.derived import derive
@@ -94,6 +95,10 @@ def open_pretrained(
             f"{own.facts.base or 'which it does not give'}, as the source, and this as --adapter (in "
             "Python, adapter=)."
         )
+    if model.format is GGUF and to_run:
+        if adapter:
+            raise InputError(f"An adapter is for a torch model, and {model.label} is GGUF. Give its folder.")
+        return Pretrained.of(source, model)
     if adapter or (to_run and not keeps_names):
         require_plain_model(model.checkpoint, source.label)
     has_one_beside = not is_adapter(model) and ModelFiles.beside(model).has(ADAPTER_CONFIG)
@@ -103,7 +108,7 @@ def open_pretrained(
         raise InputError(
             f"An adapter is for a torch model, and {model.label} is ONNX. Merge it, and then export."
         )
-    if adapter or (dequantize and not model.format.has_graph):
+    if adapter or (dequantize and not model.format.has_graph and model.format is not GGUF):
         files = Pretrained.of(source, model).files
         model = derive(model, files, adapter, dequantize=dequantize, dtype=dtype, keeps_float64=to_run)
     if to_run and not keeps_names and not model.format.has_graph:

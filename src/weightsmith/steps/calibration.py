@@ -1,19 +1,20 @@
-"""Calibrating a transformers model, for the verbs that need its statistics."""
+"""Calibrating a language model, for the verbs that need its statistics."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from weightsmith.core.errors import UsageError
 from weightsmith.core.extras import require_extra
-from weightsmith.formats.statistics import open_statistics, statistics_in
-from weightsmith.quant.statistics import LayerStatistics
+from weightsmith.core.parallel import thread_count
+from weightsmith.formats.statistics import Statistics, open_statistics, statistics_in
+from weightsmith.formats.table import GGUF
 from weightsmith.shrink.coverage import Calibrated
-from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.pretrained import Pretrained
-from weightsmith.steps.evaluate import Runner, require_runs_on_text
+from weightsmith.steps.evaluate import Runner, require_llama, require_runs_on_text
 from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.outputs import Output
+from weightsmith.text.corpus import Corpus
 
 
 @dataclass(frozen=True)
@@ -24,19 +25,22 @@ class CalibrationSource:
     blend: bool | None
     calibration: Location | None
     no_calibration: bool
+    imatrix: Location | None = None
 
     def __post_init__(self) -> None:
         if self.no_calibration and self.calibration is not None:
             raise UsageError("--no-calibration contradicts --calibration. Give one.")
+        if self.imatrix is not None and (self.no_calibration or self.calibration is not None):
+            raise UsageError("--imatrix takes the place of --calibration and --no-calibration. Give one.")
         if self.blend and (self.text is None or not self.calibrates):
             raise UsageError(
-                "--blend adds the model's own samples to --text, in place of --calibration or "
-                "--no-calibration."
+                "--blend adds the model's own samples to --text, in place of --calibration, --imatrix "
+                "or --no-calibration."
             )
 
     @property
     def calibrates(self) -> bool:
-        return self.calibration is None and not self.no_calibration
+        return self.calibration is None and self.imatrix is None and not self.no_calibration
 
     @property
     def held_out(self) -> Corpus:
@@ -45,7 +49,7 @@ class CalibrationSource:
     @contextmanager
     def statistics(
         self, pretrained: Pretrained, output: Output, runner: Runner
-    ) -> Iterator[tuple[Mapping[str, LayerStatistics], str | None]]:
+    ) -> Iterator[tuple[Statistics, str | None]]:
         """Yield each layer's statistics, and a label of their source for the report."""
         if self.calibration is not None:
             yield open_statistics(self.calibration, pretrained.model), label_of(self.calibration)
@@ -53,7 +57,7 @@ class CalibrationSource:
             with calibrated_on(Corpus(self.text, self.blend).split()[0], pretrained, output, runner) as done:
                 yield statistics_in(done.parts, done.identities, pretrained.model), done.data
         else:
-            yield {}, None
+            yield Statistics("", {}), None if self.imatrix is None else label_of(self.imatrix)
 
 
 @contextmanager
@@ -61,6 +65,14 @@ def calibrated_on(
     corpus: Corpus, pretrained: Pretrained, output: Output, runner: Runner
 ) -> Iterator[Calibrated]:
     """Yield statistics that lie beside the `output` meanwhile. If this is cut short, the next run resumes."""
+    if pretrained.model.format is GGUF:
+        require_llama("Calibrating a GGUF file", runner)
+        from weightsmith.llama.calibration import calibrate_gguf
+
+        threads = thread_count(runner.threads)
+        with calibrate_gguf(pretrained.model, corpus, output.path, runner.device, threads) as done:
+            yield done
+        return
     require_runs_on_text(pretrained)
     require_extra("torch", "Calibrating on text")
     from weightsmith.torch.calibration.pretrained import calibrate_pretrained

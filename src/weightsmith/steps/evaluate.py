@@ -1,7 +1,12 @@
 """Evaluating models by their outputs: ONNX models on `--inputs`, and any model of language on `--text`."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
+from weightsmith.core.context import setting
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.parallel import thread_count
@@ -9,12 +14,15 @@ from weightsmith.evaluation.budget import Rule
 from weightsmith.evaluation.evaluator import Evaluator
 from weightsmith.formats.configs import CONFIG, WEIGHTS
 from weightsmith.formats.model import Model
-from weightsmith.sources.corpus import Corpus
+from weightsmith.formats.table import GGUF
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import Pretrained
 from weightsmith.sources.source import Source
 from weightsmith.steps.texts import GraphText
 from weightsmith.storage.locations import Location
+from weightsmith.text.corpus import Corpus
+
+_shared: ContextVar[dict[object, Evaluator[Pretrained]]] = ContextVar("shared")
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,8 @@ def evaluator_for(
     For a mere comparison, `other` is the second model. It lends its config to an original that has none.
     """
     data, runner, model, original = given.data, given.runner, original.model, original.or_files_of(other)
+    if isinstance(data, Corpus) and GGUF in (model.format, other and other.model.format):
+        return _llama_evaluator(original, data, runner, other)
     if isinstance(data, Corpus) and not (data.file and model.format.has_graph):
         return _text_evaluator(original, data, runner, other)
     label = str(data)
@@ -77,6 +87,19 @@ def evaluator_for(
     return GraphEvaluator(model, data, label, given.rule, thread_count(runner.threads), chooses=not other)
 
 
+@contextmanager
+def sharing_originals() -> Iterator[None]:
+    """Have llama.cpp run each original once meanwhile, however many files are compared with it."""
+    with setting(_shared, {}):
+        yield
+
+
+def require_llama(purpose: str, runner: Runner, otherwise: str = "") -> None:
+    if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", runner.device or "cpu"):
+        raise UsageError(f"--device is cpu, cuda or cuda:N, not {runner.device!r}.")
+    require_extra("llama", purpose, otherwise=otherwise)
+
+
 def require_runs_on_text(pretrained: Pretrained) -> None:
     if pretrained.model.format.has_graph:
         raise InputError(
@@ -88,6 +111,24 @@ def require_runs_on_text(pretrained: Pretrained) -> None:
             "none in it or beside it. Give the model's folder, or an archive of that folder. To calibrate "
             "any other module, use weightsmith.torch.calibrate."
         )
+
+
+def _llama_evaluator(
+    original: Pretrained, corpus: Corpus, runner: Runner, other: Pretrained | None
+) -> Evaluator[Pretrained]:
+    if other and other.model.format is not original.model.format:
+        gguf, rest = (original, other) if original.model.format is GGUF else (other, original)
+        raise InputError(
+            f"{gguf.model.label} is GGUF, and {rest.model.label} is not. Convert that too, and compare the "
+            "two files."
+        )
+    require_llama("Running a GGUF file", runner)
+    from weightsmith.llama.evaluator import LlamaEvaluator
+
+    known, key = _shared.get({}), (original.model.label, corpus)
+    if key not in known:
+        known[key] = LlamaEvaluator(original, corpus, runner.device, thread_count(runner.threads))
+    return known[key]
 
 
 def _text_evaluator(

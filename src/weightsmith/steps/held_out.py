@@ -5,10 +5,10 @@ from weightsmith.core.extras import require_extra
 from weightsmith.core.fingerprint import Fingerprint
 from weightsmith.formats.model import Model
 from weightsmith.formats.statistics import fingerprint_in
-from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.inputs import Inputs
-from weightsmith.sources.text_file import TextFile
 from weightsmith.storage.locations import Location, label_of
+from weightsmith.text.corpus import Corpus
+from weightsmith.text.file import TextFile
 
 
 def require_held_out(

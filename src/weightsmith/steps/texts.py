@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -11,10 +10,11 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.extras import require_extra
 from weightsmith.core.tensor import ArrayTensor, Tensor
 from weightsmith.formats.configs import CONFIG
-from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.generators import DECODER_IDS, IDS, MASK, POSITIONS
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import Pretrained
+from weightsmith.text.corpus import Corpus
+from weightsmith.text.windows import calibration_mix, evaluation_windows
 
 _CALIBRATION_TOKENS = 16_384
 
@@ -32,7 +32,7 @@ class GraphText:
         require_extra("torch", "Running a model on text")
         require_extra("onnx", "Running an ONNX model")
         from weightsmith.torch.pretrained import builder_for
-        from weightsmith.torch.sampler import GraphWriter
+        from weightsmith.torch.writers import GraphWriter
 
         with builder_for(pretrained, trust_remote_code) as builder:
             config = builder.describe()[0]
@@ -41,14 +41,10 @@ class GraphText:
         self._start = start if config.is_encoder_decoder else None
 
     def to_calibrate(self, corpus: Corpus) -> tuple[Corpus, Inputs]:
-        from weightsmith.torch.text import calibration_mix
-
         mix = calibration_mix(corpus, self._writer, corpus.tokens or _CALIBRATION_TOKENS)
         return mix.corpus, self._inputs(corpus, mix.windows(self._writer))
 
     def to_evaluate(self, corpus: Corpus) -> tuple[Corpus, Inputs]:
-        from weightsmith.torch.text import evaluation_windows
-
         used, windows = evaluation_windows(corpus, self._writer)
         return used, self._inputs(corpus, windows)
 
@@ -59,9 +55,9 @@ class GraphText:
         first = self.to_calibrate(fitted)[1]
         return used, replace(first, made=[*first.made, *last.made], held_out=len(last.made))
 
-    def _inputs(self, corpus: Corpus, windows: Sequence[Any]) -> Inputs:
+    def _inputs(self, corpus: Corpus, windows: Sequence[Array]) -> Inputs:
         assert corpus.file is not None
-        made = [_arrays(row.numpy()[None], self._start) for window in windows for row in window]
+        made = [_arrays(row[None], self._start) for window in windows for row in window]
         return Inputs(corpus.file, made=made, is_text=True)
 
 

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from weightsmith.core.errors import InputError, MissingExtraError, WeightsmithError
+from weightsmith.core.errors import InputError, MissingExtraError, WeightsmithError, first_line
 
-_LONGEST_CAUSE = 400
-_ASIDE = re.compile(r"\n|Please feel free|\[Caused by")  # torch appends whole graphs to some messages
+_ASIDE = re.compile(r"Please feel free|\[Caused by")  # torch appends whole graphs to some messages
 
 
 def cause_of(error: Exception) -> str:
@@ -16,7 +15,7 @@ def cause_of(error: Exception) -> str:
         from weightsmith.onnx.graph import loader  # the torch extra alone does not bring it
 
         text = loader.cause_of(error)
-    return _ASIDE.split(text.strip())[0][:_LONGEST_CAUSE].rstrip(". ") or type(error).__name__
+    return first_line(_ASIDE.split(text)[0]) or type(error).__name__
 
 
 @contextmanager

@@ -5,78 +5,49 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from weightsmith.core.dtypes import Array
-from weightsmith.core.errors import InputError
 from weightsmith.core.progress import progress
-from weightsmith.core.tensor import Tensor
-from weightsmith.evaluation.outputs import Perplexity, Run, Tally
-from weightsmith.sources.corpus import Corpus
+from weightsmith.evaluation.outputs import Run
+from weightsmith.evaluation.passes import Pass, Reference
 from weightsmith.sources.pretrained import Pretrained
-from weightsmith.storage.spill import Spill
 from weightsmith.storage.workspace import temporary_workspace
+from weightsmith.text.corpus import Corpus
+from weightsmith.text.windows import evaluation_windows
 from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.language import LanguageModel, device_named
 from weightsmith.torch.live import using_threads
 from weightsmith.torch.pretrained import builder_for
-from weightsmith.torch.sampler import ModuleWriter
-from weightsmith.torch.text import evaluation_windows
+from weightsmith.torch.writers import ModuleWriter
 
 
 class TextEvaluator:
-    """Keeps the original's outputs on a text on disk. Each model runs one block at a time."""
+    """Each model runs one block at a time."""
 
     def __init__(
         self, original: Pretrained, text: Corpus, trusts_code: bool, device: str | None, threads: int | None
     ) -> None:
         self._original, self._trusts = original, trusts_code
-        self._device, self._threads, spill = device_named(device), threads, Spill()
-        self._outputs: list[Tensor] = []
+        self._device, self._threads = device_named(device), threads
         with builder_for(original, trusts_code) as builder:
             model = LanguageModel.of(builder, self._device)
-            writer = ModuleWriter(model, builder.tokenizer())
             with using_threads(threads):
-                self._corpus, self._windows = evaluation_windows(text, writer)
-            self._first = _Pass(model, self._windows, threads)
-            for values in self._first:
-                if not np.isfinite(values).all():
-                    raise InputError(
-                        f"{original.model.label} gives NaN or infinity, so it cannot be the reference."
-                    )
-                self._outputs.append(spill.keep(values))
-        text.note_shortfall(self._corpus)
+                used, self._windows = evaluation_windows(text, ModuleWriter(model, builder.tokenizer()))
+            self._reference = Reference(_Pass(model, self._windows, threads), original.model.label, str(used))
+        text.note_shortfall(used)
 
     def evaluate(self, other: Pretrained) -> Run:
         """Run the model by its own config, or by the original's if it has none."""
-        first = self._first
-        tally = Tally(first.output, holds_logits=first.output == "logits")
         with builder_for(other.or_files_of(self._original), self._trusts) as builder:
             model = LanguageModel.of(builder, self._device)
-            second = _Pass(model, self._windows, self._threads)
-            for values, expected in zip(second, self._outputs, strict=True):
-                tally.add(expected.numpy(), values)
-        return Run(
-            data=str(self._corpus),
-            samples=sum(map(len, self._windows)),
-            tokens=sum(window.numel() for window in self._windows),
-            outputs=[tally.result()],
-            missing=[],
-            perplexity_a=first.perplexity.result(),
-            perplexity_b=second.perplexity.result(),
-            seconds_a=first.seconds,
-            seconds_b=second.seconds,
-        )
+            return self._reference.against(_Pass(model, self._windows, self._threads))
 
 
-class _Pass:
-    """Gives a model's output for each window in turn, as [rows, width]."""
-
-    def __init__(self, model: LanguageModel, windows: Sequence[torch.Tensor], threads: int | None) -> None:
-        self._model, self._windows, self._threads = model, windows, threads
-        self.output = "logits"  # or the hidden states, for a model that has no head
-        self.seconds, self.perplexity = 0.0, Perplexity()
+class _Pass(Pass):
+    def __init__(self, model: LanguageModel, windows: Sequence[Array], threads: int | None) -> None:
+        super().__init__(windows)
+        self._model, self._windows, self._threads = model, list(map(torch.from_numpy, windows)), threads
 
     def __iter__(self) -> Iterator[Array]:
         with temporary_workspace() as workspace:

@@ -2,51 +2,64 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from gguf import LlamaFileType
 
-from weightsmith.core.dtypes import DTYPES, Array, DType
+from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
 from weightsmith.core.strided import StridedTensor
 from weightsmith.core.units import format_bytes
-from weightsmith.formats.gguf.conversion import Conversion, Converted
-from weightsmith.formats.gguf.presets import OTHER_MIXES, PRESETS, preset_type
+from weightsmith.formats.gguf.conversion import Conversion
+from weightsmith.formats.gguf.parts import Converted, Stored
+from weightsmith.formats.gguf.presets import HEAD, OTHER_MIXES, PRESETS, TABLES, preset_types
 from weightsmith.formats.gguf.types import TYPE_OF, TYPES, GgufType
-from weightsmith.formats.gguf.writer import FLOATS, Stored, as_floats, header_bytes
+from weightsmith.formats.gguf.writer import header_bytes, unrounded
 from weightsmith.quant.allocate import Candidates, least_loss_in_time
 from weightsmith.quant.model import Matrix, MatrixSet, QuantizedModel
 from weightsmith.quant.schemes.scheme import Scheme
 from weightsmith.shrink.data_free_grid import relative_steps
 
 _MOST_SLOWDOWN = 1.04
+_LEAST_UNMEASURED = TYPES["Q5_K"]
+UNMEASURED = "no data reached it"
 
 
 @dataclass(frozen=True)
 class TypeChoices:
     conversion: Conversion
     sets: dict[str, MatrixSet]  # for each tensor that is rounded
-    floats: dict[str, DType]  # for the others
+    kept: dict[str, Stored]  # the others
     reasons: dict[str, str]  # why a matrix may not be as was asked
 
     @staticmethod
-    def of(conversion: Conversion, precision: str | None, excluded: Container[str]) -> "TypeChoices":
-        """Allow the type that `precision` names, or else all that fit. The `excluded` sources stay floats."""
-        tensors, asked, types, floats, reasons = conversion.tensors, TYPES.get(precision or ""), {}, {}, {}
+    def of(
+        conversion: Conversion,
+        precision: str | None,
+        excluded: Container[str],
+        powers: Mapping[str, Array] = {},
+    ) -> "TypeChoices":
+        """Allow the type that `precision` names, or else all that fit.
+
+        The `excluded` sources stay as they are. `powers` are those of an importance matrix.
+        """
+        tensors, asked, types, reasons = conversion.tensors, TYPES.get(precision or ""), {}, {}
         for name, each in tensors.items():
-            width, is_excluded = each.tensor.shape[-1], any(source in excluded for source in each.sources)
+            if not each.is_matrix:
+                continue
+            width = each.tensor.shape[-1]
             fitting = [type for type in TYPES.values() if width % type.length == 0]
-            if not each.is_matrix or not fitting or is_excluded:
-                floats[name] = each.tensor.dtype if each.tensor.dtype in FLOATS else DTYPES["float32"]
-                if each.is_matrix:
-                    reasons[name] = "left out" if is_excluded else f"its rows of {width:,} fit no type"
+            if any(source in excluded for source in each.sources):
+                reasons[name] = "left out"
+            elif not fitting:
+                reasons[name] = f"its rows of {width:,} fit no type"
             elif asked is None or asked in fitting:
                 types[name] = [asked] if asked else fitting
             else:
-                types[name] = [next(type for type in fitting if type.scheme.bits >= asked.scheme.bits)]
+                types[name] = _from(asked, width)[:1]
                 reasons[name] = f"its rows of {width:,} are no multiple of {asked.length}"
         if not types:
             raise InputError(
@@ -54,10 +67,22 @@ class TypeChoices:
             )
         steps = relative_steps([(name, tensors[name].tensor) for name in types])
         sets = {
-            name: MatrixSet(list(_matrices(tensors[name], step**-2)), [type.scheme for type in own])
+            name: MatrixSet(
+                list(_matrices(tensors[name], step**-2, powers.get(name))), [t.scheme for t in own]
+            )
             for (name, own), step in zip(types.items(), steps, strict=True)
         }
-        return TypeChoices(conversion, sets, floats, reasons)
+        kept = {name: unrounded(each) for name, each in tensors.items() if name not in sets}
+        return TypeChoices(conversion, sets, kept, reasons)
+
+    def sparing(self, unmeasured: Iterable[str]) -> "TypeChoices":
+        """Allow only safe types for matrices that no data reached, though it reached the others."""
+        sets, reasons = dict(self.sets), dict(self.reasons)
+        for name in unmeasured:
+            safe = [each.scheme for each in _from(_LEAST_UNMEASURED, sets[name].matrices[0].weights.shape[1])]
+            schemes = [each for each in sets[name].schemes if each in safe] or safe[:1]
+            sets[name], reasons[name] = replace(sets[name], schemes=schemes, is_unmeasured=True), UNMEASURED
+        return replace(self, sets=sets, reasons=reasons)
 
     @property
     def weights(self) -> int:
@@ -104,7 +129,7 @@ class TypeChoices:
                     yield TYPE_OF[band.scheme].pack(band).reshape(-1)
 
         tensors = self.conversion.tensors
-        return {name: as_floats(tensors[name], dtype) for name, dtype in self.floats.items()} | {
+        return self.kept | {
             name: Stored(TYPE_OF[scheme].id, tensors[name].tensor.shape, partial(blocks, name))
             for name, scheme in model.schemes.items()
         }
@@ -121,24 +146,28 @@ class TypeChoices:
         return sizes.most_common(1)[0][0].file_type
 
     def _preset(self, preset: str) -> dict[str, Scheme]:
-        return {name: preset_type(preset, name, self.conversion).scheme for name in self.sets}
+        types = preset_types(preset, self.conversion)
+        return {name: types[name].scheme for name in self.sets}
 
     def _bits(self, schemes: Mapping[str, Scheme]) -> float:
-        """Return the bits for each weight of the whole model: those of the floats, and of these schemes."""
-        tensors = self.conversion.tensors
-        floats = sum(8 * as_floats(tensors[name], dtype).nbytes for name, dtype in self.floats.items())
-        return (
-            floats + sum(self.sets[name].size * each.bits for name, each in schemes.items())
-        ) / self.weights
+        """Return the bits for each weight of the whole model: those that are kept, and of these schemes."""
+        kept = sum(8 * each.nbytes for each in self.kept.values())
+        return (kept + sum(self.sets[name].size * each.bits for name, each in schemes.items())) / self.weights
 
     def _time(self, name: str, scheme: Scheme) -> float:
-        """Return the time for a token, which meets two experts at most, and only looks up an embedding."""
-        if name == "token_embd.weight" and "output.weight" in self.conversion.tensors:
+        """Return the time for a token, which meets only some experts, and only looks up a table."""
+        if name in TABLES[HEAD not in self.conversion.tensors :]:
             return 0
-        return sum(each.weights.size for each in self.sets[name].matrices[:2]) * TYPE_OF[scheme].time
+        used = self.conversion.setting("expert_used_count") if "exps" in name else None
+        return sum(each.weights.size for each in self.sets[name].matrices[:used]) * TYPE_OF[scheme].time
 
 
-def _matrices(converted: Converted, importance: float) -> Iterator[Matrix]:
+def _from(least: GgufType, width: int) -> list[GgufType]:
+    """Return the types that fit rows of this width, and have no fewer bits."""
+    return [t for t in TYPES.values() if width % t.length == 0 and t.scheme.bits >= least.scheme.bits]
+
+
+def _matrices(converted: Converted, importance: float, powers: Array | None) -> Iterator[Matrix]:
     """Yield a tensor as one matrix, or as one for each expert."""
     tensor, sources = converted.tensor, converted.sources
     shape = tensor.shape[-2:]
@@ -149,4 +178,5 @@ def _matrices(converted: Converted, importance: float) -> Iterator[Matrix]:
             else tensor
         )
         source, expert = (sources[number], 0) if len(sources) > 1 else (sources[0], number)
-        yield Matrix(weights, source, expert, converted.rows, converted.is_transposed, importance)
+        power = None if powers is None else powers[number]
+        yield Matrix(weights, source, expert, converted.rows, converted.is_transposed, importance, power)

@@ -1,12 +1,27 @@
 """The parts of a model: where each tensor lies in a checkpoint, and how llama.cpp wants it changed."""
 
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from gguf import MODEL_TENSOR
+from gguf import MODEL_TENSOR, GGMLQuantizationType, quant_shape_to_byte_shape
 
 from weightsmith.core.dtypes import Array
 from weightsmith.core.tensor import RowTensor, Tensor, rows_of
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor as it lies in a file."""
+
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]  # in weights, in NumPy's order
+    chunks: Callable[[], Iterable[bytes | Array]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(quant_shape_to_byte_shape(self.shape or (1,), self.type))
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,7 @@ class Converted:
     is_matrix: bool = False  # llama.cpp can run it quantised
     rows: Array | None = None  # row i is the source's output rows[i]; None if they are the same
     is_transposed: bool = False  # the source is [inputs, outputs]
+    stored: Stored | None = None  # as it was, if the source is a GGUF file
 
 
 # One that moves a matrix's values records how, so that its statistics can follow them.
@@ -43,6 +59,11 @@ def layer(
     """Return the parts of a linear layer or a norm: its weight, and its bias if it has one."""
     weight = Part(f"{module}.weight", target, shape, transform)
     return [weight, Part(f"{module}.bias", target, shape[:1], transform, ".bias")] if bias else [weight]
+
+
+def block_of(name: str) -> int:
+    """Return the number of the block that a GGUF tensor lies in, or -1."""
+    return int(found[1]) if (found := re.match(r"blk\.(\d{1,9})\.", name)) else -1
 
 
 def permute_rows(converted: Converted, rows: Array) -> Converted:

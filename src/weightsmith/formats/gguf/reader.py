@@ -2,10 +2,8 @@
 
 import math
 import posixpath
-import struct
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -13,12 +11,11 @@ import numpy as np
 from weightsmith.core.blob import Blob
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, Array
-from weightsmith.core.errors import InputError, UnfamiliarError
-from weightsmith.core.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_NESTING, MAX_TENSORS, check_limit
+from weightsmith.core.errors import InputError
 from weightsmith.core.tensor import Role, StoredTensor, Tensor, Usage
 from weightsmith.core.units import some_of
+from weightsmith.formats.gguf.header import SHAPE_KEY, Entry, Header, damaged
 from weightsmith.formats.gguf.records import RECORDS
-from weightsmith.formats.header_reader import HeaderReader
 from weightsmith.formats.model import Encoding, FlatModel, Model, Storage, UnreadableTensor
 from weightsmith.formats.part_names import split_name
 from weightsmith.formats.shards import join_shards
@@ -26,12 +23,6 @@ from weightsmith.formats.table import GGUF
 from weightsmith.storage.tree import Tree
 
 _MAGIC = b"GGUF"
-_VERSIONS = (1, 2, 3)
-_DEFAULT_ALIGNMENT = "32"
-# ComfyUI-GGUF reshapes a tensor whose rows are not whole blocks, and keeps its true shape under this key.
-_SHAPE_KEY = "comfy.gguf.orig_shape."
-_STRING, _ARRAY = 8, 9
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _PLAIN_TYPES = {
     0: "float32",
     1: "float16",
@@ -57,21 +48,13 @@ _SCALE_OFFSETS = {
 }
 
 
-@dataclass(frozen=True)
-class _Entry:
-    name: str
-    shape: tuple[int, ...]
-    type_code: int
-    offset: int  # from the start of the data
-
-
 def recognises(head: bytes, blob: Blob) -> bool:
     return head.startswith(_MAGIC)
 
 
 def read(tree: Tree, path: str) -> Model:
     """Read a model. A part of a split one stands for all the parts that lie beside it."""
-    header, name = _Header(tree.blob(path)), split_name(path)
+    header, name = Header(tree.blob(path)), split_name(path)
     if name is None or header.split is None or path not in name.paths():
         model = _read_file(tree, path, header, header.shapes)
         if header.split:
@@ -82,7 +65,7 @@ def read(tree: Tree, path: str) -> Model:
         return model
     paths = name.paths()
     headers = {
-        each: header if each == path else _Header(tree.blob(tree.sibling(path, posixpath.basename(each))))
+        each: header if each == path else Header(tree.blob(tree.sibling(path, posixpath.basename(each))))
         for each in filter(tree.has, paths)
     }
     shapes = next(iter(headers.values())).shapes  # the first part has the metadata of all
@@ -98,7 +81,7 @@ def read(tree: Tree, path: str) -> Model:
     return model
 
 
-def _read_file(tree: Tree, path: str, header: "_Header", shapes: Mapping[str, tuple[int, ...]]) -> Model:
+def _read_file(tree: Tree, path: str, header: Header, shapes: Mapping[str, tuple[int, ...]]) -> Model:
     blob = tree.blob(path)
     tensors: dict[str, Tensor] = {}
     places: dict[str, StoredTensor] = {}
@@ -108,10 +91,10 @@ def _read_file(tree: Tree, path: str, header: "_Header", shapes: Mapping[str, tu
     for entry in header.entries:
         name, offset = entry.name, header.data_start + entry.offset
         if name in tensors:
-            raise _damaged(blob, f"the name {name!r} occurs twice")
+            raise damaged(blob, f"the name {name!r} occurs twice")
         shape = shapes.get(name, entry.shape)
         if shape != entry.shape and (min(shape, default=1) < 1 or math.prod(shape) != math.prod(entry.shape)):
-            notes.append(f"{name!r} keeps its stored shape, as {_SHAPE_KEY}{name} does not fit its values.")
+            notes.append(f"{name!r} keeps its stored shape, as {SHAPE_KEY}{name} does not fit its values.")
             shape = entry.shape
         if entry.type_code in _PLAIN_TYPES:
             dtype = DTYPES[_PLAIN_TYPES[entry.type_code]]
@@ -151,100 +134,13 @@ def _is_block_type(code: int) -> bool:
     return code in gguf.GGML_QUANT_SIZES
 
 
-class _Header:
-    """The table of tensors, and the metadata as text. Arrays, such as the vocabulary, are passed over."""
-
-    def __init__(self, blob: Blob) -> None:
-        self._blob = blob
-        # Versions are small numbers, which is the only sign of the byte order.
-        self.big_endian = blob.read(4, 4).startswith(b"\0\0")
-        self._reader = reader = HeaderReader(blob, ">" if self.big_endian else "<")
-        _, version = reader.unpack("4sI")
-        if not 0 < version < 256:
-            raise _damaged(blob, f"it gives its version as {version}")
-        if version not in _VERSIONS:
-            raise UnfamiliarError(f"{blob.label} is GGUF version {version}. Upgrade Weightsmith.")
-        self._size_code = "I" if version == 1 else "Q"
-        tensor_count, key_count = reader.unpack(2 * self._size_code)
-        check_limit(tensor_count, MAX_TENSORS, "tensor count", blob.label)
-        check_limit(key_count, MAX_TENSORS, "number of metadata keys", blob.label)
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        keys = (self._text() for _ in range(key_count))
-        self.metadata = {key: value for key in keys if (value := self._value(key)) is not None}
-        self.split = self._take_split()
-        self.entries = [self._entry() for _ in range(tensor_count)]
-        alignment = self.metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
-        if not (alignment.isdecimal() and len(alignment) <= 10 and int(alignment)):
-            raise _damaged(blob, "its alignment is not a positive number")
-        self.data_start = reader.position + -reader.position % int(alignment)
-
-    def _take_split(self) -> tuple[int, int, int | None] | None:
-        """Return this part's number from 1 and the counts of parts and tensors, or None if it is whole.
-
-        They are taken out of the metadata, as they describe the files and not the model.
-        """
-        texts = (self.metadata.pop(f"split.{key}", "") for key in ("no", "count", "tensors.count"))
-        index, parts, tensors = (int(text) if text.isdecimal() and len(text) < 10 else None for text in texts)
-        return ((index or 0) + 1, parts, tensors) if parts and parts > 1 else None
-
-    def _size(self) -> int:
-        """Read a count of things that follow in the header, each of a byte or more."""
-        size = self._reader.integer(self._size_code)
-        self._blob.require(self._reader.position, size)
-        check_limit(self._reader.position + size, MAX_HEADER_BYTES, "header size", self._blob.label)
-        return size
-
-    def _text(self) -> str:
-        return self._reader.take(self._size()).decode(errors="backslashreplace")
-
-    def _value(self, key: str) -> str | None:
-        kind = self._reader.integer("I")
-        if kind == _STRING:
-            return self._text()
-        if kind == _ARRAY:
-            shape = self._array(depth=1)
-            if shape is not None and key.startswith(_SHAPE_KEY):
-                self.shapes[key.removeprefix(_SHAPE_KEY)] = shape
-            return None
-        (value,) = self._reader.unpack(self._scalar_code(kind))
-        return str(np.float32(value) if _SCALARS[kind] == "f" else value).lower()
-
-    def _array(self, depth: int) -> tuple[int, ...] | None:
-        """Return an array's values if they could be a shape, and else pass over them."""
-        check_limit(depth, MAX_NESTING, "nesting", self._blob.label)
-        kind, count = self._reader.integer("I"), self._size()
-        if kind == _STRING:
-            if self._reader.skip_sized(count, self._size_code, MAX_HEADER_BYTES):
-                self._size()  # which says what is wrong with the next
-        elif kind == _ARRAY:
-            for _ in range(count):
-                self._array(depth + 1)
-        elif self._scalar_code(kind) in "iIqQ" and count <= MAX_DIMENSIONS:
-            return self._reader.unpack(f"{count}{_SCALARS[kind]}")
-        else:
-            self._reader.skip(count * struct.calcsize("<" + _SCALARS[kind]))
-        return None
-
-    def _scalar_code(self, kind: int) -> str:
-        if kind not in _SCALARS:
-            raise _damaged(self._blob, f"its metadata has a value of the unknown type {kind}")
-        return _SCALARS[kind]
-
-    def _entry(self) -> _Entry:
-        name, ndim, label = self._text(), self._reader.integer("I"), self._blob.label
-        check_limit(ndim, MAX_DIMENSIONS, f"number of dimensions in {name!r}", label)
-        *dimensions, type_code, offset = self._reader.unpack(f"{ndim}{self._size_code}IQ")
-        check_limit(math.prod(n or 1 for n in dimensions), 1 << 56, f"number of values in {name!r}", label)
-        return _Entry(name, tuple(reversed(dimensions)), type_code, offset)
-
-
 class _BlockTensor(Tensor):
     """Quantised blocks, read as float32."""
 
     usage = Usage(Role.QUANTIZED)
 
     def __init__(
-        self, blob: Blob, offset: int, entry: _Entry, shape: tuple[int, ...], big_endian: bool
+        self, blob: Blob, offset: int, entry: Entry, shape: tuple[int, ...], big_endian: bool
     ) -> None:
         import gguf
 
@@ -253,7 +149,7 @@ class _BlockTensor(Tensor):
         self.type = gguf.GGMLQuantizationType(entry.type_code)
         self._block_size, self._block_bytes = gguf.GGML_QUANT_SIZES[self.type]
         if not entry.shape or entry.shape[-1] % self._block_size:
-            raise _damaged(blob, f"the rows of {entry.name!r} are not whole {self.type.name} blocks")
+            raise damaged(blob, f"the rows of {entry.name!r} are not whole {self.type.name} blocks")
         rows, row_bytes = math.prod(entry.shape[:-1]), entry.shape[-1] // self._block_size * self._block_bytes
         blob.require(offset, rows * row_bytes)
         self.storage = Storage(
@@ -293,9 +189,5 @@ def _in_file_order(storages: list[Storage], blob: Blob) -> list[Storage]:
     ordered = sorted((storage for storage in storages if 0 not in storage.shape), key=lambda s: s.offset)
     for first, second in pairwise(ordered):
         if first.offset + math.prod(first.shape) * first.dtype.itemsize > second.offset:
-            raise _damaged(blob, f"tensors {first.name!r} and {second.name!r} overlap")
+            raise damaged(blob, f"tensors {first.name!r} and {second.name!r} overlap")
     return ordered
-
-
-def _damaged(blob: Blob, cause: str) -> InputError:
-    return InputError(f"{blob.label} is a damaged GGUF file: {cause}. Copy or download it again.")

@@ -1,28 +1,19 @@
-"""A GGUF file as a stream of bytes. The gguf package lays out the header, and the tensors follow it."""
+"""A GGUF file as a stream of bytes."""
 
-import io
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, cast
+import struct
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-from gguf import (
-    GGML_QUANT_VERSION,
-    GGUF_DEFAULT_ALIGNMENT,
-    GGMLQuantizationType,
-    GGUFWriter,
-    LlamaFileType,
-    WriterState,
-    quant_shape_to_byte_shape,
-)
+from gguf import GGML_QUANT_VERSION, GGUF_MAGIC, GGUF_VERSION, GGMLQuantizationType, LlamaFileType
 
 from weightsmith.core import casts
 from weightsmith.core.dtypes import DTYPES, Array, DType
-from weightsmith.formats.gguf.conversion import Conversion, Converted
+from weightsmith.formats.gguf.conversion import Conversion, MetadataWriter
+from weightsmith.formats.gguf.parts import Converted, Stored
 from weightsmith.formats.pieces import chunks_of
 
+# These describe a source's own files and types, and not the model.
+_NOT_CARRIED = ("split.", "quantize.", "general.file_type", "general.quantization_version")
 # For each float that llama.cpp runs: the type of a tensor, and of a file whose matrices have it.
 FLOATS = {
     DTYPES["float32"]: (GGMLQuantizationType.F32, LlamaFileType.ALL_F32),
@@ -31,25 +22,18 @@ FLOATS = {
 }
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A tensor as it will lie in the file."""
-
-    type: GGMLQuantizationType
-    shape: tuple[int, ...]  # in weights, in NumPy's order
-    chunks: Callable[[], Iterable[bytes | Array]]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(quant_shape_to_byte_shape(self.shape, self.type))
-
-
 def as_floats(converted: Converted, dtype: DType) -> Stored:
     """Return a matrix in `dtype`, which is one of `FLOATS`, and anything else in float32."""
     dtype = dtype if converted.is_matrix else DTYPES["float32"]
     name = ", ".join(converted.sources[:1])
     tensor = casts.cast(name, converted.tensor, dtype, "Choose bfloat16 or float32.")
     return Stored(FLOATS[dtype][0], tensor.shape, lambda: chunks_of([tensor]))
+
+
+def unrounded(converted: Converted) -> Stored:
+    """Return a tensor with its own values."""
+    dtype = converted.tensor.dtype
+    return converted.stored or as_floats(converted, dtype if dtype in FLOATS else DTYPES["float32"])
 
 
 def write_gguf(
@@ -64,37 +48,34 @@ def write_gguf(
             yield chunk
         if size != stored[name].nbytes:  # every later tensor would be read from the wrong place
             raise AssertionError(f"{name} has {size} bytes, and the header says {stored[name].nbytes}")
-        yield _padding(size)
+        yield bytes(-size % conversion.header.alignment)
+
+
+def write_unrounded(conversion: Conversion) -> Iterator[bytes | Array]:
+    stored = {name: unrounded(each) for name, each in conversion.tensors.items()}
+    return write_gguf(conversion, stored, LlamaFileType.ALL_F32)
 
 
 def header_bytes(conversion: Conversion) -> int:
     """Return the file's size without its tensors, or the padding of under 32 bytes after each."""
-    stored = {name: as_floats(each, DTYPES["float32"]) for name, each in conversion.tensors.items()}
-    return len(_header(conversion, stored, LlamaFileType.ALL_F32))
-
-
-class _HeaderWriter(GGUFWriter):
-    """Writes to memory, where the package would open a local file."""
-
-    def open_output_file(self, path: Path | None = None) -> None:
-        self.buffer = io.BytesIO()
-        self.fout = [cast(Any, self.buffer)]
-        self.state = WriterState.EMPTY
+    return len(next(write_unrounded(conversion)))
 
 
 def _header(conversion: Conversion, stored: Mapping[str, Stored], file_type: LlamaFileType) -> bytes:
-    writer = _HeaderWriter(None, conversion.architecture)
+    writer, alignment = MetadataWriter(""), conversion.header.alignment
     writer.add_file_type(file_type)
     writer.add_quantization_version(GGML_QUANT_VERSION)
-    writer.kv_data[0].update(conversion.metadata)
+    carried = {
+        key: pair for key, pair in conversion.header.pairs().items() if not key.startswith(_NOT_CARRIED)
+    }
+    pairs, table, offset = writer.header().pairs() | carried, [], 0
     for name in conversion.tensors:
-        tensor = stored[name]
-        writer.add_tensor_info(name, tensor.shape, DTYPES["float32"], tensor.nbytes, raw_dtype=tensor.type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    return writer.buffer.getvalue() + _padding(writer.buffer.tell())
-
-
-def _padding(size: int) -> bytes:
-    return bytes(-size % GGUF_DEFAULT_ALIGNMENT)
+        key, tensor = name.encode(), stored[name]
+        layout = f"<Q{len(key)}sI{len(tensor.shape)}QIQ"
+        table.append(
+            struct.pack(layout, len(key), key, len(tensor.shape), *tensor.shape[::-1], tensor.type, offset)
+        )
+        offset += tensor.nbytes + -tensor.nbytes % alignment
+    counts = struct.pack("<IIQQ", GGUF_MAGIC, GGUF_VERSION, len(table), len(pairs))
+    header = b"".join([counts, *pairs.values(), *table])
+    return header + bytes(-len(header) % alignment)

@@ -1,8 +1,8 @@
-"""The GGUF target: calibrate a transformers model, choose types, round, evaluate and write."""
+"""The GGUF target: calibrate a model, choose types, round, evaluate and write."""
 
 import math
 from collections.abc import Callable, Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,6 @@ import numpy as np
 
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import CheckError, UsageError
-from weightsmith.core.extras import has_extra, require_extra
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import ArrayTensor
@@ -19,30 +18,30 @@ from weightsmith.evaluation.outputs import Run
 from weightsmith.evaluation.search import by_secant, search_budget
 from weightsmith.evaluation.usability import hurt_by_rounding, unusable
 from weightsmith.formats.table import GGUF
+from weightsmith.jobs.quantize.gguf_evaluation import engine_for, evaluation_in
 from weightsmith.jobs.quantize.target import LayersReport, Options, Target
 from weightsmith.quant.allocate import LayerChoice
 from weightsmith.quant.model import QuantizedModel
 from weightsmith.quant.quantizer import Quantizer
 from weightsmith.shrink.error import tensor_error
-from weightsmith.sources.pretrained import open_pretrained
+from weightsmith.sources.pretrained import Pretrained, open_pretrained
+from weightsmith.sources.source import Source
 from weightsmith.steps.calibration import CalibrationSource
-from weightsmith.steps.evaluate import EvaluationData, Runner, evaluator_for
+from weightsmith.steps.evaluate import Runner
 from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.names import beside, mirrored, model_name
 from weightsmith.steps.results import output_for, write_result
 from weightsmith.steps.selection.select import REBUILD, select_tensors
 from weightsmith.storage.locations import label_of
+from weightsmith.storage.rules import Chunks
 
 if TYPE_CHECKING:
+    from weightsmith.formats.gguf.choices import TypeChoices
     from weightsmith.formats.gguf.conversion import Conversion
 
 _DEFAULT_PRECISION = "Q4_K_M"
 _FIRST_BITS = 5.0
 _REMEDY = "Use more bits, or leave sensitive tensors in floats with --exclude."
-_WITHOUT_TORCH = (
-    "Without it, give --calibration from a machine that has it, or --no-calibration to round by the weights "
-    "alone, and neither --text nor --budget."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,63 +50,63 @@ class GgufReport(LayersReport):
 
     adapter: str | None  # that was merged into it
     bits_per_weight: float  # all the tensors' bytes, over all the weights
+    engine: str | None  # that made the run: llama.cpp on the file, or torch on its weights
     hurt: dict[str, str]  # without a run, what happened to each tensor that was badly hurt
 
 
 def _write(options: Options, tag: str) -> GgufReport:
-    from weightsmith.formats.gguf.choices import TypeChoices
-    from weightsmith.formats.gguf.conversion import convert_to_gguf
+    from weightsmith.formats.gguf.choices import UNMEASURED, TypeChoices
+    from weightsmith.formats.gguf.imatrix import read_imatrix
     from weightsmith.formats.gguf.writer import write_gguf
 
     precision = _precision(options)
     budget = None if options.budget is None else Budget.parse(options.budget)
-    data = CalibrationSource(options.text, options.blend, options.calibration, options.no_calibration)
+    data = CalibrationSource(
+        options.text, options.blend, options.calibration, options.no_calibration, options.imatrix
+    )
     runner = Runner(options.trust_remote_code, options.device, threads := thread_count(options.threads))
     source = options.source()
     original = open_pretrained(source, options.member)
     model = original.model
     dst = beside(source, tag, GGUF.suffix) if options.dst is None else options.dst
-    output = output_for(source, dst, options.force, [data.text, data.calibration])
+    output = output_for(source, dst, options.force, [data.text, data.calibration, data.imatrix])
     if output.path.suffix.lower() != GGUF.suffix:
         raise UsageError(f"This writes a GGUF file, so {output.location} must end in .gguf.")
-    is_evaluated = _is_evaluated(options, data)
+    conversion = _conversion(source, original)
+    engine = engine_for(original, data, runner, has_budget=bool(budget))
 
-    conversion = convert_to_gguf(model.checkpoint, original.files, original.label, model_name(source))
     other_names = {name: each.sources for name, each in conversion.tensors.items()}
     left = select_tensors(model, options.names, REBUILD, other_names=other_names).left
     left |= {alias: left[first] for alias, first in model.checkpoint.aliases.items() if first in left}
-    choices = TypeChoices.of(conversion, precision, left)
-    bits = choices.bits_for(precision, options.bits)
+    powers = {} if data.imatrix is None else read_imatrix(data.imatrix, conversion, model.label)
+    choices = TypeChoices.of(conversion, precision, left, powers)
+    choices.bits_for(precision, options.bits)  # so that a size that is out of reach is refused at once
     if budget:
         require_held_out(data.held_out, data.calibration, model, threads)
-    evaluator = evaluator_for(original, EvaluationData(data.held_out, runner)) if is_evaluated else None
+    evaluate = evaluation_in(engine, original, conversion, data, runner)
 
     with data.statistics(original, output, runner) as (statistics, calibration):
+        lacking = _lacking(choices, statistics, powers) if calibration else []
+        choices = choices.sparing(lacking)
         quantizer = Quantizer(choices.sets, statistics, threads)
         candidates = quantizer.candidates()
 
-        def attempt(bits: float) -> tuple[QuantizedModel, Run]:
-            assert evaluator
+        def chunks(quantized: QuantizedModel) -> Chunks:
+            return write_gguf(conversion, choices.stored(quantized), choices.file_type(precision, quantized))
+
+        def attempt(bits: float) -> tuple[QuantizedModel, Run | None]:
             quantized = quantizer.quantize(choices.choose(candidates, bits))
-            rounded = replace(model, checkpoint=quantized.dequantized(model.checkpoint))
-            return quantized, evaluator.evaluate(replace(original, model=rounded))
+            return quantized, evaluate(quantized, chunks(quantized))
 
         if budget:
             best, run = _smallest_within(budget, attempt, *choices.extent())
-        elif evaluator:
-            best, run = attempt(bits)
         else:
-            best, run = quantizer.quantize(choices.choose(candidates, bits)), None
+            best, run = attempt(choices.bits_for(precision, options.bits))
         hurt = {} if run else _hurt(model.checkpoint, conversion, best, statistics)
         stored = choices.stored(best)
         size = sum(each.nbytes for each in stored.values())
-        chunks = write_gguf(conversion, stored, choices.file_type(precision, best))
-        output_bytes = write_result(output, {output.path.name: chunks}, size=size, as_folder=False)
+        output_bytes = write_result(output, {output.path.name: chunks(best)}, size=size, as_folder=False)
 
-    matrices = {name: each for name, each in conversion.tensors.items() if each.is_matrix}
-    lacking = [
-        name for name in choices.sets if not all(each in statistics for each in matrices[name].sources)
-    ]
     return GgufReport(
         source=source.label,
         adapter=source.adapter.label if source.adapter else None,
@@ -115,7 +114,7 @@ def _write(options: Options, tag: str) -> GgufReport:
         precision=precision,
         budget=str(budget) if budget else None,
         calibration=calibration,
-        uncalibrated=dict.fromkeys(lacking if calibration else (), "no statistics"),
+        uncalibrated=dict.fromkeys(lacking, UNMEASURED),
         source_bytes=model.file_bytes,
         output_bytes=output_bytes,
         bits_per_weight=8 * size / choices.weights,
@@ -126,9 +125,11 @@ def _write(options: Options, tag: str) -> GgufReport:
                 precision=stored[name].type.name,
                 reason=choices.reasons.get(name),
             )
-            for name, each in matrices.items()
+            for name, each in conversion.tensors.items()
+            if each.is_matrix or stored[name].type.name == "MXFP4"
         ],
         run=run,
+        engine=engine,
         hurt=hurt,
         # The bits are those of the rounded tensors, since floats beside them make the loss no smaller.
         unusable=[] if budget else unusable(hurt, run.outputs if run else [], best.bits, _REMEDY),
@@ -156,25 +157,38 @@ def _precision(options: Options) -> str | None:
     return name
 
 
-def _is_evaluated(options: Options, data: CalibrationSource) -> bool:
-    """Say whether the result is to be run. Raises if torch is needed and missing."""
-    if options.budget or data.text is not None:
-        require_extra("torch", "Running the model on --text or for --budget", otherwise=_WITHOUT_TORCH)
-    elif data.no_calibration:
-        if options.device:
-            raise UsageError("With --no-calibration the model is not run, so --device has no use. Drop it.")
-        return False
-    elif data.calibrates or options.device:
-        require_extra("torch", "Calibrating", otherwise=_WITHOUT_TORCH)
-    return has_extra("torch")  # with a statistics file, the run is only a check and changes no byte
+def _conversion(source: Source, original: Pretrained) -> "Conversion":
+    from weightsmith.formats.gguf.carried import conversion_of, require_unquantised
+    from weightsmith.formats.gguf.conversion import convert_to_gguf
+
+    if (model := original.model).format is not GGUF:
+        return convert_to_gguf(model.checkpoint, original.files, original.label, model_name(source))
+    require_unquantised(model)
+    return conversion_of(model)
+
+
+def _lacking(choices: "TypeChoices", statistics: Container[str], powers: Container[str]) -> list[str]:
+    """Return the tensors that no data reached. llama-imatrix passes over the embedding and the head."""
+    from weightsmith.formats.gguf.presets import HEAD, TABLES
+
+    known = {*TABLES, HEAD} if powers else ()
+    return [
+        name
+        for name, each in choices.sets.items()
+        if name not in known and name not in powers and any(m.source not in statistics for m in each.matrices)
+    ]
 
 
 def _smallest_within(
-    budget: Budget, attempt: Callable[[float], tuple[QuantizedModel, Run]], fewest: float, most: float
+    budget: Budget, attempt: Callable[[float], tuple[QuantizedModel, Run | None]], fewest: float, most: float
 ) -> tuple[QuantizedModel, Run | None]:
-    # A log step more is a bit fewer for each weight, as it is in an archive.
+    def measured(log_step: float) -> tuple[QuantizedModel, Run]:
+        quantized, run = attempt(-log_step)  # a step more is a bit fewer for each weight, as in an archive
+        assert run
+        return quantized, run
+
     explore = partial(by_secant, -_FIRST_BITS, -most, -fewest)
-    search = search_budget(budget, explore, lambda log_step: attempt(-log_step))
+    search = search_budget(budget, explore, measured)
     if not search.is_met:
         raise CheckError(
             f"No quantised file meets {budget}: the nearest spends {search.best.spent:.3g} times that. "
@@ -196,13 +210,15 @@ def _hurt(
     return hurt_by_rounding(errors) | {
         name: "NaN or infinity, as in the source"
         for name, each in tensors.items()
-        if not each.is_matrix and not np.isfinite(each.tensor.numpy()).all()
+        if not each.is_matrix and not all(np.isfinite(chunk).all() for chunk in each.tensor.chunks())
     }
 
 
 def _claims(options: Options) -> bool:
-    is_named = options.dst is not None and label_of(options.dst).lower().endswith(GGUF.suffix)
-    return is_named or options.bits is not None or (options.precision or "").lower().startswith(("q", "iq"))
+    named = [label_of(each).lower() for each in (options.src, options.dst) if each is not None]
+    is_named = any(each.endswith(GGUF.suffix) for each in named)
+    is_asked = options.bits is not None or options.imatrix is not None
+    return is_named or is_asked or (options.precision or "").lower().startswith(("q", "iq"))
 
 
 def _tag(options: Options) -> str:
@@ -215,7 +231,17 @@ def _tag(options: Options) -> str:
 TARGET = Target(
     name="GGUF",
     hint="-o model.gguf is for llama.cpp",
-    options=("precision", "bits", "budget", "text", "blend", "calibration", "no_calibration", "device"),
+    options=(
+        "precision",
+        "bits",
+        "budget",
+        "text",
+        "blend",
+        "calibration",
+        "imatrix",
+        "no_calibration",
+        "device",
+    ),
     claims=_claims,
     tag=_tag,
     mirrored=lambda name, options: mirrored(name, GGUF.suffix),

@@ -40,6 +40,7 @@ def quantize(
     image_mean: Numbers | None = None,
     image_std: Numbers | None = None,
     calibration: Location | None = None,
+    imatrix: Location | None = None,
     no_calibration: bool = False,
     budget: str | Rule | None = None,
     bits: float | None = None,
@@ -67,10 +68,10 @@ def quantize(
     `shape` fixes the shapes of inputs. A `budget` such as "kl=0.02", or a function of the two models'
     outputs, keeps as few layers in higher precision as meet it, or else raises CheckError.
 
-    For llama.cpp, write a transformers model as a .gguf file. `precision` is then a type such as "iq4_nl" or
-    a size such as "q4_k_m", the default; or give `bits` for each weight, or a `budget`. It calibrates on
-    the model's own samples, which needs torch, unless it has `calibration`. With `no_calibration` it rounds
-    by the weights alone.
+    For llama.cpp, write a transformers model or a GGUF file of floats as a quantised .gguf file. `precision`
+    is then a type such as "iq4_nl" or a size such as "q4_k_m", the default; or give `bits` for each weight,
+    or a `budget`. It calibrates on the model's own samples, in torch or in llama.cpp, unless it has
+    `calibration` or llama-imatrix's file `imatrix`. With `no_calibration` it rounds by the weights alone.
 
     A model that can write blends `text` with as much of its own, unless `blend` is false. An `adapter` is
     merged in first.

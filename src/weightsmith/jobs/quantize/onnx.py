@@ -16,7 +16,6 @@ from weightsmith.formats.statistics import open_statistics
 from weightsmith.formats.table import ONNX
 from weightsmith.jobs.quantize.target import LayersReport, Options, Target
 from weightsmith.onnx.precision.report import Float32Node
-from weightsmith.sources.corpus import Corpus
 from weightsmith.sources.generators import Pair, with_prefixes
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import open_pretrained
@@ -29,6 +28,7 @@ from weightsmith.steps.selection.select import REBUILD, SHRINK, nodes_named_by, 
 from weightsmith.steps.shapes import parse_shapes
 from weightsmith.steps.texts import GraphText
 from weightsmith.storage.locations import label_of
+from weightsmith.text.corpus import Corpus
 
 if TYPE_CHECKING:
     from weightsmith.onnx.precision.request import Lowered, Request

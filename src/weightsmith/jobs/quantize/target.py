@@ -34,6 +34,7 @@ class Options:
     image_mean: Numbers | None = None
     image_std: Numbers | None = None
     calibration: Location | None = None
+    imatrix: Location | None = None
     no_calibration: bool = False
     budget: str | Rule | None = None
     bits: float | None = None

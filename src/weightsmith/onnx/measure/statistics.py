@@ -9,7 +9,7 @@ from weightsmith.core.dtypes import Array
 from weightsmith.onnx.graph.layers import Layer
 from weightsmith.onnx.runtime.samples import Batch
 from weightsmith.onnx.runtime.sessions import Session
-from weightsmith.quant.statistics import LayerStatistics, Moments
+from weightsmith.quant.statistics import LayerStatistics, Moments, capped
 
 WIDE = 4096  # inputs, whose Hessian takes 64 MB
 _INPUTS_FOR_EACH_VECTOR = 32
@@ -33,7 +33,7 @@ def gather_statistics(
         for key, sums in moments.items():
             for operand in key:
                 if values[operand.value].size:
-                    sums.add(operand.vectors(batch.trim(values[operand.value]), rng))
+                    sums.add(capped(operand.vectors(batch.trim(values[operand.value]), rng)))
     averages = {key: sums.averages() for key, sums in moments.items() if sums.count > _too_few(sums.inputs)}
     return {
         layer.weight: LayerStatistics(layer.layout, *averages[key], moments[key].count)

@@ -1,7 +1,7 @@
 from weightsmith.batch.report import BatchItem, BatchReport
 from weightsmith.core.units import format_bytes, format_share, plural
 from weightsmith.render.view import Table, View, view_of
-from weightsmith.render.views.evaluation import NOT_MEASURED, OUTPUT_ERROR
+from weightsmith.render.views.evaluation import NOT_MEASURED, OUTPUT_ERROR, evaluation_facts, ranking_table
 
 _MOST_OUTPUTS = 20
 _MOST_RESULTS = 1000  # where the results are all that the batch makes
@@ -27,14 +27,29 @@ def view(report: BatchReport) -> View:
         *([("size", size)] if report.items else []),
     ]
     done = [item for item in report.items if not item.skipped]
+    runs = (
+        {}
+        if writes
+        else {x.source: run for x in done if (run := getattr(x.report, "run", None)) and run.outputs}
+    )
+    facts += dict.fromkeys(evaluation_facts(run)[-1] for run in runs.values())
+    rest = [item for item in done if item.passed is not False and item.source not in runs]
     tables = [
-        _outputs(done) if writes else _results([item for item in done if item.passed is not False], ""),
+        ranking_table(
+            [(x.source, x.source_bytes, runs[x.source].outputs[0]) for x in done if x.source in runs]
+        ),
+        _outputs(done) if writes else _results(rest, ""),
         Table(["source", "loss"], _losses(done) if writes else [], text_columns=2, most_rows=_MOST_OUTPUTS),
         _results(unmet, "Did not pass"),
         Table(
             ["file", "difference"], list(report.differences.items()), text_columns=2, most_rows=_MOST_OUTPUTS
         ),
-        Table(["source", "note"], _notes(done) if writes else [], text_columns=2, most_rows=_MOST_OUTPUTS),
+        Table(
+            ["source", "note"],
+            _notes(done) if writes or report.verb == "compare" else [],
+            text_columns=2,
+            most_rows=_MOST_OUTPUTS,
+        ),
     ]
     return View(f"{report.verb.capitalize()}: {outcome}", facts, tables, _alarms(unmet) if writes else [])
 

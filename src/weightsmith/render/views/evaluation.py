@@ -4,13 +4,14 @@ import math
 import shlex
 from collections.abc import Sequence
 
-from weightsmith.core.units import format_share, plural
+from weightsmith.core.units import format_bytes, format_share, plural
 from weightsmith.evaluation.outputs import OutputDifference, Run
 from weightsmith.render.view import Table
 
 OUTPUT_ERROR, NOT_MEASURED = "output error", "not measured"
 _MOST_COUNTED = 1000  # a share of fewer looks surer than it is
 _MOST_OUTPUTS = 4
+_KL = ("KL", "99th percentile")
 
 
 def evaluation_facts(run: Run | None, to_measure: str = "", *, timed: bool = True) -> list[tuple[str, str]]:
@@ -65,11 +66,30 @@ def _agreement(output: OutputDifference) -> str:
 
 
 def outputs_table(outputs: Sequence[OutputDifference]) -> Table:
-    return Table(["output", "max error", "relative", "KL", "same top 1"], [_row(each) for each in outputs])
+    return Table(["output", "max error", "relative", *_KL, "same top 1"], [_row(each) for each in outputs])
+
+
+def ranking_table(runs: Sequence[tuple[str, int, OutputDifference]]) -> Table:
+    """Rank models, each with its size and its main output. One that is no larger and closer beats it."""
+
+    def loss(output: OutputDifference) -> float:
+        return next(each for each in (output.kl, output.relative_error, math.inf) if each is not None)
+
+    rows = []
+    for name, size, output in sorted(runs, key=lambda run: (run[1], loss(run[2]))):
+        rival = min((run for run in runs if run[1] <= size), key=lambda run: loss(run[2]))
+        figures = map(_figure, (output.relative_error, output.kl, output.kl_99))
+        beaten = rival[0] if loss(rival[2]) < loss(output) else ""
+        rows.append([name, beaten, format_bytes(size), *figures, _agreement(output)])
+    return Table(["model", "beaten by", "size", "relative", *_KL, "same top 1"], rows, text_columns=2)
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
 
 
 def _row(output: OutputDifference) -> list[str]:
-    figures = ("-" if x is None else f"{x:.3g}" for x in (output.max_error, output.relative_error, output.kl))
+    figures = map(_figure, (output.max_error, output.relative_error, output.kl, output.kl_99))
     return [
         f"{output.name}: {output.problem}" if output.problem else output.name,
         *figures,

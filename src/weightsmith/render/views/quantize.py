@@ -64,14 +64,16 @@ def _onnx_view(report: PrecisionReport) -> View:
 
 
 def _layers_view(report: LayersReport) -> View:
-    size, adapter = format_resize(report.source_bytes, report.output_bytes), None
+    size, adapter, engine = format_resize(report.source_bytes, report.output_bytes), None, None
     if isinstance(report, GgufReport):
-        size, adapter = f"{size}, {report.bits_per_weight:.2f} bits a weight", report.adapter
+        size = f"{size}, {report.bits_per_weight:.2f} bits a weight"
+        adapter, engine = report.adapter, report.engine
     facts = [
         ("size", size),
         *([("adapter", f"{adapter}, merged")] if adapter else []),
         ("calibrated", f"on {report.calibration}" if report.calibration else "no"),
-        *evaluation_facts(report.run, "Quantise with --text FILE, which needs torch.", timed=False),
+        *evaluation_facts(report.run, "Quantise with --text FILE, which needs the llama extra.", timed=False),
+        *([("measured in", engine)] if engine else []),
         *([("budget", f"{report.budget}, met")] if report.budget else []),
     ]
     alike = defaultdict(list)

@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from weightsmith.quant.merging import merge_tied, stack_experts
 from weightsmith.quant.statistics import LayerStatistics, Layout
 from weightsmith.shrink.patches import ConvWindow
 from weightsmith.torch.calibration.sums import (
@@ -20,8 +21,6 @@ from weightsmith.torch.calibration.sums import (
     InputSums,
     LayerSums,
     float32_copy,
-    merge_tied,
-    stack_experts,
 )
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)

@@ -9,36 +9,28 @@ import numpy as np
 import torch
 import xxhash
 
-from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import Array, as_float32, is_float
-from weightsmith.core.errors import InputError
-from weightsmith.core.notes import note
 from weightsmith.core.progress import progress, tell
-from weightsmith.formats import safetensors
-from weightsmith.formats.pieces import chunks_of
-from weightsmith.formats.statistics import digest_of, encode_layers, identities_of
+from weightsmith.formats.statistics import digest_of
+from weightsmith.formats.statistics_parts import calibrated_in, keep_part, note_resumed, runnable_identities
 from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.coverage import (
     Calibrated,
-    CoveredLayer,
-    coverage_of,
-    covered_layers,
-    first_with_nan,
 )
-from weightsmith.sources.corpus import Corpus
-from weightsmith.storage.local import LocalTree
 from weightsmith.storage.locations import Place
 from weightsmith.storage.workspace import workspace_for
+from weightsmith.text.corpus import Corpus
+from weightsmith.text.sampler import as_windows
+from weightsmith.text.windows import Mix, calibration_mix, tokens_for, writes_own
 from weightsmith.torch.blocks import BlockRunner
 from weightsmith.torch.calibration.blockwise import BackwardSweep
-from weightsmith.torch.calibration.resources import Resources, tokens_for
+from weightsmith.torch.calibration.resources import Resources, widest_input
 from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.language import LanguageModel, device_named
 from weightsmith.torch.lazy import LazyTensor
 from weightsmith.torch.live import using_threads
 from weightsmith.torch.pretrained import ModelBuilder
-from weightsmith.torch.sampler import ModuleWriter, as_windows
-from weightsmith.torch.text import Mix, calibration_mix, writes_own
+from weightsmith.torch.writers import ModuleWriter
 
 _OWN_TEXT_FACTOR = 2  # a model's own samples say less for each token than real text does
 _BACKWARD_WORK = 3  # of a stage, over its work on the way forward
@@ -53,34 +45,25 @@ def calibrate_pretrained(
     weights = model.weights
     writer = ModuleWriter(model, builder.tokenizer())
     with using_threads(threads):
-        tokens = text.tokens or tokens_for(model) * (_OWN_TEXT_FACTOR if writes_own(text, writer) else 1)
-    mix = calibration_mix(text, writer, tokens)
+        factor = _OWN_TEXT_FACTOR if writes_own(text, writer) else 1
+    mix = calibration_mix(text, writer, text.tokens or factor * tokens_for(widest_input(model)))
     windows = list(mix.read)
-    needs = Resources.of(model, mix.own_tokens + sum(each.numel() for each in windows))
+    needs = Resources.of(model, mix.own_tokens + sum(each.size for each in windows))
     needs.require_memory(model.device)
-    if broken := first_with_nan(weights.checkpoint):
-        raise InputError(
-            f"{weights.label}: tensor {broken!r} holds NaN, so the model cannot be run. Repair it."
-        )
-    identities = identities_of(weights.checkpoint)
+    identities = runnable_identities(weights.checkpoint, weights.label)
     key = _resume_key(builder, model, identities, mix)
     with workspace_for(output, key) as workspace, using_threads(threads):
         workspace.require_room(needs.disk)
         tell(str(needs))
-        if workspace.has("stage-0.json") or workspace.has("text.npy"):
-            note("An earlier run was cut short, and this one went on from where it stopped.")
+        note_resumed(workspace)
         if mix.own_tokens:
             if not workspace.has("text.npy"):
-                workspace.save("text", writer.write(mix.own_tokens).numpy())
-            windows += as_windows(torch.from_numpy(workspace.load("text")))
-        parts = _sweep(model, model.runner(windows, workspace), identities)
-        order = {name: place for place, name in enumerate(weights.checkpoint)}
-        covered = [CoveredLayer(**each) for part in parts for each in json.loads(part.metadata["covered"])]
-        coverage = coverage_of(
-            sorted(covered, key=lambda each: order[each.name]), weights.checkpoint, weights.label
+                workspace.save("text", writer.write(mix.own_tokens))
+            windows += as_windows(workspace.load("text"))
+        _sweep(model, model.runner(list(map(torch.from_numpy, windows)), workspace), identities)
+        yield calibrated_in(
+            workspace, weights.checkpoint, weights.label, identities, str(mix.corpus), windows
         )
-        samples, tokens = sum(map(len, windows)), sum(each.numel() for each in windows)
-        yield Calibrated(coverage, parts, identities, str(mix.corpus), samples, tokens)
 
 
 def _resume_key(
@@ -101,8 +84,8 @@ def _resume_key(
     return json.dumps(work, sort_keys=True)
 
 
-def _sweep(model: LanguageModel, runner: BlockRunner, identities: Mapping[str, object]) -> list[Checkpoint]:
-    """Run the model forwards and backwards, and return the statistics file's parts from the workspace."""
+def _sweep(model: LanguageModel, runner: BlockRunner, identities: Mapping[str, object]) -> None:
+    """Run the model forwards and backwards, and keep the statistics in the workspace."""
     workspace, label = runner.workspace, model.weights.label
     remedy = "If it needs more than text, export it and use --inputs, or use weightsmith.torch.calibrate."
 
@@ -129,9 +112,7 @@ def _sweep(model: LanguageModel, runner: BlockRunner, identities: Mapping[str, o
             for copy in unused
             if identities[copy] == identities[name]
         }
-        encoded = encode_layers(stored)
-        encoded.metadata["covered"] = json.dumps([vars(each) for each in covered_layers(stored)])
-        workspace.write(f"{part}.part", chunks_of(safetensors.write(encoded)))
+        keep_part(workspace, part, stored)
 
     total = (1 + _BACKWARD_WORK) * sum(map(size_of, model.blocks)) + _BACKWARD_WORK * size_of(None)
     with (
@@ -141,8 +122,6 @@ def _sweep(model: LanguageModel, runner: BlockRunner, identities: Mapping[str, o
     ):
         sweep = BackwardSweep(runner, runner.forward(lambda module: advance(size_of(module))))
         sweep.run(keep, lambda module: advance(_BACKWARD_WORK * size_of(module)))
-    tree = LocalTree(workspace.folder)
-    return [safetensors.read(tree, path).checkpoint for path in tree.paths() if path.endswith(".part")]
 
 
 def _in_file(

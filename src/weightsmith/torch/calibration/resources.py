@@ -7,12 +7,10 @@ from torch import nn
 
 from weightsmith.core.errors import InputError
 from weightsmith.core.units import format_bytes
+from weightsmith.text.tokenizer import WINDOW
 from weightsmith.torch.calibration.sums import MOST_COUPLED_OUTPUTS
 from weightsmith.torch.language import LanguageModel, free_memory
-from weightsmith.torch.sampler import WINDOW
 
-_LEAST_TOKENS = 8192
-_TOKENS_PER_INPUT = 2  # of the widest layer. With fewer vectors than inputs, a Hessian is singular.
 _LIBRARIES = 600e6  # torch and transformers, loaded
 _COPIES_OF_LOGITS = 5
 _COPIES_OF_ACTIVATIONS = 4
@@ -61,9 +59,8 @@ class Resources:
             )
 
 
-def tokens_for(model: LanguageModel) -> int:
-    widest = max((inputs for _, _, inputs in _matrices(model.module)), default=0)
-    return max(_LEAST_TOKENS, -(-_TOKENS_PER_INPUT * widest // WINDOW) * WINDOW)
+def widest_input(model: LanguageModel) -> int:
+    return max((inputs for _, _, inputs in _matrices(model.module)), default=0)
 
 
 def _matrices(module: nn.Module) -> list[tuple[int, int, int]]:

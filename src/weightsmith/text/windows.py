@@ -1,20 +1,22 @@
 """Text as windows of tokens: a file's, the model's own, or both."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
-from weightsmith.core.errors import InputError
+from weightsmith.core.dtypes import Array
+from weightsmith.core.errors import InputError, first_line
 from weightsmith.core.units import plural
-from weightsmith.sources.corpus import Corpus
-from weightsmith.sources.text_file import WHOLE, Span, TextFile
-from weightsmith.torch.errors import explained
-from weightsmith.torch.sampler import WINDOW, Writer, as_windows, special_tokens_around, window_length
+from weightsmith.text.corpus import Corpus
+from weightsmith.text.file import WHOLE, Span, TextFile
+from weightsmith.text.sampler import Writer, as_windows
+from weightsmith.text.tokenizer import WINDOW
 
+_LEAST_CALIBRATED = 8192
+_TOKENS_PER_INPUT = 2  # of the widest layer. With fewer vectors than inputs, a Hessian is singular.
 _EVALUATED_TOKENS = 4096
 _EVALUATION_SEED = 1  # calibration's samples have 0, so the two share none
 _RUN = 8  # tokens in a row, which seldom come twice by chance
@@ -29,11 +31,16 @@ class Mix:
     """Windows of a file, and how many tokens the model is to write besides, as `corpus` describes."""
 
     corpus: Corpus
-    read: list[torch.Tensor]
+    read: list[Array]
     own_tokens: int
 
-    def windows(self, writer: Writer, seed: int = 0) -> list[torch.Tensor]:
+    def windows(self, writer: Writer, seed: int = 0) -> list[Array]:
         return self.read + (as_windows(writer.write(self.own_tokens, seed)) if self.own_tokens else [])
+
+
+def tokens_for(widest: int) -> int:
+    """Return how many tokens calibrate a model whose widest layer has so many inputs."""
+    return max(_LEAST_CALIBRATED, -(-_TOKENS_PER_INPUT * widest // WINDOW) * WINDOW)
 
 
 def writes_own(corpus: Corpus, writer: Writer) -> bool:
@@ -62,7 +69,7 @@ def calibration_mix(corpus: Corpus, writer: Writer, tokens: int) -> Mix:
     return Mix(corpus, _cut(ids, writer, tokens - own_tokens), own_tokens)
 
 
-def evaluation_windows(corpus: Corpus, writer: Writer) -> tuple[Corpus, list[torch.Tensor]]:
+def evaluation_windows(corpus: Corpus, writer: Writer) -> tuple[Corpus, list[Array]]:
     """Return what is really evaluated on, and its windows. The model's own text makes up a shortfall."""
     mix = _evaluation_mix(corpus, writer)
     return mix.corpus, mix.windows(writer, _EVALUATION_SEED)
@@ -88,27 +95,31 @@ def _evaluation_mix(corpus: Corpus, writer: Writer) -> Mix:
     if distinct < _LEAST_TOKENS:
         return Mix(Corpus(), [], _EVALUATED_TOKENS)
     read = _cut(ids, writer, distinct)
-    return Mix(replace(corpus, blend=True), read, _EVALUATED_TOKENS - sum(each.numel() for each in read))
+    return Mix(replace(corpus, blend=True), read, _EVALUATED_TOKENS - sum(each.size for each in read))
 
 
 def _tokens_of(file: TextFile, span: Span, writer: Writer, tokens: int) -> list[int]:
     """Return the tokens of enough of a span to cut so many `tokens` from."""
     tokenizer = writer.tokenizer
-    template = partial(_chat, tokenizer) if tokenizer.chat_template else None
-    text = file.read(span, max(1, tokens // WINDOW), template)
-    ids: list[int] = (
-        tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"] if text.strip() else []
+    text = file.read(
+        span, max(1, tokens // WINDOW), partial(_chat, tokenizer.chat) if tokenizer.chat else None
     )
-    if max(ids, default=0) >= getattr(writer.config, "vocab_size", np.inf):
+    ids = tokenizer.encode(text, False) if text.strip() else []
+    if max(ids, default=0) >= tokenizer.size:
         raise InputError(
             f"{file.label} gives token {max(ids):,}, which the model lacks. Use its own tokenizer."
         )
     return ids
 
 
-def _chat(tokenizer: Any, messages: list[Any], where: str) -> str:
-    with explained(f"{where} does not fit the chat template", "Give each message a role and content."):
-        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+def _chat(render: Callable[[list[Any], bool], str], messages: list[Any], where: str) -> str:
+    try:
+        return render(messages, False)
+    except Exception as error:  # a template is a program, and may raise anything
+        raise InputError(
+            f"{where} does not fit the chat template: {first_line(error)}. Give each message a role and "
+            "content."
+        ) from error
 
 
 def _require_text(file: TextFile, ids: Sequence[int]) -> int:
@@ -128,11 +139,11 @@ def _count_distinct(ids: Sequence[int]) -> int:
     return len({tuple(ids[at : at + _RUN]) for at in range(len(ids))})
 
 
-def _cut(ids: list[int], writer: Writer, tokens: int) -> list[torch.Tensor]:
+def _cut(ids: list[int], writer: Writer, tokens: int) -> list[Array]:
     """Return about so many `tokens`, as evenly spaced [1, length] windows that the model can take."""
-    opening, closing = special_tokens_around(writer.tokenizer)
-    length = max(2, window_length(writer.tokenizer, writer.config) - len(opening) - len(closing))
-    starts = range(0, len(ids) - 1, length)
+    (opening, closing), window = writer.tokenizer.frame, writer.tokenizer.window
+    length = max(2, window - len(opening) - len(closing))
+    starts = range(0, len(ids) - 1, max(window, length))  # as llama-perplexity cuts a text
     count = min(len(starts), max(1, round(tokens / length)))
     chosen = (starts[index * len(starts) // count] for index in range(count))
-    return [torch.tensor([opening + ids[start : start + length] + closing]) for start in chosen]
+    return [np.array([opening + ids[start : start + length] + closing], np.int64) for start in chosen]

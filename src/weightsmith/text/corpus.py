@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from weightsmith.core.notes import note
-from weightsmith.sources.text_file import WHOLE, Span
 from weightsmith.storage.locations import Location, label_of
+from weightsmith.text.file import WHOLE, Span
 
 _HELD_OUT_FROM = 0.9
 

@@ -1,0 +1,83 @@
+"""Measuring a quantised model for GGUF: as its file in llama.cpp, or else as its weights in torch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeAlias
+
+from weightsmith.core.errors import UsageError
+from weightsmith.core.extras import has_extra, require_extra
+from weightsmith.evaluation.outputs import Run
+from weightsmith.formats.table import GGUF
+from weightsmith.quant.model import QuantizedModel
+from weightsmith.sources.pretrained import Pretrained, open_pretrained
+from weightsmith.sources.source import open_source
+from weightsmith.steps.calibration import CalibrationSource
+from weightsmith.steps.evaluate import EvaluationData, Runner, evaluator_for, require_llama
+from weightsmith.storage.rules import Chunks
+from weightsmith.storage.workspace import temporary_workspace
+
+if TYPE_CHECKING:
+    from weightsmith.formats.gguf.conversion import Conversion
+
+Evaluation: TypeAlias = Callable[[QuantizedModel, Chunks], Run | None]  # given the model, and its file
+
+_LLAMA, _TORCH = "llama.cpp", "torch"
+_WITHOUT = (
+    "Without it, give --calibration from a machine that has it, --imatrix, or --no-calibration to round by "
+    "the weights alone, and neither --text nor --budget."
+)
+
+
+def engine_for(original: Pretrained, data: CalibrationSource, runner: Runner, has_budget: bool) -> str | None:
+    """Return the engine that is to run the result, if any. Raises if one is needed and missing."""
+    is_gguf, is_asked = original.model.format is GGUF, has_budget or data.text is not None
+    if data.calibrates:
+        require_extra("llama" if is_gguf else "torch", "Calibrating", otherwise=_WITHOUT)
+    elif not is_asked and data.calibration is None:
+        if runner.device:
+            flag = "--no-calibration" if data.no_calibration else "--imatrix"
+            raise UsageError(f"With {flag} the model is not run, so --device has no use. Drop it.")
+        return None
+    if not has_extra("llama") and not is_gguf and has_extra("torch"):
+        return _TORCH
+    if has_extra("llama") or is_asked or runner.device:
+        require_llama("Running the model on --text or for --budget", runner, _WITHOUT)
+        return _LLAMA
+    return None  # with a statistics file, the run is only a check and changes no byte
+
+
+def evaluation_in(
+    engine: str | None,
+    original: Pretrained,
+    conversion: "Conversion",
+    data: CalibrationSource,
+    runner: Runner,
+) -> Evaluation:
+    """Run the original now, so that a model that cannot be run is refused before the long work."""
+    from weightsmith.formats.gguf.writer import write_unrounded
+
+    model, given = original.model, EvaluationData(data.held_out, runner)
+    if engine is None:
+        return lambda quantized, file: None
+    if engine == _TORCH or model.format is GGUF:
+        evaluator = evaluator_for(original, given)
+    else:
+        with _written(write_unrounded(conversion), original.label) as floats:
+            evaluator = evaluator_for(floats, given)
+
+    def evaluate(quantized: QuantizedModel, file: Chunks) -> Run:
+        if engine == _TORCH:
+            rounded = replace(model, checkpoint=quantized.dequantized(model.checkpoint))
+            return evaluator.evaluate(replace(original, model=rounded))
+        with _written(file, f"the quantised {original.label}") as result:
+            return evaluator.evaluate(result)
+
+    return evaluate
+
+
+@contextmanager
+def _written(file: Chunks, label: str) -> Iterator[Pretrained]:
+    with temporary_workspace() as workspace:
+        workspace.write("model.gguf", file)
+        yield replace(open_pretrained(open_source(workspace.folder / "model.gguf")), label=label)

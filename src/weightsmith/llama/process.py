@@ -1,0 +1,139 @@
+"""llama.cpp in a child process, since it aborts on a file that it cannot run."""
+
+import logging
+import os
+import re
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from weightsmith.core.child import Child, Send
+from weightsmith.core.errors import InputError, UnfamiliarError, WeightsmithError, first_line
+from weightsmith.core.notes import collecting, note
+from weightsmith.core.progress import Advance, progress, shown_by, tell
+from weightsmith.formats.model import Model
+from weightsmith.storage.workspace import temporary_workspace
+
+if TYPE_CHECKING:
+    from weightsmith.llama.runtime import Runtime
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+WITHOUT_RUNNING = "`quantize` can also do without running it: give --imatrix FILE or --no-calibration."
+# ggml would start a debugger, and OpenBLAS's idle threads would keep cores from llama.cpp's.
+_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_THREAD_TIMEOUT": "4"}
+_PLACE = re.compile(r"^\S+:\d+: |^\w+: (error loading model: )?")  # in llama.cpp's source
+
+_runtime: "Runtime | None" = None  # in the child
+
+
+class Llama:
+    """A process that has one model loaded."""
+
+    def __init__(self, child: Child, log: IO[bytes], label: str) -> None:
+        self._child, self._log, self._label = child, log, label
+
+    def call(self, function: Callable[Concatenate["Runtime", P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call a module's function there. Its progress, notes and errors come here."""
+        self._child.send((function, args, kwargs))
+        with ExitStack() as shown:
+            advance: Advance = id  # type: ignore[assignment]
+            while True:
+                match self._child.receive():
+                    case "begin", activity, total:
+                        advance = shown.enter_context(progress(activity, total))
+                    case "advance", done:
+                        advance(done)
+                    case ("end",):
+                        shown.close()
+                    case "tell", message:
+                        tell(message)
+                    case "result", result, notes:
+                        note(*notes)
+                        return result  # type: ignore[no-any-return]
+                    case "error", error:
+                        raise error
+                    case ("refusal",):
+                        raise self._failure("cannot run")
+                    case _:
+                        raise self._crash()
+
+    def _crash(self) -> InputError:
+        if (status := self._child.stop()) == -getattr(signal, "SIGKILL", 9):
+            return InputError(f"llama.cpp was killed while it ran {self._label}, perhaps for want of memory.")
+        return self._failure("crashed on", signal.strsignal(-status) if status < 0 else f"status {status}")
+
+    def _failure(self, what: str, otherwise: str | None = "it gave no cause") -> InputError:
+        self._log.seek(0)
+        lines = [line for line in self._log.read().decode(errors="replace").splitlines() if line.strip()]
+        if found := re.search("unknown model architecture: ('.*')", "\n".join(lines)):
+            return UnfamiliarError(
+                f"The installed llama.cpp lacks {found[1]}, the architecture of {self._label}. Try: pip "
+                f"install --upgrade llama-cpp-python. {WITHOUT_RUNNING}"
+            )
+        cause = _PLACE.sub("", lines[0 if what == "cannot run" else -1]) if lines else otherwise
+        return InputError(f"llama.cpp {what} {self._label}: {first_line(cause)}. {WITHOUT_RUNNING}")
+
+
+@contextmanager
+def loaded(model: Model, label: str, device: str | None, threads: int) -> Iterator[Llama]:
+    with _local(model) as path, tempfile.TemporaryFile() as log:
+        child = Child(_answer, threads, _ENVIRONMENT, log)
+        try:
+            (llama := Llama(child, log, label)).call(_load, str(path), label, device, threads)
+            yield llama
+        finally:
+            child.stop()
+
+
+@contextmanager
+def _local(model: Model) -> Iterator[Path]:
+    """Yield the first of the model's files, copied from an archive or a bucket if need be."""
+    tree, paths = model.tree, sorted(model.storages)
+    if all(found := [tree.local_path(path) for path in paths]):
+        yield Path(str(found[0]))
+        return
+    with temporary_workspace() as workspace:
+        for path in paths:
+            workspace.write(os.path.basename(path), tree.blob(path).chunks())
+        yield workspace.folder / os.path.basename(paths[0])
+
+
+def _load(_: object, path: str, label: str, device: str | None, threads: int) -> None:
+    global _runtime
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    from weightsmith.llama.runtime import Runtime
+
+    _runtime = Runtime(path, label, device, threads)
+
+
+def _answer(request: Any, send: Send) -> None:
+    @contextmanager
+    def display(activity: str, total: int) -> Iterator[Advance]:
+        send(("begin", activity, total))
+        yield lambda done: send(("advance", done))
+        send(("end",))
+
+    class Teller(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            send(("tell", record.getMessage()))
+
+    logger, (function, args, kwargs) = logging.getLogger("weightsmith"), request
+    logger.handlers, logger.level = [Teller()], logging.INFO
+    try:
+        with shown_by(display), collecting() as notes:
+            send(("result", function(_runtime, *args, **kwargs), list(notes)))
+    except (WeightsmithError, MemoryError, OSError) as error:
+        send(("error", error))
+    except Exception as error:
+        is_refusal = type(error).__name__ == "Refusal"
+        send(("refusal",) if is_refusal else ("error", RuntimeError(traceback.format_exc())))
