@@ -254,7 +254,7 @@ def test_llama_server_answers_a_chat_and_stops_at_the_end_of_its_turn(tmp_path, 
 def test_what_cannot_be_done_is_refused_before_any_long_work(
     wide, tmp_path, cli, monkeypatch, options, status, said
 ):
-    monkeypatch.setattr("weightsmith.jobs.quantize.gguf.evaluator_for", None)
+    monkeypatch.setattr("weightsmith.jobs.quantize.gguf.evaluation_in", None)
     outcome = cli("quantize", wide[0], "-o", tmp_path / "a.gguf", *options)
     assert (outcome.status, said in outcome.stderr) == (status, True), outcome.stderr
     assert not list(tmp_path.iterdir())

@@ -18,13 +18,14 @@ def quantised(floats, precision):
 @pytest.mark.parametrize("has_start", [False, True])
 def test_the_figures_are_llama_perplexitys(tmp_path, text, has_start):
     floats = make_gguf(tmp_path / "model.gguf", change=lambda writer, _: writer.add_add_bos_token(has_start))
-    words = text.read_text()[:9000]
+    words = text.read_text()[:3000]
     while (excess := (len(llama_tokens(floats, words)) - has_start) % 128) > 1 or words[-1].isspace():
         words = words[: -max(1, excess // 2)]
     (text := tmp_path / "text").write_text(words)
     ours, options = quantised(floats, "q4_0"), ("-c", 128, "-t", 1, "--kl-divergence-base", tmp_path / "base")
     run("llama-perplexity", "-m", floats, "-f", text, "--no-escape", *options)
-    theirs = run("llama-perplexity", "-m", ours, "--kl-divergence", *options)
+    tries = (run("llama-perplexity", "-m", ours, "--kl-divergence", *options) for _ in range(30))
+    theirs = next(each for each in tries if "Same top p:" in each)  # it may exit before it has printed all
     found = ws.compare(floats, ours, text=text, threads=1).run
     figures = {
         "Mean +KLD": found.outputs[0].kl,

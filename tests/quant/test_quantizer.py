@@ -19,12 +19,17 @@ SCHEMES = [
 ]
 
 
+class Layers(dict):
+    def of_group(self, name, group):
+        return self[name]
+
+
 @pytest.fixture
 def model():
     """Two matrices that must take one scheme, of which the second is stored transposed."""
     rng = np.random.default_rng(0)
     arrays = {name: np.float32(rng.normal(size=(96, 256))) for name in "ab"}
-    statistics = {name: layer_for(Layout((96, 256)), rng) for name in arrays}
+    statistics = Layers({name: layer_for(Layout((96, 256)), rng) for name in arrays})
     matrices = [Matrix(ArrayTensor(arrays[name]), name, is_transposed=name == "b") for name in arrays]
     checkpoint = Checkpoint({"a": ArrayTensor(arrays["a"]), "b": ArrayTensor(arrays["b"].T.copy())})
     return Quantizer({"both": MatrixSet(matrices, SCHEMES)}, statistics, 1), checkpoint

@@ -22,7 +22,7 @@ from weightsmith.sources.source import open_source
 from weightsmith.storage.workspace import Workspace, workspace_for
 from weightsmith.torch import lazy
 from weightsmith.torch.calibration.passes import gather_statistics
-from weightsmith.torch.calibration.sums import stack_experts
+from weightsmith.quant.merging import stack_experts
 
 calibrate = partial(ws.calibrate, blend=False)
 

@@ -15,10 +15,11 @@ from weightsmith.text.corpus import Corpus
 from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import open_source
 from weightsmith.steps.texts import GraphText
-from weightsmith.torch import sampler
+from weightsmith.torch import writers
+from weightsmith.text.sampler import draw_from_nucleus
 from weightsmith.torch.language import LanguageModel
 from weightsmith.torch.pretrained import builder_for
-from weightsmith.torch.text import calibration_mix, evaluation_windows
+from weightsmith.text.windows import calibration_mix, evaluation_windows
 
 TEMPLATE = (
     "{% for m in messages %}{{ 'w90' if m.role == 'user' else 'w91' }} {{ m.content }} w2 {% endfor %}"
@@ -34,18 +35,18 @@ def folder(tmp_path):
 def writer_of(folder, template=None):
     with builder_for(open_pretrained(open_source(folder))) as builder:
         model = LanguageModel.of(builder, torch.device("cpu"))
-        writer = sampler.ModuleWriter(model, builder.tokenizer())
-    writer.tokenizer.chat_template = template
-    return writer
+        tokenizer = builder.tokenizer()
+    tokenizer.chat_template = template
+    return writers.ModuleWriter(model, tokenizer)
 
 
 def tokens_of(folder, path, template=None, tokens=1000):
     mix = calibration_mix(Corpus(path, blend=False), writer_of(folder, template), tokens)
-    return torch.cat(mix.read, 1)[0].tolist()
+    return np.hstack(mix.read)[0].tolist()
 
 
 def samples_of(folder, tokens=64 * 24, template=None):
-    return writer_of(folder, template).write(tokens)
+    return torch.from_numpy(writer_of(folder, template).write(tokens))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
@@ -132,8 +133,8 @@ def test_too_little_new_text_is_made_up_for_evaluation(folder, tmp_path, count, 
 
 def test_evaluation_and_calibration_draw_different_samples(folder):
     writer = writer_of(folder)
-    fitted = torch.cat(calibration_mix(Corpus(), writer, 4096).windows(writer))
-    evaluated = torch.cat(evaluation_windows(Corpus(), writer)[1])
+    fitted = np.vstack(calibration_mix(Corpus(), writer, 4096).windows(writer))
+    evaluated = np.vstack(evaluation_windows(Corpus(), writer)[1])
     assert not set(map(tuple, fitted[:, :8].tolist())) & set(map(tuple, evaluated[:, :8].tolist()))
 
 
@@ -177,20 +178,19 @@ def test_samples_are_as_likely_as_the_model_says(folder):
 
 
 def test_tokens_outside_the_nucleus_are_all_but_never_drawn():
-    drawn = sampler._draw(
-        torch.tensor([0.5, 0.3, 0.16, 0.04]).log().expand(20_000, 4), torch.Generator().manual_seed(0)
-    )
+    rng, odds = np.random.default_rng(0), np.float32([5, 3, 1.6, 0.4])
+    drawn = [draw_from_nucleus(odds, rng) for _ in range(20_000)]
     np.testing.assert_allclose(
-        drawn.bincount(minlength=4) / 20_000, np.array([0.5, 0.3, 0.16, 0]) / 0.96, atol=0.01
+        np.bincount(drawn, minlength=4) / 20_000, np.array([0.5, 0.3, 0.16, 0]) / 0.96, atol=0.01
     )
 
 
 def test_weights_that_do_not_fit_are_streamed_to_the_same_samples(folder, monkeypatch, notes):
     held = samples_of(folder, 256)
-    monkeypatch.setattr(sampler, "_memory_budgets", lambda *_: (0, 1e9))
+    monkeypatch.setattr(writers, "_memory_budgets", lambda *_: (0, 1e9))
     assert samples_of(folder, 256).equal(held)
     monkeypatch.undo()
-    monkeypatch.setattr(sampler, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(writers, "free_memory", lambda device: 1000)
     writer_of(folder).write(64)
     assert "--no-blend is much faster" in " ".join(notes)
 
@@ -232,9 +232,9 @@ def test_a_model_that_cannot_write_refuses_to_blend(tmp_path):
 def test_a_graph_writes_what_its_module_does_and_is_evaluated_on_the_text_alone(tmp_path):
     folder = save_language_model(tmp_path / "wide")
     source = open_source(ws.export(folder, cache=True).output)
-    graph, module = source.model(), writer_of(folder)
-    written = sampler.GraphWriter(graph, module.tokenizer, module.config, 1).write(256)
-    assert (written == module.write(256)).float().mean() > 0.9
+    graph, tokenizer = source.model(), tf.AutoTokenizer.from_pretrained(folder)
+    written = writers.GraphWriter(graph, tokenizer, tf.AutoConfig.from_pretrained(folder), 1).write(256)
+    assert (written == writer_of(folder).write(256)).mean() > 0.9
     save_text(text := tmp_path / "text", 12_000)
     _, inputs = GraphText(open_pretrained(source), False, None).to_split(Corpus(text, tokens=1024))
     rows = [" ".join(WORDS[token] for token in each["input_ids"].numpy()[0, 1:]) for each in inputs.made]

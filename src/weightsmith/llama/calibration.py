@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from weightsmith.formats.statistics_parts import (
     note_resumed,
     runnable_identities,
 )
-from weightsmith.llama import probes
+from weightsmith.llama.probes import sensitivities
 from weightsmith.llama.process import loaded
 from weightsmith.llama.sums import InputSums, layer_statistics, survey
 from weightsmith.quant.statistics import Layout
@@ -34,14 +35,10 @@ from weightsmith.shrink.coverage import Calibrated
 from weightsmith.storage.locations import Place
 from weightsmith.storage.workspace import Workspace, workspace_for
 from weightsmith.text.corpus import Corpus
-from weightsmith.text.sampler import as_windows
 from weightsmith.text.windows import Mix, calibration_mix, tokens_for
 
 if TYPE_CHECKING:
     from weightsmith.llama.runtime import Hook, Runtime
-
-_PROBE_SEED = 2
-_PROBE_TEXTS = 8
 
 
 @contextmanager
@@ -98,6 +95,11 @@ class _Plan:
     row_powers: Mapping[str, Array]
     room: float
 
+    def texts(self) -> list[Array]:
+        """Return those that the model has written, if it has, and those of the file."""
+        own = self.workspace.load("text") if self.workspace.has("text.npy") else []
+        return [*own, *(window[0] for window in self.mix.read)]
+
     def bytes_of(self, names: Sequence[str]) -> int:
         """Return the size of the Hessians that these weights share."""
         return 4 * self.layouts[names[0]].groups * self.layouts[names[0]].inputs ** 2
@@ -109,8 +111,7 @@ def _mix(runtime: "Runtime", corpus: Corpus, tokens: int) -> Mix:
 
 def _gather(runtime: "Runtime", plan: _Plan) -> list[Array]:
     """Keep each weight's statistics in the workspace, and return the windows that they are from."""
-    workspace, text = plan.workspace, _probe_text(runtime, plan.mix)
-    sets, tables = survey(runtime, text, {name: each.groups for name, each in plan.layouts.items()})
+    workspace, (sets, tables) = plan.workspace, survey(runtime, plan.layouts)
     products = [name for names in sets for name in names]
     sets += [[name] for name in tables if name not in products]
     total = sum(map(plan.bytes_of, sets))
@@ -120,15 +121,7 @@ def _gather(runtime: "Runtime", plan: _Plan) -> list[Array]:
         f"{format_bytes(min(total, plan.room))} of memory beside the model, and "
         f"{format_bytes(total / 2)} of disk."
     )
-    if not workspace.has("sensitivities"):
-        prober = probes.Prober(runtime, text)
-        uses = [*((name, plan.row_powers[name]) for name in products), *((name, None) for name in tables)]
-        found = [prober.sensitivity(*use) for use in announced("Probing", uses, len(uses))]
-        workspace.write("sensitivities", [json.dumps(found).encode()])
-    found = json.loads(workspace.read("sensitivities"))
-    as_product = dict(zip(products, found, strict=False))
-    as_table = dict(zip(tables, found[len(products) :], strict=True))
-
+    uses = [*((name, False) for name in products), *((name, True) for name in tables)]
     due = {f"input-{number}": names for number, names in enumerate(sets)}
     due = {part: names for part, names in due.items() if not has_part(workspace, part)}
     while due:
@@ -137,23 +130,18 @@ def _gather(runtime: "Runtime", plan: _Plan) -> list[Array]:
         sums = {names[0]: InputSums(plan.layouts[names[0]]) for names in turn.values()}
         with runtime.hooked(_summing(sums)):
             _run(runtime, plan)
+        if not workspace.has("sensitivities.npy"):
+            workspace.save(
+                "sensitivities", np.array(sensitivities(runtime, uses, plan.row_powers, plan.texts()))
+            )
+        found = defaultdict(float, zip(uses, workspace.load("sensitivities").tolist(), strict=True))
         for part, names in turn.items():
             inputs = sums.pop(names[0]).statistics()
             layers = {
-                n: layer_statistics(plan.layouts[n], inputs, as_product.get(n), as_table.get(n))
-                for n in names
+                n: layer_statistics(plan.layouts[n], inputs, found[n, False], found[n, True]) for n in names
             }
             keep_part(workspace, part, {name: layer for name, layer in layers.items() if layer})
-    return plan.mix.read + (as_windows(workspace.load("text")) if workspace.has("text.npy") else [])
-
-
-def _probe_text(runtime: "Runtime", mix: Mix) -> Array:
-    """Return the most varied of a few short texts, since a model may repeat itself."""
-    if mix.own_tokens:
-        texts = list(runtime.write(_PROBE_TEXTS * probes.TOKENS, _PROBE_SEED, probes.TOKENS))
-    else:
-        texts = [each[0, : probes.TOKENS] for each in mix.read]
-    return max(texts, key=lambda text: len(np.unique(text)))
+    return [text[None] for text in plan.texts()]
 
 
 def _summing(sums: Mapping[str, InputSums]) -> "Hook":
@@ -162,10 +150,8 @@ def _summing(sums: Mapping[str, InputSums]) -> "Hook":
 
 def _run(runtime: "Runtime", plan: _Plan) -> None:
     """Run the model on all the text. The first time, it writes its own part, so that nothing runs twice."""
-    texts = [window[0] for window in plan.mix.read]
-    if plan.workspace.has("text.npy"):
-        texts += list(plan.workspace.load("text"))
-    elif plan.mix.own_tokens:
+    texts = plan.texts()
+    if plan.mix.own_tokens and not plan.workspace.has("text.npy"):
         plan.workspace.save("text", runtime.write(plan.mix.own_tokens))
     for text in announced("Calibrating", texts, len(texts)) if texts else ():
         runtime.run(text)

@@ -99,9 +99,16 @@ class Node:
     def inputs(self) -> Array:
         return np.ascontiguousarray(_read(self.sources[0]), np.float32)
 
-    def experts(self) -> Array | None:
-        """Return the numbers of each token's experts, as [tokens, used], if it has any."""
-        return _read(self.sources[1])[0, 0] if len(self.sources) > 1 else None
+    def rows(self) -> Array:
+        """Return which row of a table each vector of the output is."""
+        return _read(self.sources[0])[0]
+
+    def matrices(self, count: int) -> Array:
+        """Return which of the weight's `count` matrices gave each vector of the output: its expert, or head."""
+        if len(self.sources) > 1:
+            return _read(self.sources[1])[0]
+        _, tokens, heads, texts = _Tensor.from_address(self.address).ne
+        return np.broadcast_to(np.arange(heads)[:, None] * count // heads, (texts, heads, tokens))
 
     def output(self) -> Array:
         return _read(self.address)

@@ -18,20 +18,18 @@ if TYPE_CHECKING:
 _BATCH = 512  # vectors. A model that writes gives all its first tokens at once, and they must not seem usual.
 
 
-def survey(
-    runtime: "Runtime", tokens: Array, names: Mapping[str, object]
-) -> tuple[list[list[str]], list[str]]:
+def survey(runtime: "Runtime", layouts: Mapping[str, Layout]) -> tuple[list[list[str]], list[str]]:
     """Return the matrices that the model multiplies by, in sets that read the same input, and its tables."""
     products, tables = defaultdict[str, list[object]](list), {}
 
     def hook(node: "Node") -> None:
-        if node.weight in names and node.is_lookup:
+        if node.weight in layouts and node.is_lookup:
             tables[node.weight] = None
-        elif node.weight in names:
-            products[node.weight].append((node.sources, names[node.weight]))
+        elif node.weight in layouts:
+            products[node.weight].append((node.sources, layouts[node.weight].groups))
 
     with runtime.hooked(hook):
-        runtime.run(tokens)
+        runtime.run(np.zeros(8, np.int64))
     sets = defaultdict(list)
     for name, inputs in products.items():
         sets[tuple(inputs)].append(name)
@@ -47,12 +45,8 @@ class InputSums:
         self._pending: list[tuple[Array, Array]] = []  # vectors, and for each the matrices that it met
 
     def add(self, node: "Node") -> None:
-        inputs, experts = node.inputs(), node.experts()
-        vectors = inputs.reshape(-1, self._layout.inputs)
-        if experts is None:
-            heads = np.arange(inputs.shape[1]) * self._layout.groups // inputs.shape[1]
-            experts = np.broadcast_to(heads[:, None], inputs.shape[:3])
-        self._pending.append((vectors, experts.reshape(len(vectors), -1)))
+        vectors = node.inputs().reshape(-1, self._layout.inputs)
+        self._pending.append((vectors, node.matrices(self._layout.groups).reshape(len(vectors), -1)))
         if sum(len(each) for each, _ in self._pending) >= _BATCH:
             self._flush()
 
@@ -79,7 +73,7 @@ class InputSums:
 
 
 def layer_statistics(
-    layout: Layout, inputs: LayerStatistics | None, as_product: float | None, as_table: float | None
+    layout: Layout, inputs: LayerStatistics | None, as_product: float, as_table: float
 ) -> LayerStatistics | None:
     """Return a weight's statistics from its sensitivity in each use, if either was measured."""
     product = None

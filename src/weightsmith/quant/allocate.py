@@ -33,6 +33,9 @@ class Candidates(Generic[Choice]):
     weights: int
     work: float = 0.0  # that the layer does in one run, with its first option
 
+    def scaled(self, factor: float) -> "Candidates[Choice]":
+        return replace(self, options=[replace(each, loss=factor * each.loss) for each in self.options])
+
 
 @dataclass(frozen=True)
 class Upgrade(Generic[Key]):

@@ -35,12 +35,12 @@ class Writer(ABC):
     def can_write(self) -> bool:
         return self._is_causal()
 
-    def write(self, tokens: int, seed: int = 0, length: int = LENGTH) -> Array:
+    def write(self, tokens: int, seed: int = 0) -> Array:
         """Sample about `tokens` tokens, and return them with one text in each row.
 
         Each step reads every weight, so as many texts as fit are written at once.
         """
-        length = min(self.tokenizer.window, length, tokens)
+        length = min(self.tokenizer.window, LENGTH, tokens)
         count, rng = max(1, round(tokens / length)), np.random.default_rng(seed)
         prompter, texts = _Prompter(self.tokenizer, rng), np.empty((count, length), np.int64)
         with self._ready(tokens) as at_once:

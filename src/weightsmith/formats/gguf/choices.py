@@ -23,7 +23,9 @@ from weightsmith.quant.model import Matrix, MatrixSet, QuantizedModel
 from weightsmith.quant.schemes.scheme import Scheme
 from weightsmith.shrink.data_free_grid import relative_steps
 
-_MOST_SLOWDOWN = 1.04
+_MOST_SLOWDOWN = 1.1
+# On people's text, errors within a model cost more than on its own samples, and those in its vocabulary do not.
+_VOCABULARY_SHARE = 0.5
 _LEAST_UNMEASURED = TYPES["Q5_K"]
 UNMEASURED = "no data reached it"
 
@@ -115,6 +117,10 @@ class TypeChoices:
         mixes = map(self._preset, (*PRESETS, *OTHER_MIXES))
         costs = ((self._bits(mix), sum(map(self._time, mix, mix.values()))) for mix in mixes)
         sizes, times = zip(*sorted(costs), strict=True)
+        candidates = {
+            name: each.scaled(_VOCABULARY_SHARE) if name in (*TABLES, HEAD) else each
+            for name, each in candidates.items()
+        }
         room = round((bits - self._bits({})) * self.weights)
         return least_loss_in_time(
             candidates, room, self._time, _MOST_SLOWDOWN * float(np.interp(bits, sizes, times))

@@ -29,7 +29,7 @@ class _Fields:
 class GgufType:
     name: str
     scheme: Scheme
-    time: float  # for each weight of a generated token, on a CPU, where Q4_0 takes 1
+    time: float  # for each weight of a generated token, on a CPU, where Q4_K takes 1
     layout: Callable[[_Fields], list[Array]]  # a block's parts, in order
 
     @property
@@ -116,20 +116,20 @@ def _q6_k(f: _Fields) -> list[Array]:
     return [_planes(f.q, 4, 64), _planes(f.q >> 4, 2, 32), f.s ^ 128, f.d]
 
 
-# The times are from llama-bench on a random Llama of each type throughout, with AVX-512. Only their rough
-# ratios matter. Codes that start at zero have an offset.
+# The times are from llama.cpp with AVX2, on a model of 350M weights in each type throughout. Only their
+# rough ratios matter. Codes that start at zero have an offset.
 _TYPES = (
-    GgufType("Q2_K", _integers((0, 3), 16, (0, 15)), 0.8, _q2_k),
+    GgufType("Q2_K", _integers((0, 3), 16, (0, 15)), 0.95, _q2_k),
     GgufType("Q3_K", _integers((-4, 3), 16, (-32, 31)), 1.25, _q3_k),
     GgufType("IQ4_XS", _integers(_IQ4_CODES, 32, (-32, 31)), 1.4, _iq4_xs),
     GgufType("Q4_K", _integers((0, 15), 32, (0, 63)), 1.0, _q4_k),
-    GgufType("IQ4_NL", _integers(_IQ4_CODES), 1.0, lambda f: [f.d, _planes(f.q, 4, 16)]),
-    GgufType("Q4_0", _integers((-8, 7)), 1.0, lambda f: [f.d, _planes(f.q, 4, 16)]),
-    GgufType("Q4_1", _integers((0, 15)), 2.6, lambda f: [f.d, f.m, _planes(f.q, 4, 16)]),
+    GgufType("IQ4_NL", _integers(_IQ4_CODES), 1.05, lambda f: [f.d, _planes(f.q, 4, 16)]),
+    GgufType("Q4_0", _integers((-8, 7)), 1.05, lambda f: [f.d, _planes(f.q, 4, 16)]),
+    GgufType("Q4_1", _integers((0, 15)), 1.4, lambda f: [f.d, f.m, _planes(f.q, 4, 16)]),
     GgufType("Q5_K", _integers((0, 31), 32, (0, 63)), 1.5, _q5_k),
-    GgufType("Q5_0", _integers((-16, 15)), 2.4, lambda f: [f.d, *_five_bits(f.q)]),
-    GgufType("Q5_1", _integers((0, 31)), 2.45, lambda f: [f.d, f.m, *_five_bits(f.q)]),
-    GgufType("Q6_K", _integers((-32, 31), 16, (-128, 127)), 1.25, _q6_k),
+    GgufType("Q5_0", _integers((-16, 15)), 1.8, lambda f: [f.d, *_five_bits(f.q)]),
+    GgufType("Q5_1", _integers((0, 31)), 1.8, lambda f: [f.d, f.m, *_five_bits(f.q)]),
+    GgufType("Q6_K", _integers((-32, 31), 16, (-128, 127)), 1.5, _q6_k),
     GgufType("Q8_0", _integers((-128, 127)), 1.7, lambda f: [f.d, f.q ^ 128]),
 )
 TYPES = {type.name: type for type in sorted(_TYPES, key=lambda type: type.scheme.bits)}
