@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import weightsmith as ws
+from tests.jobs.matmul_graph import save_matmul
 from tests.onnx.building import Builder, run
 from tests.quant.layers import correlated, layer_for
 from tests.torch.tiny_language_model import WORDS, save_language_model, save_text, save_tokenizer
@@ -48,6 +49,26 @@ def test_calibration_cuts_the_loss_at_the_same_size(graph, tmp_path, bits):
         before, after = (run(onnx.load(folder / "m.onnx"), x=x)[0] for folder in (graph, tmp_path))
         losses.append(np.mean((before - after) ** 2))
     assert losses[1] < losses[0] / 3
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnx"])
+def test_a_few_massive_activations_do_not_decide_how_a_layer_is_rounded(tmp_path, engine):
+    """The long vectors are alike but for a little, which is still more than all that the others hold."""
+    rng, layer = np.random.default_rng(0), nn.Linear(128, 64, bias=False)
+    usual = np.float32(correlated(rng, 4096, 128))
+    source, losses = save_matmul(tmp_path / "m.onnx", weight := layer.weight.detach().numpy().T), []
+    for length in (0, 1e4):
+        x = usual.reshape(16, 256, 128).copy()
+        x[:, 0] += np.float32(length * usual.std() * (1 + 0.05 * rng.normal(size=(16, 128))))
+        if engine == "torch":
+            calibrate(layer, torch.from_numpy(x), tmp_path / "m.stats", force=True)
+        else:
+            np.savez(tmp_path / "x.npz", x=x.reshape(-1, 128))
+            ws.calibrate(source, inputs=tmp_path / "x.npz", force=True)
+        ws.pack(source, tmp_path / "m.wsz", bits=4, calibration=tmp_path / "m.stats", force=True)
+        (rounded,) = ws.load(tmp_path / "m.wsz").values()
+        losses.append(np.square(usual @ (rounded - weight)).mean())
+    assert losses[1] < 1.25 * losses[0]
 
 
 def test_a_batch_packs_each_model_with_the_statistics_that_a_batch_gathered(graph, tmp_path):

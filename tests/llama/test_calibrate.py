@@ -45,6 +45,20 @@ def test_hessians_are_torchs_and_probes_find_what_its_gradients_do(tmp_path, tex
             np.testing.assert_allclose(found.hessian, expected.hessian, atol=0.01 * expected.hessian.max())
 
 
+def test_a_massive_activation_is_kept_in_view_but_does_not_swamp_the_hessian(tmp_path):
+    def change(writer, arrays):
+        arrays["token_embd.weight"][::100, 0] = 100
+        arrays["blk.0.ffn_up.weight"][0] = 3000 * np.eye(64)[0]
+        arrays["blk.0.ffn_up.bias"][0] = -15000
+        arrays["blk.0.ffn_norm.weight"][0] = 1
+        arrays["blk.0.ffn_down.weight"][:, 0] = 0
+        arrays["output.weight"] = arrays["token_embd.weight"][:, 1:].take(range(64), axis=1, mode="wrap")
+
+    layers = statistics_of(make_gguf(tmp_path / "model.gguf", change=change), tokens=2048)
+    massive, *others = layers["blk.0.ffn_down.weight"].hessian[0].diagonal()
+    assert 3 * max(others) < massive < sum(others)
+
+
 def test_what_does_not_fit_is_summed_in_further_passes_over_the_same_text(floats, monkeypatch):
     whole = statistics_of(floats, tokens=1024)
     monkeypatch.setattr(calibration, "_room", lambda model_bytes: 300_000)

@@ -13,10 +13,10 @@ from tests.formats.test_statistics import FROZEN
 from tests.onnx.building import Builder
 from tests.torch.tiny_language_model import save_language_model, save_text
 from weightsmith.formats.statistics import fingerprint_in
-from weightsmith.text.corpus import Corpus
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.source import open_source
 from weightsmith.steps.held_out import require_held_out
+from weightsmith.text.corpus import Corpus
 from weightsmith.torch import calibrate
 
 X = np.random.default_rng(0).standard_normal((3000, 8), np.float32)

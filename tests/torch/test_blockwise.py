@@ -18,11 +18,11 @@ from safetensors.torch import load_file, save_file
 import weightsmith as ws
 from tests.torch.tiny_language_model import WORDS, save_language_model, save_text, save_tokenizer
 from weightsmith.formats.statistics import open_statistics
+from weightsmith.quant.merging import stack_experts
 from weightsmith.sources.source import open_source
 from weightsmith.storage.workspace import Workspace, workspace_for
 from weightsmith.torch import lazy
 from weightsmith.torch.calibration.passes import gather_statistics
-from weightsmith.quant.merging import stack_experts
 
 calibrate = partial(ws.calibrate, blend=False)
 

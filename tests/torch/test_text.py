@@ -11,15 +11,15 @@ import transformers as tf
 import weightsmith as ws
 from tests.torch.test_blockwise import saved
 from tests.torch.tiny_language_model import WORDS, save_language_model, save_text
-from weightsmith.text.corpus import Corpus
 from weightsmith.sources.pretrained import open_pretrained
 from weightsmith.sources.source import open_source
 from weightsmith.steps.texts import GraphText
-from weightsmith.torch import writers
+from weightsmith.text.corpus import Corpus
 from weightsmith.text.sampler import draw_from_nucleus
+from weightsmith.text.windows import calibration_mix, evaluation_windows
+from weightsmith.torch import writers
 from weightsmith.torch.language import LanguageModel
 from weightsmith.torch.pretrained import builder_for
-from weightsmith.text.windows import calibration_mix, evaluation_windows
 
 TEMPLATE = (
     "{% for m in messages %}{{ 'w90' if m.role == 'user' else 'w91' }} {{ m.content }} w2 {% endfor %}"

@@ -97,7 +97,7 @@ class _Plan:
 
     def texts(self) -> list[Array]:
         """Return those that the model has written, if it has, and those of the file."""
-        own = self.workspace.load("text") if self.workspace.has("text.npy") else []
+        own = list(self.workspace.load("text")) if self.workspace.has("text.npy") else []
         return [*own, *(window[0] for window in self.mix.read)]
 
     def bytes_of(self, names: Sequence[str]) -> int:

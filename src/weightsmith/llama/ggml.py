@@ -59,7 +59,7 @@ def _checked_operators() -> list[int]:
         "mul_mat": ((table, inputs), [7, 1, 3, 1]),
         "mul_mat_id": ((stack, inputs, new(arena, 26, 2, 3, 1)), [7, 2, 3, 1]),
     }
-    graph, operators = _function("new_graph", c_void_p, c_void_p)(arena), []
+    graph, operators = _function("new_graph", c_void_p, c_void_p)(arena), list[int]()
     for name, (sources, shape) in made.items():
         address = _function(name, c_void_p, c_void_p, *[c_void_p] * len(sources))(arena, *sources)
         _function("build_forward_expand", None, c_void_p, c_void_p)(graph, address)
@@ -101,12 +101,12 @@ class Node:
 
     def rows(self) -> Array:
         """Return which row of a table each vector of the output is."""
-        return _read(self.sources[0])[0]
+        return _read(self.sources[0])[0, ...]
 
     def matrices(self, count: int) -> Array:
-        """Return which of the weight's `count` matrices gave each vector of the output: its expert, or head."""
+        """Return which of the weight's `count` matrices gave each vector: its expert, or its head."""
         if len(self.sources) > 1:
-            return _read(self.sources[1])[0]
+            return _read(self.sources[1])[0, ...]
         _, tokens, heads, texts = _Tensor.from_address(self.address).ne
         return np.broadcast_to(np.arange(heads)[:, None] * count // heads, (texts, heads, tokens))
 

@@ -1,8 +1,8 @@
-"""How much each matrix matters. There are no gradients, so noise is added to its output, and the loss measured.
+"""How much each matrix matters. There are no gradients, so noise is added to its output instead.
 
 A run for each matrix can afford only a short text. That ranks the matrices of one kind well, but misjudges
-whole kinds: attention matters more in a long text, and the embedding less. So each kind is then probed as one,
-on long texts, and that sets its scale.
+whole kinds: attention matters more in a long text, and the embedding less. So each kind is then probed as
+one, on long texts, and that sets its scale.
 """
 
 import re
@@ -37,7 +37,7 @@ _LOSS_OF_A_KIND = 0.02
 def sensitivities(
     runtime: "Runtime", uses: Sequence[Use], row_powers: Mapping[str, Array], texts: Sequence[Array]
 ) -> list[float]:
-    """Return for each use twice the loss that a unit of noise in a vector brings, or 0 if it has no effect."""
+    """Return for each use twice the loss that a unit of noise in a vector brings, or 0 if it has none."""
     varied = sorted(texts, key=lambda text: -len(np.unique(text[:LENGTH])))  # a model may repeat itself
     opening = runtime.tokenizer.frame[0]
     short = _Probe(runtime, np.array([*opening, *varied[0][-_SHORT:][len(opening) :]]), _SPARED)
@@ -85,7 +85,14 @@ class _Probe:
 class _Noise:
     """Rounding's errors follow the size of a row's weights, and so does this."""
 
-    def __init__(self, rng: np.random.Generator, row_power: Array, level: float, most_power: float = np.inf, spared: int = 0) -> None:
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        row_power: Array,
+        level: float,
+        most_power: float = np.inf,
+        spared: int = 0,
+    ) -> None:
         self._gains = np.sqrt(row_power / (row_power.mean() or 1))
         self._level, self._most_power, self._spared = level, most_power, spared
         self._rng = rng
@@ -110,7 +117,7 @@ class _Noise:
             np.moveaxis(noise, output.shape.index(_SHORT), 0)[: self._spared] = 0
         squares = np.vecdot(noise, noise)
         self._squares += float(squares.sum(dtype=np.float64))
-        self._vectors += np.count_nonzero(squares)
+        self._vectors += int(np.count_nonzero(squares))
         if node.is_lookup:  # the power counts as that of a typical row, as the estimate of loss takes it
             noise *= self._gains.reshape(-1)[node.rows()][..., None]
         node.replace_output(output + noise)

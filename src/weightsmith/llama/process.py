@@ -2,21 +2,20 @@
 
 import logging
 import os
-import re
-import signal
 import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from weightsmith.core.child import Child, Send
-from weightsmith.core.errors import InputError, UnfamiliarError, WeightsmithError, first_line
+from weightsmith.core.errors import WeightsmithError
 from weightsmith.core.notes import collecting, note
 from weightsmith.core.progress import Advance, progress, shown_by, tell
 from weightsmith.formats.model import Model
+from weightsmith.llama.errors import Refusal, crash, refusal
 from weightsmith.storage.workspace import temporary_workspace
 
 if TYPE_CHECKING:
@@ -25,10 +24,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
-WITHOUT_RUNNING = "`quantize` can also do without running it: give --imatrix FILE or --no-calibration."
 # ggml would start a debugger, and OpenBLAS's idle threads would keep cores from llama.cpp's.
 _ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_THREAD_TIMEOUT": "4"}
-_PLACE = re.compile(r"^\S+:\d+: |^\w+: (error loading model: )?")  # in llama.cpp's source
 
 _runtime: "Runtime | None" = None  # in the child
 
@@ -43,7 +40,6 @@ class Llama:
         """Call a module's function there. Its progress, notes and errors come here."""
         self._child.send((function, args, kwargs))
         with ExitStack() as shown:
-            advance: Advance = id  # type: ignore[assignment]
             while True:
                 match self._child.receive():
                     case "begin", activity, total:
@@ -56,29 +52,18 @@ class Llama:
                         tell(message)
                     case "result", result, notes:
                         note(*notes)
-                        return result  # type: ignore[no-any-return]
+                        return cast(R, result)
                     case "error", error:
                         raise error
                     case ("refusal",):
-                        raise self._failure("cannot run")
+                        raise refusal(self._logged(), self._label)
                     case _:
-                        raise self._crash()
+                        status = self._child.stop()
+                        raise crash(self._logged(), self._label, status)
 
-    def _crash(self) -> InputError:
-        if (status := self._child.stop()) == -getattr(signal, "SIGKILL", 9):
-            return InputError(f"llama.cpp was killed while it ran {self._label}, perhaps for want of memory.")
-        return self._failure("crashed on", signal.strsignal(-status) if status < 0 else f"status {status}")
-
-    def _failure(self, what: str, otherwise: str | None = "it gave no cause") -> InputError:
+    def _logged(self) -> list[str]:
         self._log.seek(0)
-        lines = [line for line in self._log.read().decode(errors="replace").splitlines() if line.strip()]
-        if found := re.search("unknown model architecture: ('.*')", "\n".join(lines)):
-            return UnfamiliarError(
-                f"The installed llama.cpp lacks {found[1]}, the architecture of {self._label}. Try: pip "
-                f"install --upgrade llama-cpp-python. {WITHOUT_RUNNING}"
-            )
-        cause = _PLACE.sub("", lines[0 if what == "cannot run" else -1]) if lines else otherwise
-        return InputError(f"llama.cpp {what} {self._label}: {first_line(cause)}. {WITHOUT_RUNNING}")
+        return list(filter(str.strip, self._log.read().decode(errors="replace").splitlines()))
 
 
 @contextmanager
@@ -134,6 +119,7 @@ def _answer(request: Any, send: Send) -> None:
             send(("result", function(_runtime, *args, **kwargs), list(notes)))
     except (WeightsmithError, MemoryError, OSError) as error:
         send(("error", error))
-    except Exception as error:
-        is_refusal = type(error).__name__ == "Refusal"
-        send(("refusal",) if is_refusal else ("error", RuntimeError(traceback.format_exc())))
+    except Refusal:
+        send(("refusal",))
+    except Exception:
+        send(("error", RuntimeError(traceback.format_exc())))

@@ -13,6 +13,7 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 from weightsmith.core.dtypes import Array
 from weightsmith.core.notes import note
 from weightsmith.core.progress import tell
+from weightsmith.llama.errors import Refusal
 from weightsmith.llama.ggml import Node
 from weightsmith.text.sampler import LENGTH, Step, Writer
 from weightsmith.text.tokenizer import WINDOW, Tokenizer
@@ -24,19 +25,17 @@ _TEXTS_AT_ONCE = 32  # which keeps a CPU's arithmetic busy
 _ERROR = 4  # ggml's level of a message
 
 
-class Refusal(Exception):
-    """llama.cpp has failed, and has logged the cause."""
-
-
-@api.llama_log_callback
 def _log(level: int, text: bytes, _: object) -> None:
     if level == _ERROR:
         os.write(2, text)
 
 
+_LOG = api.llama_log_callback(_log)
+
+
 class Runtime(Writer):
     def __init__(self, path: str, label: str, device: str | None, threads: int) -> None:
-        api.llama_log_set(_log, ctypes.c_void_p())
+        api.llama_log_set(_LOG, ctypes.c_void_p())
         api.llama_backend_init()
         self._threads, self._offloads = threads, _offloads(device)
         settings = api.llama_model_default_params()

@@ -9,18 +9,16 @@ import numpy as np
 
 from weightsmith.core.dtypes import Array
 from weightsmith.quant.merging import merge_tied, stack_experts
-from weightsmith.quant.statistics import LayerStatistics, Layout, Moments, capped
+from weightsmith.quant.statistics import CAPPED_TOGETHER, LayerStatistics, Layout, Moments, capped
 
 if TYPE_CHECKING:
     from weightsmith.llama.ggml import Node
     from weightsmith.llama.runtime import Runtime
 
-_BATCH = 512  # vectors. A model that writes gives all its first tokens at once, and they must not seem usual.
-
 
 def survey(runtime: "Runtime", layouts: Mapping[str, Layout]) -> tuple[list[list[str]], list[str]]:
     """Return the matrices that the model multiplies by, in sets that read the same input, and its tables."""
-    products, tables = defaultdict[str, list[object]](list), {}
+    products, tables = defaultdict[str, list[object]](list), dict[str, None]()
 
     def hook(node: "Node") -> None:
         if node.weight in layouts and node.is_lookup:
@@ -47,7 +45,7 @@ class InputSums:
     def add(self, node: "Node") -> None:
         vectors = node.inputs().reshape(-1, self._layout.inputs)
         self._pending.append((vectors, node.matrices(self._layout.groups).reshape(len(vectors), -1)))
-        if sum(len(each) for each, _ in self._pending) >= _BATCH:
+        if sum(len(each) for each, _ in self._pending) >= CAPPED_TOGETHER:
             self._flush()
 
     def statistics(self) -> LayerStatistics | None:

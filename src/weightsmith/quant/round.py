@@ -75,7 +75,8 @@ def _relative_costs(power: Array) -> Array:
     """Return what each input's errors cost, around 1. A massive activation counts for a fifth at most."""
     ratios = power.astype(np.float64) / np.median(power[power > 0])
     costs: Array = np.minimum(ratios, len(power) / 4) + _FLOOR
-    return costs / costs.mean()
+    costs /= costs.mean()
+    return costs
 
 
 def _squares(weights: Array) -> Iterator[tuple[slice, Array]]:

@@ -17,6 +17,7 @@ from weightsmith.core.dtypes import Array
 UNSEEN_VECTORS = 4
 _SENSITIVITY_FLOOR = 0.1  # a share of the mean in the layer
 _LONGEST = float(__import__("os").environ.get("WS_CAP", 5))  # times the upper quartile of the lengths
+CAPPED_TOGETHER = 512  # vectors at least, so that the first tokens of a batch of texts do not seem usual
 _LEAST_BAND, _MOST_PENDING = 192, 1024
 
 
@@ -171,14 +172,16 @@ def capped(vectors: Any, library: ModuleType = np) -> Any:
 class Moments:
     """Running sums of vectors and of their outer products, in memory that does not grow with their number.
 
-    `library` is NumPy or torch. The sums stay on the device of the vectors.
+    `library` is NumPy or torch. The sums stay on the device of the vectors. With `caps`, those are `capped`.
     """
 
-    def __init__(self, groups: int, inputs: int, library: ModuleType = np) -> None:
-        self.count, self.inputs = 0, inputs
+    def __init__(self, groups: int, inputs: int, library: ModuleType = np, *, caps: bool = False) -> None:
+        self.count, self.inputs, self._caps = 0, inputs, caps
         self._shape, self._library = (groups, inputs), library
         self._sums: tuple[Any, Any] | None = None
         self._pending: list[Any] = []
+        # A product of a few vectors costs as much memory traffic as one of many.
+        self._summed, self._batch = 0, max(min(inputs // 4, _MOST_PENDING), CAPPED_TOGETHER * caps)
         # The products are symmetric, so each band of rows is summed only from its diagonal on.
         self._band = max(_LEAST_BAND, -(-inputs // 8))
 
@@ -186,8 +189,7 @@ class Moments:
         """Take in float32 [groups, count, inputs], which must not be changed afterwards."""
         self.count += vectors.shape[1]
         self._pending.append(vectors)
-        # A product of a few vectors costs as much memory traffic as one of many.
-        if sum(each.shape[1] for each in self._pending) >= min(self._shape[1] // 4, _MOST_PENDING):
+        if self.count - self._summed >= self._batch:
             self._flush()
 
     def averages(self) -> tuple[Array, Array]:
@@ -207,6 +209,7 @@ class Moments:
             return
         xp, (groups, inputs) = self._library, self._shape
         vectors, self._pending = xp.asarray(xp.concat(self._pending, axis=1), dtype=xp.float32), []
+        vectors, self._summed = capped(vectors, xp) if self._caps else vectors, self.count
         if self._sums is None:
             shapes = ((groups, inputs, inputs), xp.float32), (self._shape, xp.float64)
             products, sums = (xp.zeros(shape, dtype=dtype, device=vectors.device) for shape, dtype in shapes)

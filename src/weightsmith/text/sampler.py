@@ -104,7 +104,7 @@ class _Prompter:
             self._asking.add(row)
             return deque(self._user_turn)
         ordinary = self._tokenizer.ordinary or [0]
-        return deque([*self._tokenizer.frame[0], ordinary[self._rng.integers(len(ordinary))]])
+        return deque([*self._tokenizer.frame[0], ordinary[int(self._rng.integers(len(ordinary)))]])
 
     def next_token(self, row: int, prompt: deque[int], drawn: int) -> int:
         """Return the prompt's next token, or else the one drawn. A text that ends is followed by another."""

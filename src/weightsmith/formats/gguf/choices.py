@@ -24,7 +24,7 @@ from weightsmith.quant.schemes.scheme import Scheme
 from weightsmith.shrink.data_free_grid import relative_steps
 
 _MOST_SLOWDOWN = 1.1
-# On people's text, errors within a model cost more than on its own samples, and those in its vocabulary do not.
+# On people's text, a block's errors cost more than on the model's own samples, and the vocabulary's do not.
 _VOCABULARY_SHARE = 0.5
 _LEAST_UNMEASURED = TYPES["Q5_K"]
 UNMEASURED = "no data reached it"

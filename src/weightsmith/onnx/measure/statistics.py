@@ -9,7 +9,7 @@ from weightsmith.core.dtypes import Array
 from weightsmith.onnx.graph.layers import Layer
 from weightsmith.onnx.runtime.samples import Batch
 from weightsmith.onnx.runtime.sessions import Session
-from weightsmith.quant.statistics import LayerStatistics, Moments, capped
+from weightsmith.quant.statistics import LayerStatistics, Moments
 
 WIDE = 4096  # inputs, whose Hessian takes 64 MB
 _INPUTS_FOR_EACH_VECTOR = 32
@@ -25,7 +25,9 @@ def gather_statistics(
     operands = {layer: tuple(each.operand for each in layer.products) for layer in layers if layer.products}
     if not operands:
         return {}
-    moments = {key: Moments(layer.layout.groups, layer.layout.inputs) for layer, key in operands.items()}
+    moments = {
+        key: Moments(layer.layout.groups, layer.layout.inputs, caps=True) for layer, key in operands.items()
+    }
     session = original.variant(model, {operand.value for key in moments for operand in key})
     rng = np.random.default_rng(0)
     for batch in batches:
@@ -33,7 +35,7 @@ def gather_statistics(
         for key, sums in moments.items():
             for operand in key:
                 if values[operand.value].size:
-                    sums.add(capped(operand.vectors(batch.trim(values[operand.value]), rng)))
+                    sums.add(operand.vectors(batch.trim(values[operand.value]), rng))
     averages = {key: sums.averages() for key, sums in moments.items() if sums.count > _too_few(sums.inputs)}
     return {
         layer.weight: LayerStatistics(layer.layout, *averages[key], moments[key].count)

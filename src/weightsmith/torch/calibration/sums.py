@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from weightsmith.core.dtypes import Array
-from weightsmith.quant.statistics import LayerStatistics, Layout, Moments, capped
+from weightsmith.quant.statistics import LayerStatistics, Layout, Moments
 
 # The correlations of a layer's gradients take the square of its outputs in memory.
 MOST_COUPLED_OUTPUTS = 4096
@@ -27,7 +27,7 @@ class InputSums:
     """The moments of an input, shared by the layers that read one tensor with the same `geometry`."""
 
     def __init__(self, layout: Layout, geometry: object) -> None:
-        self.moments = Moments(layout.groups, layout.inputs, torch)
+        self.moments = Moments(layout.groups, layout.inputs, torch, caps=True)
         self.geometry = geometry
         self._last: tuple[weakref.ref[torch.Tensor], int] | None = None
 
@@ -36,7 +36,7 @@ class InputSums:
 
     def add(self, tensor: torch.Tensor, vectors: torch.Tensor) -> None:
         self._last = weakref.ref(tensor), tensor._version
-        self.moments.add(capped(vectors, torch))
+        self.moments.add(vectors)
 
     @cached_property
     def averages(self) -> tuple[Array, Array]:
