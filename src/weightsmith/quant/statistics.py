@@ -16,7 +16,7 @@ from weightsmith.core.dtypes import Array
 # An average counts as if this many typical vectors had been seen too. That matters only if there were few.
 UNSEEN_VECTORS = 4
 _SENSITIVITY_FLOOR = 0.1  # a share of the mean in the layer
-_LONGEST = float(__import__("os").environ.get("WS_CAP", 5))  # times the upper quartile of the lengths
+_LONGEST = 5  # times the upper quartile of the lengths. Granite lost as much at 2 and at 20.
 CAPPED_TOGETHER = 512  # vectors at least, so that the first tokens of a batch of texts do not seem usual
 _LEAST_BAND, _MOST_PENDING = 192, 1024
 
