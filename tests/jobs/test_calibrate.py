@@ -17,7 +17,7 @@ from tests.onnx.building import Builder, run
 from tests.quant.layers import correlated, layer_for
 from tests.torch.tiny_language_model import WORDS, save_language_model, save_text, save_tokenizer
 from weightsmith.formats.statistics import write_statistics
-from weightsmith.quant.statistics import Layout
+from weightsmith.quant.statistics import Layout, Moments
 from weightsmith.shrink import calibrated_grid
 from weightsmith.storage.outputs import Output
 from weightsmith.torch import calibrate
@@ -53,13 +53,12 @@ def test_calibration_cuts_the_loss_at_the_same_size(graph, tmp_path, bits):
 
 @pytest.mark.parametrize("engine", ["torch", "onnx"])
 def test_a_few_massive_activations_do_not_decide_how_a_layer_is_rounded(tmp_path, engine):
-    """The long vectors are alike but for a little, which is still more than all that the others hold."""
     rng, layer = np.random.default_rng(0), nn.Linear(128, 64, bias=False)
     usual = np.float32(correlated(rng, 4096, 128))
     source, losses = save_matmul(tmp_path / "m.onnx", weight := layer.weight.detach().numpy().T), []
     for length in (0, 1e4):
         x = usual.reshape(16, 256, 128).copy()
-        x[:, 0] += np.float32(length * usual.std() * (1 + 0.05 * rng.normal(size=(16, 128))))
+        x[:, 0, :2] += np.float32(length * usual.std() * (1 + 0.05 * rng.normal(size=(16, 2))))
         if engine == "torch":
             calibrate(layer, torch.from_numpy(x), tmp_path / "m.stats", force=True)
         else:
@@ -69,6 +68,14 @@ def test_a_few_massive_activations_do_not_decide_how_a_layer_is_rounded(tmp_path
         (rounded,) = ws.load(tmp_path / "m.wsz").values()
         losses.append(np.square(usual @ (rounded - weight)).mean())
     assert losses[1] < 1.25 * losses[0]
+
+
+@pytest.mark.parametrize(("one_in", "channels"), [(8, 2), (256, 128)])
+def test_long_vectors_that_are_common_or_spread_out_are_a_signal_and_count_in_full(one_in, channels):
+    x = np.random.default_rng(0).standard_normal((1, 2048, 128), np.float32)
+    x[:, ::one_in, :channels] *= 1000
+    (moments := Moments(1, 128, caps=True)).add(x)
+    np.testing.assert_allclose(moments.averages()[0][0].diagonal(), np.square(x[0]).mean(0), rtol=1e-4)
 
 
 def test_a_batch_packs_each_model_with_the_statistics_that_a_batch_gathered(graph, tmp_path):

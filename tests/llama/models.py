@@ -73,9 +73,9 @@ ARCHITECTURES = {
     "t5": (
         {"attention.relative_buckets_count": 32, "decoder_start_token_id": 0},
         _norms("enc.output", "dec.output")
-        | {f"enc.blk.0.{name}": shape for name, shape in _T5.items()}
-        | {f"dec.blk.0.{name}": shape for name, shape in (_T5 | _CROSS).items()},
-        [{}],
+        | {f"enc.blk.{n}.{name}": shape for n in range(6) for name, shape in _T5.items()}
+        | {f"dec.blk.{n}.{name}": shape for n in range(6) for name, shape in (_T5 | _CROSS).items()},
+        [{}] * 6,
     ),
 }
 

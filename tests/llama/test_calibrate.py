@@ -59,6 +59,14 @@ def test_a_massive_activation_is_kept_in_view_but_does_not_swamp_the_hessian(tmp
     assert 3 * max(others) < massive < sum(others)
 
 
+def test_an_encoder_and_its_decoder_share_no_hessian_though_their_graphs_share_memory(tmp_path, text):
+    layers = statistics_of(make_gguf(tmp_path / "model.gguf", "t5"), text=text, tokens=256)
+    sides = [
+        {each.hessian.tobytes() for n, each in layers.items() if n.startswith(x)} for x in ("enc", "dec")
+    ]
+    assert (len(sides[0]), sides[0] & sides[1]) == (4 * 6, set())
+
+
 def test_what_does_not_fit_is_summed_in_further_passes_over_the_same_text(floats, monkeypatch):
     whole = statistics_of(floats, tokens=1024)
     monkeypatch.setattr(calibration, "_room", lambda model_bytes: 300_000)

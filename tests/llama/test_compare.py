@@ -25,7 +25,7 @@ def test_the_figures_are_llama_perplexitys(tmp_path, text, has_start):
     ours, options = quantised(floats, "q4_0"), ("-c", 128, "-t", 1, "--kl-divergence-base", tmp_path / "base")
     run("llama-perplexity", "-m", floats, "-f", text, "--no-escape", *options)
     tries = (run("llama-perplexity", "-m", ours, "--kl-divergence", *options) for _ in range(30))
-    theirs = next(each for each in tries if "Same top p:" in each)  # it may exit before it has printed all
+    theirs = next((x for x in tries if "Same top p:" in x), "")  # it may exit before it has printed all
     found = ws.compare(floats, ours, text=text, threads=1).run
     figures = {
         "Mean +KLD": found.outputs[0].kl,

@@ -127,6 +127,23 @@ def test_parts_an_archive_and_a_statistics_file_all_give_the_same_file(floats, t
     assert len({(tmp_path / f"{number}.gguf").read_bytes() for number in range(len(ways))}) == 1
 
 
+def test_a_split_model_that_lacks_a_part_is_refused(tmp_path):
+    first = make_gguf(tmp_path / "model.gguf", split_max_tensors=11)
+    first.with_name(first.name.replace("00001", "00003")).unlink()
+    with pytest.raises(ws.WeightsmithError, match="Missing beside it: model-00003"):
+        ws.quantize(first, no_calibration=True)
+
+
+def test_an_embedder_is_rounded_by_its_statistics_and_is_told_not_to_be_measured_on_their_text(
+    tmp_path, text
+):
+    floats = make_gguf(tmp_path / "model.gguf", "bert")
+    options = {"calibration": ws.calibrate(floats, text=text, threads=1).output, "force": True, "threads": 1}
+    report = ws.quantize(floats, **options)
+    assert (report.run, report.engine, "--text" in report.notes[0]) == (None, None, True)
+    assert "was calibrated on" in ws.quantize(floats, text=text, **options).notes[0]
+
+
 def test_q8_0_is_rounded_again_and_mxfp4_is_copied(tmp_path):
     def change(*arguments):
         stored_as("MXFP4", "_exps")(*arguments)
@@ -143,6 +160,8 @@ def test_q8_0_is_rounded_again_and_mxfp4_is_copied(tmp_path):
     for name in ("blk.0.attn_v.weight", "blk.1.ffn_down_exps.weight"):
         assert arrays_in(source)[name].tobytes() == arrays_in(ours)[name].tobytes()
     assert llama_kl(source, ours) < 0.03
+    same, name = ws.quantize(source, precision="q8_0", no_calibration=True).output, "blk.0.attn_q.weight"
+    assert arrays_in(source)[name].tobytes() == arrays_in(same)[name].tobytes()
 
 
 def test_an_importance_matrix_of_either_layout_helps_with_no_run(tmp_path, text):

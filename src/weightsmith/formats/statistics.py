@@ -244,7 +244,10 @@ def _read_manifest(location: Location) -> tuple[str, Checkpoint, dict[str, Any]]
     is_container = blob is not None and safetensors.recognises(blob.read(0, min(blob.size, 64)), blob)
     arrays = safetensors.read(tree, path).checkpoint if path and is_container else Checkpoint({})
     if _MANIFEST not in arrays.metadata:
-        raise InputError(f"{label} is not a statistics file. Make one with `weightsmith calibrate`.")
+        raise InputError(
+            f"{label} is not a statistics file. Make one with `weightsmith calibrate`. One from llama-imatrix "
+            "goes to `quantize --imatrix`."
+        )
     try:
         manifest = json.loads(arrays.metadata[_MANIFEST])
         version = manifest["version"]

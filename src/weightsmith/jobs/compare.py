@@ -162,8 +162,8 @@ def compare(
         tensors=[
             TensorDifference(
                 name=name,
-                dtype_a=name_of(first[name].dtype),
-                dtype_b=name_of(second[name].dtype),
+                dtype_a=_type_of(model_a, name, first[name]),
+                dtype_b=_type_of(model_b, name, second[name]),
                 differing=error.differing,
                 **vars(Loss.of(error)),
             )
@@ -184,6 +184,14 @@ def _run(a: Pretrained, b: Pretrained, data: EvaluationData, device: str | None)
     run = evaluator_for(a, replace(data, runner=replace(data.runner, device=device)), b).evaluate(b)
     run.note_caveats()
     return run
+
+
+def _type_of(model: Model, name: str, tensor: Tensor) -> str:
+    return (
+        model.encodings[name].dtype
+        if model.format is GGUF and name in model.encodings
+        else name_of(tensor.dtype)
+    )
 
 
 def _stored_bytes(source: Source, model: Model) -> int:

@@ -5,7 +5,6 @@ import signal
 
 from weightsmith.core.errors import InputError, UnfamiliarError, first_line
 
-_WITHOUT_RUNNING = "`quantize` can do without running it: give --imatrix FILE or --no-calibration."
 _PLACE = re.compile(r"^\S+:\d+: |^\w+: (error loading model: )?")  # in llama.cpp's source
 _KILLED = -9
 
@@ -18,10 +17,11 @@ def refusal(log: list[str], label: str) -> InputError:
     if found := re.search("unknown model architecture: ('.*')", "\n".join(log)):
         return UnfamiliarError(
             f"The installed llama.cpp lacks {found[1]}, the architecture of {label}. Try: pip install "
-            f"--upgrade llama-cpp-python. {_WITHOUT_RUNNING}"
+            f"--upgrade llama-cpp-python. Or `quantize` it with --imatrix FILE or --no-calibration, and neither "
+            "--text nor --budget, which needs no run."
         )
     cause = first_line(_PLACE.sub("", log[0])) if log else "it gave no cause"
-    return InputError(f"llama.cpp cannot run {label}: {cause}. If the file is sound, {_WITHOUT_RUNNING}")
+    return InputError(f"llama.cpp cannot run {label}: {cause}.")
 
 
 def crash(log: list[str], label: str, status: int) -> InputError:

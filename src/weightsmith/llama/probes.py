@@ -112,7 +112,8 @@ class _Noise:
         if node.is_lookup:
             noise[..., 0, :] = 0  # in use, a text starts with few of the rows
         else:
-            noise *= self._gains[node.matrices(len(self._gains))]
+            gains = self._gains.reshape(-1, output.shape[3])  # llama.cpp may load a matrix as a stack
+            noise *= gains[node.matrices(len(gains))]
         if self._spared and _SHORT in output.shape[:3]:
             np.moveaxis(noise, output.shape.index(_SHORT), 0)[: self._spared] = 0
         squares = np.vecdot(noise, noise)

@@ -51,6 +51,7 @@ class Runtime(Writer):
         self._batch = api.llama_batch_init(WINDOW, 0, 1)
         self._context: Any = None
         self._shape = 0, 0
+        self.graphs = 0  # that have been run. The next may have other nodes at the same addresses.
         self._has_encoder = bool(api.llama_model_has_encoder(self._model))
         self.has_logits = self._predicts()
 
@@ -126,6 +127,7 @@ class Runtime(Writer):
         for index, ((row, column), token) in enumerate(np.ndenumerate(texts)):
             batch.token[index], batch.pos[index], batch.logits[index] = token, place + column, column >= first
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, row
+        self.graphs += 1
         status = function(self._context, batch)
         if self._failure:
             raise self._failure

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from weightsmith.llama.ggml import Node
     from weightsmith.llama.runtime import Runtime
 
+_FIRST_TOKENS = 0.25  # at most, of a batch, since texts that are written side by side all start at once
+
 
 def survey(runtime: "Runtime", layouts: Mapping[str, Layout]) -> tuple[list[list[str]], list[str]]:
     """Return the matrices that the model multiplies by, in sets that read the same input, and its tables."""
@@ -24,7 +26,7 @@ def survey(runtime: "Runtime", layouts: Mapping[str, Layout]) -> tuple[list[list
         if node.weight in layouts and node.is_lookup:
             tables[node.weight] = None
         elif node.weight in layouts:
-            products[node.weight].append((node.sources, layouts[node.weight].groups))
+            products[node.weight].append((runtime.graphs, node.sources, layouts[node.weight].groups))
 
     with runtime.hooked(hook):
         runtime.run(np.zeros(8, np.int64))
@@ -65,7 +67,7 @@ class InputSums:
         if not self._pending:
             return
         (vectors, met), self._pending = map(np.concatenate, zip(*self._pending, strict=True)), []
-        vectors = capped(vectors[None])
+        vectors = capped(vectors[None], rare=_FIRST_TOKENS)
         for number in np.unique(met).tolist():
             self._moments[number].add(vectors[:, (met == number).any(axis=1)])
 

@@ -16,8 +16,9 @@ from weightsmith.core.dtypes import Array
 # An average counts as if this many typical vectors had been seen too. That matters only if there were few.
 UNSEEN_VECTORS = 4
 _SENSITIVITY_FLOOR = 0.1  # a share of the mean in the layer
-_LONGEST = 5  # times the upper quartile of the lengths. Granite lost as much at 2 and at 20.
-CAPPED_TOGETHER = 512  # vectors at least, so that the first tokens of a batch of texts do not seem usual
+_LONGEST = 5  # times the usual lengths. The loss was about the same at 2 and at 20.
+_PEAKED = 6  # a vector's largest value over its RMS
+CAPPED_TOGETHER = 512  # vectors at least, so that it shows which are rare
 _LEAST_BAND, _MOST_PENDING = 192, 1024
 
 
@@ -152,20 +153,23 @@ class ModelStatistics(Protocol):
         """Return those of one matrix of a weight, without reading the others'."""
 
 
-def capped(vectors: Any, library: ModuleType = np) -> Any:
-    """Return a batch of inputs, [groups, count, inputs], with those shortened that are far longer than most.
+def capped(vectors: Any, library: ModuleType = np, rare: float = 0.02) -> Any:
+    """Return a batch of inputs, [groups, count, inputs], with its massive activations shortened.
 
-    A token that attention rests on can be thousands of times as long as the others. A norm follows, so its
-    errors count only in proportion. Left whole, it would be all that a Hessian shows, and error feedback
-    would wreck the layer for every other token.
+    A token that attention rests on can be thousands of times as long as the others, all in a few channels. A
+    norm follows, so its errors count only in proportion. Left whole, it would be all that a Hessian shows,
+    and error feedback would wreck the layer for every other token. Long vectors that are not `rare`, or are
+    spread over many channels, are a signal, and stay.
     """
     with np.errstate(all="ignore"):
-        lengths = np.sqrt(np.asarray(library.asarray((vectors * vectors).sum((0, 2)), device="cpu")))
+        squares = (vectors * vectors).sum((0, 2)), library.amax(abs(vectors), (0, 2)) ** 2
+        lengths, peaks = (np.sqrt(np.asarray(library.asarray(each, device="cpu"))) for each in squares)
         live = lengths[lengths > 0]
-        most = _LONGEST * np.quantile(live, 0.75) if live.size else np.inf
-        if not (lengths > most).any():
+        most = _LONGEST * np.quantile(live, 1 - rare) if live.size else np.inf
+        is_peaked = peaks * math.sqrt(vectors.shape[0] * vectors.shape[2]) > _PEAKED * lengths
+        if not (is_massive := is_peaked & (lengths > most)).any():
             return vectors
-        factors = np.minimum(most / lengths, 1, dtype=np.float32)
+        factors = np.where(is_massive, most / lengths, 1).astype(np.float32)
         return vectors * library.asarray(factors[:, None], device=vectors.device)
 
 

@@ -57,7 +57,7 @@ class Writer(ABC):
 
     def _draw(self, logits: Array, rng: np.random.Generator) -> int:
         if not np.isfinite(largest := logits.max()):
-            raise InputError(f"{self.label} gives NaN or infinity, so it cannot write text. Repair it.")
+            raise InputError(f"{self.label} gives NaN or infinity, so it cannot be run. Repair it.")
         return draw_from_nucleus(np.exp(logits - largest), rng)
 
     @abstractmethod

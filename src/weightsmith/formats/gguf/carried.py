@@ -17,7 +17,7 @@ _COPIED = ("MXFP4",)  # as models are released
 # Weights that llama.cpp runs only in floats, or that steer too much for their size. llama-quantize leaves the
 # same ones. Most are routers, convolutions and tables of positions.
 _FLOATS = (
-    r"_norm\.weight|ffn_gate_(inp|tid2eid)\.|engram_gate\.|altup|laurel|per_layer_model_proj|ssm_conv1d"
+    r"norm(_[a-z]+)?\.weight|ffn_gate_(inp|tid2eid)\.|engram_gate\.|altup|laurel|per_layer_model_proj|ssm_conv1d"
     r"|shortconv\.conv\.|conv2d_spatial\.|^a\.(conv1d|gen\.wav\.quant)\.|conv_dw|indexer\.[kq]_proj\."
     r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.|attn_rel_b\.|position_embd|^token_types\."
     r"|sam\.(pos_embd|neck\.|net_)|\.rel_pos|\.patch_(embd|merger)|a\.rvq\.codebook|mm\.a\.code_embd"
@@ -35,7 +35,9 @@ _FLOATS_OF = {
 
 
 def conversion_of(model: Model) -> Conversion:
-    """Return a GGUF model as it is, whole or split. Raises if it is no model, or is not laid out as today."""
+    """Return a GGUF model as it is, whole or split. Raises if it is no whole model, or is not laid out as today."""
+    if model.part:
+        raise InputError(f"{model.label} {model.part}")
     blobs = [model.tree.blob(path) for path in sorted(model.storages)]
     headers = list(map(Header, blobs))
     if not all(each.is_current for each in headers):

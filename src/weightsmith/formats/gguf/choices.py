@@ -27,7 +27,7 @@ _MOST_SLOWDOWN = 1.1
 # On people's text, a block's errors cost more than on the model's own samples, and the vocabulary's do not.
 _VOCABULARY_SHARE = 0.5
 _LEAST_UNMEASURED = TYPES["Q5_K"]
-UNMEASURED = "no data reached it"
+UNMEASURED = "it never ran, or had no effect"
 
 
 @dataclass(frozen=True)
@@ -135,9 +135,13 @@ class TypeChoices:
                     yield TYPE_OF[band.scheme].pack(band).reshape(-1)
 
         tensors = self.conversion.tensors
-        return self.kept | {
+        stored = self.kept | {
             name: Stored(TYPE_OF[scheme].id, tensors[name].tensor.shape, partial(blocks, name))
             for name, scheme in model.schemes.items()
+        }
+        # To round a tensor to the type that it has would only add a loss.
+        return stored | {
+            n: old for n, each in tensors.items() if (old := each.stored) and old.type == stored[n].type
         }
 
     def file_type(self, precision: str | None, model: QuantizedModel) -> LlamaFileType:

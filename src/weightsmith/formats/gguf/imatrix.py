@@ -29,6 +29,8 @@ def read_imatrix(location: Location, conversion: Conversion, label: str) -> dict
         if name not in tensors:
             raise foreign(f"it has {name!r}, which the model lacks")
         *matrices, _, inputs = (1, *tensors[name].tensor.shape)
+        if matrices == [1] and sums.shape[1:] == (inputs,):  # llama.cpp may load a matrix as a stack
+            sums = sums.sum(axis=0)
         if sums.size not in (inputs, expected := int(np.prod(matrices)) * inputs):
             raise foreign(f"it has {sums.size:,} inputs for {name!r}, and the model has {expected:,}")
         if not (np.isfinite(sums) & (sums >= 0)).all():

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.errors import CheckError, UsageError
+from weightsmith.core.errors import CheckError, InputError, UsageError
+from weightsmith.core.notes import note
 from weightsmith.core.parallel import thread_count
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import ArrayTensor
@@ -81,9 +82,13 @@ def _write(options: Options, tag: str) -> GgufReport:
     powers = {} if data.imatrix is None else read_imatrix(data.imatrix, conversion, model.label)
     choices = TypeChoices.of(conversion, precision, left, powers)
     choices.bits_for(precision, options.bits)  # so that a size that is out of reach is refused at once
-    if budget:
+    try:
         require_held_out(data.held_out, data.calibration, model, threads)
-    evaluate = evaluation_in(engine, original, conversion, data, runner)
+    except InputError as error:
+        if budget:
+            raise
+        note(str(error))
+    evaluate = evaluation_in(engine, original, conversion, data, runner, has_budget=bool(budget))
 
     with data.statistics(original, output, runner) as (statistics, calibration):
         lacking = _lacking(choices, statistics, powers) if calibration else []
@@ -129,7 +134,7 @@ def _write(options: Options, tag: str) -> GgufReport:
             if each.is_matrix or stored[name].type.name == "MXFP4"
         ],
         run=run,
-        engine=engine,
+        engine=engine if run else None,
         hurt=hurt,
         # The bits are those of the rounded tensors, since floats beside them make the loss no smaller.
         unusable=[] if budget else unusable(hurt, run.outputs if run else [], best.bits, _REMEDY),
@@ -192,7 +197,7 @@ def _smallest_within(
     if not search.is_met:
         raise CheckError(
             f"No quantised file meets {budget}: the nearest spends {search.best.spent:.3g} times that. "
-            "Nothing was written. Allow more, or write floats with `convert`."
+            "Nothing was written. Allow more, or stay with floats, which `convert` writes."
         )
     return search.best.result, search.best.run
 

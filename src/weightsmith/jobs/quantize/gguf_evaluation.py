@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
-from weightsmith.core.errors import UsageError
+from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import has_extra, require_extra
+from weightsmith.core.notes import note
 from weightsmith.evaluation.outputs import Run
 from weightsmith.formats.table import GGUF
 from weightsmith.quant.model import QuantizedModel
@@ -53,6 +54,7 @@ def evaluation_in(
     conversion: "Conversion",
     data: CalibrationSource,
     runner: Runner,
+    has_budget: bool,
 ) -> Evaluation:
     """Run the original now, so that a model that cannot be run is refused before the long work."""
     from weightsmith.formats.gguf.writer import write_unrounded
@@ -60,11 +62,17 @@ def evaluation_in(
     model, given = original.model, EvaluationData(data.held_out, runner)
     if engine is None:
         return lambda quantized, file: None
-    if engine == _TORCH or model.format is GGUF:
-        evaluator = evaluator_for(original, given)
-    else:
-        with _written(write_unrounded(conversion), original.label) as floats:
-            evaluator = evaluator_for(floats, given)
+    try:
+        if engine == _TORCH or model.format is GGUF:
+            evaluator = evaluator_for(original, given)
+        else:
+            with _written(write_unrounded(conversion), original.label) as floats:
+                evaluator = evaluator_for(floats, given)
+    except InputError as error:
+        if has_budget or data.text is not None or data.calibrates:
+            raise
+        note(f"The result was not run. {error}")  # what is installed must not decide whether it is written
+        return lambda quantized, file: None
 
     def evaluate(quantized: QuantizedModel, file: Chunks) -> Run:
         if engine == _TORCH:

@@ -80,8 +80,18 @@ def ranking_table(runs: Sequence[tuple[str, int, OutputDifference]]) -> Table:
         rival = min((run for run in runs if run[1] <= size), key=lambda run: loss(run[2]))
         figures = map(_figure, (output.relative_error, output.kl, output.kl_99))
         beaten = rival[0] if loss(rival[2]) < loss(output) else ""
-        rows.append([name, beaten, format_bytes(size), *figures, _agreement(output)])
-    return Table(["model", "beaten by", "size", "relative", *_KL, "same top 1"], rows, text_columns=2)
+        rows.append(
+            [
+                f"{name}: {output.problem}" if output.problem else name,
+                beaten,
+                format_bytes(size),
+                *figures,
+                _agreement(output),
+            ]
+        )
+    columns = ["model", "beaten by", "size", "relative", *_KL, "same top 1"]
+    width = len(columns) if any(output.kl is not None for _, _, output in runs) else 4
+    return Table(columns[:width], [row[:width] for row in rows], text_columns=2)
 
 
 def _figure(value: float | None) -> str:

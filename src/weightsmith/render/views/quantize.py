@@ -72,7 +72,7 @@ def _layers_view(report: LayersReport) -> View:
         ("size", size),
         *([("adapter", f"{adapter}, merged")] if adapter else []),
         ("calibrated", f"on {report.calibration}" if report.calibration else "no"),
-        *evaluation_facts(report.run, "Quantise with --text FILE, which needs the llama extra.", timed=False),
+        *evaluation_facts(report.run, "To measure it in llama.cpp, quantise with --text FILE.", timed=False),
         *([("measured in", engine)] if engine else []),
         *([("budget", f"{report.budget}, met")] if report.budget else []),
     ]
