@@ -73,7 +73,8 @@ def test_each_family_runs_and_loses_what_the_report_says(tmp_path, text, family)
     limit = 0.02 if family == "mixtral" else 0.003  # routing may flip
     assert llama_kl(tmp_path / "fine.gguf", model) < limit
     coarse = ws.quantize(tmp_path / "model", tmp_path / "coarse.gguf", precision="q4_0", **options)
-    found = llama_kl(tmp_path / "coarse.gguf", model, unseen)
+    tokens, logits = llama_logits(tmp_path / "coarse.gguf", unseen)
+    found = kl(*(each[len(tokens) // 2 :] for each in (transformers_logits(model, tokens), logits)))
     assert found == pytest.approx(coarse.run.outputs[0].kl, rel=0.1)
 
 
@@ -150,9 +151,18 @@ def test_with_no_data_it_writes_its_own_and_with_an_adapter_that_is_merged_first
     ]
 
 
+def test_without_llama_cpp_torch_measures_the_same_weights(wide, tmp_path, monkeypatch):
+    first = ws.quantize(wide[0], tmp_path / "a.gguf", precision="q3_k", **wide[2])
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    second = ws.quantize(wide[0], tmp_path / "b.gguf", precision="q3_k", **wide[2])
+    assert (first.engine, second.engine) == ("llama.cpp", "torch")
+    assert first.run.outputs[0].kl == pytest.approx(second.run.outputs[0].kl, rel=0.2)
+
+
 def test_what_is_installed_does_not_change_what_is_written(wide, tmp_path, cli):
     folder, model, options = wide
-    program = "import sys; sys.modules['torch'] = None; from weightsmith.cli.app import main; main()"
+    program = "import sys; sys.modules.update(torch=None, llama_cpp=None); "
+    program += "from weightsmith.cli.app import main; main()"
 
     def without_torch(*flags):
         command = [sys.executable, "-c", program, "quantize", folder, "-o", tmp_path / "a.gguf", "--force"]

@@ -107,6 +107,7 @@ def make_gguf(path, architecture="starcoder2", *, seed=0, named=None, change=Non
             values = 0.2 * values + ("bias" not in name)
         else:
             is_float32 = shape[-1] % 32 or name.endswith(("gate_inp", "position_embd", "token_types"))
+            values /= 6 if architecture == "t5" and name.endswith("_q") else 1  # T5 does not scale its scores
             values = (values * shape[-1] ** -0.5).astype(np.float32 if is_float32 else np.float16)
         arrays[name.rstrip(".") if name.endswith((".", ".bias")) else f"{name}.weight"] = values
     if change:

@@ -239,7 +239,8 @@ def test_what_cannot_be_run_is_a_message_and_leaves_nothing(tmp_path, cli, monke
 
 def test_with_no_extra_it_still_rounds_any_architecture(tmp_path):
     floats = make_gguf(tmp_path / "model.gguf", named="tomorrow")
-    program = "import sys; sys.modules.update(torch=None, llama_cpp=None); import weightsmith.cli.app as a; a.main()"
+    program = "import sys; sys.modules.update(torch=None, llama_cpp=None); "
+    program += "from weightsmith.cli.app import main; main()"
     command = [sys.executable, "-c", program, "quantize", floats]
     refused = subprocess.run(command, capture_output=True, text=True)
     assert (refused.returncode, "[llama]" in refused.stderr, "--imatrix" in refused.stderr) == (1, True, True)

@@ -245,8 +245,8 @@ def _read_manifest(location: Location) -> tuple[str, Checkpoint, dict[str, Any]]
     arrays = safetensors.read(tree, path).checkpoint if path and is_container else Checkpoint({})
     if _MANIFEST not in arrays.metadata:
         raise InputError(
-            f"{label} is not a statistics file. Make one with `weightsmith calibrate`. One from llama-imatrix "
-            "goes to `quantize --imatrix`."
+            f"{label} is not a statistics file. Make one with `weightsmith calibrate`. One from "
+            "llama-imatrix goes to `quantize --imatrix`."
         )
     try:
         manifest = json.loads(arrays.metadata[_MANIFEST])

@@ -17,8 +17,8 @@ def refusal(log: list[str], label: str) -> InputError:
     if found := re.search("unknown model architecture: ('.*')", "\n".join(log)):
         return UnfamiliarError(
             f"The installed llama.cpp lacks {found[1]}, the architecture of {label}. Try: pip install "
-            f"--upgrade llama-cpp-python. Or `quantize` it with --imatrix FILE or --no-calibration, and neither "
-            "--text nor --budget, which needs no run."
+            f"--upgrade llama-cpp-python. Or `quantize` it with --imatrix FILE or --no-calibration, and "
+            "neither --text nor --budget, which needs no run."
         )
     cause = first_line(_PLACE.sub("", log[0])) if log else "it gave no cause"
     return InputError(f"llama.cpp cannot run {label}: {cause}.")

@@ -34,9 +34,7 @@ class LlamaEvaluator:
             self._reference = Reference(_Pass(llama, self._windows), original.label, str(used))
         text.note_shortfall(used)
         if any(name.startswith("cls.") for name in original.model.checkpoint) and not self._kind[0]:
-            note(
-                "The error is that of the tokens' vectors. The scores that are made from them were not measured."
-            )
+            note("The error is that of the tokens' vectors. The scores made from them were not measured.")
 
     def evaluate(self, other: Pretrained) -> Run:
         own = _tokenizer_in(other.model)

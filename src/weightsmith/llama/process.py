@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# ggml would start a debugger, and OpenBLAS's idle threads would keep cores from llama.cpp's.
-_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_THREAD_TIMEOUT": "4"}
+# ggml would start a debugger. Threads that wait would spin for so long that a busy machine all but stops.
+_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_THREAD_TIMEOUT": "4", "GOMP_SPINCOUNT": "2000"}
 
 _runtime: "Runtime | None" = None  # in the child
 

@@ -35,7 +35,7 @@ _FLOATS_OF = {
 
 
 def conversion_of(model: Model) -> Conversion:
-    """Return a GGUF model as it is, whole or split. Raises if it is no whole model, or is not laid out as today."""
+    """Return a GGUF model as it is, in one file or split. Raises if llama.cpp would not take it for one."""
     if model.part:
         raise InputError(f"{model.label} {model.part}")
     blobs = [model.tree.blob(path) for path in sorted(model.storages)]
