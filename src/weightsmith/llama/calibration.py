@@ -1,7 +1,6 @@
 """Calibrating a GGUF file, with no knowledge of its architecture."""
 
 import json
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -35,7 +34,7 @@ from weightsmith.shrink.coverage import Calibrated
 from weightsmith.storage.locations import Place
 from weightsmith.storage.workspace import Workspace, workspace_for
 from weightsmith.text.corpus import Corpus
-from weightsmith.text.windows import Mix, calibration_mix, tokens_for
+from weightsmith.text.windows import Mix, default_mix
 
 if TYPE_CHECKING:
     from weightsmith.llama.runtime import Hook, Runtime
@@ -47,12 +46,15 @@ def calibrate_gguf(
 ) -> Iterator[Calibrated]:
     """Yield the statistics of the matrices. They are kept beside `output` meanwhile."""
     conversion, label = conversion_of(model), model.label
-    matrices = Checkpoint({name: each.tensor for name, each in conversion.tensors.items() if each.is_matrix})
+    # One of four axes is a convolution's kernel, which llama.cpp multiplies only as a view.
+    matrices = Checkpoint(
+        {n: x.tensor for n, x in conversion.tensors.items() if x.is_matrix and x.tensor.ndim < 4}
+    )
     layouts = {name: _layout(each.shape) for name, each in matrices.items()}
     widest = max((each.inputs for name, each in layouts.items() if "token_embd" not in name), default=0)
     with ExitStack() as kept:
         with loaded(model, label, device, threads) as llama:
-            mix = llama.call(_mix, corpus, corpus.tokens or tokens_for(widest))
+            mix = llama.call(default_mix, corpus, widest)
             identities = runnable_identities(model.checkpoint, label)
             work = {
                 "releases": [version(each) for each in ("weightsmith", "llama-cpp-python")],
@@ -68,10 +70,7 @@ def calibrate_gguf(
 
 
 def _layout(shape: tuple[int, ...]) -> Layout:
-    groups = math.prod(shape[:-2])
-    return (
-        Layout(shape, groups, stacked=True) if len(shape) == 3 else Layout((math.prod(shape[:-1]), shape[-1]))
-    )
+    return Layout(shape, shape[0], stacked=True) if len(shape) == 3 else Layout(shape)
 
 
 def _row_power(tensor: Tensor) -> Array:
@@ -103,10 +102,6 @@ class _Plan:
     def bytes_of(self, names: Sequence[str]) -> int:
         """Return the size of the Hessians that these weights share."""
         return 4 * self.layouts[names[0]].groups * self.layouts[names[0]].inputs ** 2
-
-
-def _mix(runtime: "Runtime", corpus: Corpus, tokens: int) -> Mix:
-    return calibration_mix(corpus, runtime, tokens)
 
 
 def _gather(runtime: "Runtime", plan: _Plan) -> list[Array]:

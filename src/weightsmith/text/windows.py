@@ -17,6 +17,7 @@ from weightsmith.text.tokenizer import WINDOW
 
 _LEAST_CALIBRATED = 8192
 _TOKENS_PER_INPUT = 2  # of the widest layer. With fewer vectors than inputs, a Hessian is singular.
+_OWN_TEXT_FACTOR = 2  # a model's own samples say less for each token than real text does
 _EVALUATED_TOKENS = 4096
 _EVALUATION_SEED = 1  # calibration's samples have 0, so the two share none
 _RUN = 8  # tokens in a row, which seldom come twice by chance
@@ -38,12 +39,7 @@ class Mix:
         return self.read + (as_windows(writer.write(self.own_tokens, seed)) if self.own_tokens else [])
 
 
-def tokens_for(widest: int) -> int:
-    """Return how many tokens calibrate a model whose widest layer has so many inputs."""
-    return max(_LEAST_CALIBRATED, -(-_TOKENS_PER_INPUT * widest // WINDOW) * WINDOW)
-
-
-def writes_own(corpus: Corpus, writer: Writer) -> bool:
+def _writes_own(corpus: Corpus, writer: Writer) -> bool:
     """Say whether calibration takes the model's own samples. Raises if it must, and the model cannot."""
     if corpus.file is not None and not corpus.blend:
         return corpus.blend is None and writer.can_write
@@ -53,9 +49,16 @@ def writes_own(corpus: Corpus, writer: Writer) -> bool:
     return True
 
 
+def default_mix(writer: Writer, corpus: Corpus, widest: int) -> Mix:
+    """Return the corpus's `tokens`, or else enough for a model whose widest layer has so many inputs."""
+    enough = max(_LEAST_CALIBRATED, -(-_TOKENS_PER_INPUT * widest // WINDOW) * WINDOW)
+    factor = _OWN_TEXT_FACTOR if _writes_own(corpus, writer) else 1
+    return calibration_mix(corpus, writer, corpus.tokens or factor * enough)
+
+
 def calibration_mix(corpus: Corpus, writer: Writer, tokens: int) -> Mix:
     """Return about so many `tokens`, of which a blend takes half from each side."""
-    corpus = replace(corpus, blend=writes_own(corpus, writer))
+    corpus = replace(corpus, blend=_writes_own(corpus, writer))
     if corpus.file is None:
         return Mix(corpus, [], tokens)
     own_tokens, file = max(2, tokens // 2) if corpus.blend else 0, TextFile.open(corpus.file)

@@ -21,7 +21,7 @@ from weightsmith.storage.locations import Place
 from weightsmith.storage.workspace import workspace_for
 from weightsmith.text.corpus import Corpus
 from weightsmith.text.sampler import as_windows
-from weightsmith.text.windows import Mix, calibration_mix, tokens_for, writes_own
+from weightsmith.text.windows import Mix, default_mix
 from weightsmith.torch.blocks import BlockRunner
 from weightsmith.torch.calibration.blockwise import BackwardSweep
 from weightsmith.torch.calibration.resources import Resources, widest_input
@@ -32,7 +32,6 @@ from weightsmith.torch.live import using_threads
 from weightsmith.torch.pretrained import ModelBuilder
 from weightsmith.torch.writers import ModuleWriter
 
-_OWN_TEXT_FACTOR = 2  # a model's own samples say less for each token than real text does
 _BACKWARD_WORK = 3  # of a stage, over its work on the way forward
 
 
@@ -45,8 +44,7 @@ def calibrate_pretrained(
     weights = model.weights
     writer = ModuleWriter(model, builder.tokenizer())
     with using_threads(threads):
-        factor = _OWN_TEXT_FACTOR if writes_own(text, writer) else 1
-    mix = calibration_mix(text, writer, text.tokens or factor * tokens_for(widest_input(model)))
+        mix = default_mix(writer, text, widest_input(model))
     windows = list(mix.read)
     needs = Resources.of(model, mix.own_tokens + sum(each.size for each in windows))
     needs.require_memory(model.device)
