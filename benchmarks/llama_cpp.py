@@ -6,6 +6,7 @@
 
 llama-quantize gets an importance matrix from the calibration text. Ours gets no data, unless a row says so.
 conda-forge's build has no vector kernels, so for --speed put one built for the processor first in PATH.
+Its llama-perplexity skips the rounding of activations, on both sides alike.
 A type with * is used throughout, by both. Results in --work are used again: empty it after any change.
 """
 
