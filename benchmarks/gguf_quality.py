@@ -1,7 +1,7 @@
 """Our GGUF files beside llama-quantize's, at the same sizes, scored by llama-perplexity.
 
     micromamba create -p llama -c conda-forge llama.cpp && export PATH="$PWD/llama/bin:$PATH"
-    python benchmarks/llama_cpp.py MODEL calibration.txt prose=test.txt code=argparse.py \
+    python benchmarks/gguf_quality.py MODEL calibration.txt prose=test.txt code=argparse.py \
         --types 'IQ4_NL*' IQ4_XS Q4_K_M --work scratch --plot docs/loss-against-size.png
 
 llama-quantize gets an importance matrix from the calibration text. Ours gets no data, unless a row says so.
