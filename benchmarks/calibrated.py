@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from measuring import print_table
+from measuring import parser_for_texts, print_table
 from scoring import divergence
 
 import weightsmith as ws
@@ -39,11 +39,7 @@ def windows_of(path: str, tokenizer: transformers.PreTrainedTokenizerBase) -> to
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", help="a Hub name or a folder, with model.safetensors")
-    parser.add_argument("calibration", type=Path)
-    parser.add_argument("texts", nargs="+", type=lambda pair: pair.split("=", 1), metavar="KIND=FILE")
-    parser.add_argument("--work", type=Path, required=True)
+    parser = parser_for_texts(__doc__, "a Hub name or a folder, with model.safetensors")
     parser.add_argument("--bits", type=float, nargs="+", default=[4.5])
     parser.add_argument("--data", nargs="+", choices=DATA, default=DATA)
     parser.add_argument("--threads", type=int)

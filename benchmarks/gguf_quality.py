@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
-from measuring import print_table, run_measured
+from measuring import parser_for_texts, print_table, run_measured
 
 WINDOW, SCORED_WINDOWS, CALIBRATION_WINDOWS = 512, 8, 16
 PEER, OURS, WITH_TEXT = "llama-quantize", "Weightsmith", "Weightsmith, with the text"
@@ -141,11 +141,7 @@ def plot(points: list[Point], title: str, path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", help="a folder, hf://owner/repo, or a local GGUF file of floats")
-    parser.add_argument("calibration", type=Path)
-    parser.add_argument("texts", nargs="+", type=lambda pair: pair.split("=", 1), metavar="KIND=FILE")
-    parser.add_argument("--work", type=Path, required=True)
+    parser = parser_for_texts(__doc__, "a folder, hf://owner/repo, or a local GGUF file of floats")
     parser.add_argument("--types", nargs="+", default=["IQ4_NL*", "IQ4_XS", "Q4_K_M"])
     parser.add_argument("--with-text", nargs="+", default=[], metavar="TYPE", help="also give ours the text")
     parser.add_argument("--lora", type=Path, help="a GGUF adapter that llama.cpp applies to every file")

@@ -1,9 +1,11 @@
-"""What every benchmark needs: the time and memory of a process, and a table to print."""
+"""What benchmarks share: arguments, the time and memory of a process, and a table to print."""
 
+import argparse
 import os
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 # A child inherits its parent's peak memory, so a small process starts the command and reports on it.
 _LAUNCHER = """
@@ -24,6 +26,16 @@ def run_measured(argv: Sequence[str | os.PathLike[str]], quiet: bool = False) ->
         raise SystemExit(f"{argv[0]} failed. {(done.stderr or b'').decode(errors='replace')[-2000:]}")
     seconds, peak = done.stdout.split()
     return float(seconds), int(peak) * _RSS_UNIT
+
+
+def parser_for_texts(description: str, model: str) -> argparse.ArgumentParser:
+    """The arguments of a benchmark that calibrates a language model on one text and scores it on others."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", help=model)
+    parser.add_argument("calibration", type=Path)
+    parser.add_argument("texts", nargs="+", type=lambda pair: pair.split("=", 1), metavar="KIND=FILE")
+    parser.add_argument("--work", type=Path, required=True)
+    return parser
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

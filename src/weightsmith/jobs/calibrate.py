@@ -16,7 +16,7 @@ from weightsmith.sources.pretrained import note_unused_trust, open_pretrained
 from weightsmith.sources.source import open_source
 from weightsmith.steps.calibration import calibrated_on
 from weightsmith.steps.dependants import replacing
-from weightsmith.steps.evaluate import Runner
+from weightsmith.steps.evaluate import NO_DEVICE_FOR_ONNX, Runner
 from weightsmith.steps.held_out import fingerprint_of
 from weightsmith.steps.names import beside
 from weightsmith.steps.results import output_for
@@ -110,7 +110,7 @@ def _check_options(
     if blend and text is None:
         raise UsageError("--blend adds the model's own samples to --text, so it needs --text FILE.")
     if inputs is not None and device not in (None, "cpu"):
-        raise UsageError("--device is for transformers models and GGUF files. ONNX models run on the CPU.")
+        raise UsageError(NO_DEVICE_FOR_ONNX)
 
 
 def _from_inputs(model: Model, inputs: Inputs, label: str, threads: int | None) -> Calibrated:

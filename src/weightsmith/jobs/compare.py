@@ -21,7 +21,7 @@ from weightsmith.sources.derived import DerivedModel
 from weightsmith.sources.inputs import Inputs, Numbers
 from weightsmith.sources.pretrained import Pretrained, note_unused_trust, open_pretrained
 from weightsmith.sources.source import Source, note_unused_base, open_source
-from weightsmith.steps.evaluate import EvaluationData, Runner, evaluator_for, require_data
+from weightsmith.steps.evaluate import NO_DEVICE_FOR_ONNX, EvaluationData, Runner, evaluator_for, require_data
 from weightsmith.steps.losses import Loss
 from weightsmith.storage.locations import Location
 from weightsmith.text.corpus import Corpus
@@ -180,7 +180,7 @@ def compare(
 
 def _run(a: Pretrained, b: Pretrained, data: EvaluationData, device: str | None) -> Run:
     if device and a.model.format.has_graph:
-        raise UsageError("--device is for transformers models and GGUF files. ONNX models run on the CPU.")
+        raise UsageError(NO_DEVICE_FOR_ONNX)
     run = evaluator_for(a, replace(data, runner=replace(data.runner, device=device)), b).evaluate(b)
     run.note_caveats()
     return run

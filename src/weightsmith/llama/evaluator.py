@@ -31,7 +31,7 @@ class LlamaEvaluator:
         with loaded(original.model, original.label, device, threads) as llama:
             used, self._windows = llama.call(_windows, text)
             self._kind = llama.call(_kind)
-            self._reference = Reference(_Pass(llama, self._windows), original.label, str(used))
+            self._reference = Reference(self._pass(llama), original.label, str(used))
         text.note_shortfall(used)
         if any(name.startswith("cls.") for name in original.model.checkpoint) and not self._kind[0]:
             note("The error is that of the tokens' vectors. The scores made from them were not measured.")
@@ -44,24 +44,26 @@ class LlamaEvaluator:
                     f"{other.label} and {self._label} differ in their vocabularies or in their kind of "
                     "output, so their outputs cannot be compared."
                 )
-            run = self._reference.against(_Pass(llama, self._windows))
+            run = self._reference.against(self._pass(llama))
         if keys := [key for key in self._tokenizer | own if own.get(key) != self._tokenizer.get(key)]:
             note(
                 f"{other.label} ran on the tokens of {self._label}, though they differ in {some_of(keys, 3)}."
             )
         return run
 
+    def _pass(self, llama: Llama) -> Pass:
+        return _Pass(llama, self._windows, "logits" if self._kind[0] else "embeddings")
+
 
 class _Pass(Pass):
     """Scores the second half of each text, as llama-perplexity does, so that its figures hold beside ours."""
 
-    def __init__(self, llama: Llama, windows: Sequence[Array]) -> None:
+    def __init__(self, llama: Llama, windows: Sequence[Array], output: str) -> None:
         super().__init__(windows)
-        self._llama = llama
+        self._llama, self.output = llama, output
 
     def __iter__(self) -> Iterator[Array]:
         texts = [text for window in self.windows for text in window]
-        self.output = "logits" if self._llama.call(_kind)[0] else "embeddings"
         for text in announced("Running", texts, len(texts)):
             half = min(len(text) // 2, len(text) - 2)
             values, seconds = self._llama.call(_timed, text, half)

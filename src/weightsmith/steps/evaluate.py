@@ -22,6 +22,7 @@ from weightsmith.steps.texts import GraphText
 from weightsmith.storage.locations import Location
 from weightsmith.text.corpus import Corpus
 
+NO_DEVICE_FOR_ONNX = "--device is for transformers models and GGUF files. ONNX models run on the CPU."
 _shared: ContextVar[dict[object, Evaluator[Pretrained]]] = ContextVar("shared")
 
 
