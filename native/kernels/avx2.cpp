@@ -2,6 +2,7 @@
 
 #define WEIGHTSMITH_VECTOR_BYTES 32
 #include "avx2_bytes.hpp"
+#include "codebooks.hpp"
 #include "crc32c.hpp"
 #include "grids.hpp"
 #include "half_rounds.hpp"
@@ -66,8 +67,8 @@ struct Avx2 {
 }  // namespace
 
 const Kernels kAvx2 = {
-    "avx2",   8,           nullptr,      encode_any<Avx2>, decode_any<Avx2>, expand_sides,
-    sum_rows, sum_columns, snap_to_grid, read_off_grid,    search_scales,    kApartKernels<Avx2Bytes, Avx2>,
-    crc32c};
+    "avx2", 8, nullptr, encode_any<Avx2>, decode_any<Avx2>, expand_sides, sum_rows, sum_columns,
+    snap_to_grid, read_off_grid, search_scales, search_codebook, kApartKernels<Avx2Bytes, Avx2>, crc32c,
+};
 
 }  // namespace weightsmith

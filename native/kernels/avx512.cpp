@@ -2,6 +2,7 @@
 
 #define WEIGHTSMITH_VECTOR_BYTES 64
 #include "avx512_bytes.hpp"
+#include "codebooks.hpp"
 #include "crc32c.hpp"
 #include "grids.hpp"
 #include "registers.hpp"
@@ -90,9 +91,8 @@ const uint8_t* decode_any(const Model& model, Lookup lookup, Tile<uint8_t> tile,
 }  // namespace
 
 const Kernels kAvx512 = {
-    "avx512", 16,          uses_registers, encode_any,    decode_any,    expand_sides,
-    sum_rows, sum_columns, snap_to_grid,   read_off_grid, search_scales, kApartKernels<Avx512Bytes, Avx512>,
-    crc32c,
+    "avx512", 16, uses_registers, encode_any, decode_any, expand_sides, sum_rows, sum_columns, snap_to_grid,
+    read_off_grid, search_scales, search_codebook, kApartKernels<Avx512Bytes, Avx512>, crc32c,
 };
 
 }  // namespace weightsmith

@@ -148,6 +148,7 @@ struct Kernels {
   void (*read_off_grid)(const int32_t* integers, size_t count, Grid, FloatType, uint8_t* values);
 
   void (*search_scales)(const BlockGrid&, const BlockSearch&);
+  void (*search_codebook)(const Codebook&, const BlockSearch&);
 
   ApartKernels apart;
 

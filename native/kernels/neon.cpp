@@ -1,6 +1,7 @@
 #include <arm_neon.h>
 
 #define WEIGHTSMITH_VECTOR_BYTES 16
+#include "codebooks.hpp"
 #include "crc32c.hpp"
 #include "grids.hpp"
 #include "half_rounds.hpp"
@@ -68,8 +69,8 @@ struct Neon {
 }  // namespace
 
 const Kernels kNeon = {
-    "neon",   4,           nullptr,      encode_any<Neon>, decode_any<Neon>, expand_sides,
-    sum_rows, sum_columns, snap_to_grid, read_off_grid,    search_scales,    kApartKernels<NeonBytes, Neon>,
-    crc32c};
+    "neon", 4, nullptr, encode_any<Neon>, decode_any<Neon>, expand_sides, sum_rows, sum_columns,
+    snap_to_grid, read_off_grid, search_scales, search_codebook, kApartKernels<NeonBytes, Neon>, crc32c,
+};
 
 }  // namespace weightsmith

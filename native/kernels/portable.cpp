@@ -1,5 +1,6 @@
 // One lane at a time, for any processor, and for the last partial round on all of them.
 #include "apart.hpp"
+#include "codebooks.hpp"
 #include "crc32c.hpp"
 #include "grids.hpp"
 #include "rounds.hpp"
@@ -93,9 +94,8 @@ constexpr ApartKernels kPortableApart = {split_run<OneValue<uint16_t>, OneValue<
 }  // namespace
 
 const Kernels kPortable = {
-    "portable", 1,           nullptr,      encode<Portable>, decode<Portable>, expand_sides,
-    sum_rows,   sum_columns, snap_to_grid, read_off_grid,    search_scales,    kPortableApart,
-    crc32c,
+    "portable", 1, nullptr, encode<Portable>, decode<Portable>, expand_sides, sum_rows, sum_columns,
+    snap_to_grid, read_off_grid, search_scales, search_codebook, kPortableApart, crc32c,
 };
 
 }  // namespace weightsmith

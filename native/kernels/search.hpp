@@ -8,6 +8,10 @@ namespace weightsmith {
 constexpr size_t kLongestBlock = 128;
 constexpr size_t kTrialsAtOnce = 32;
 constexpr size_t kTableLevels = 16;
+constexpr size_t kLongestEntry = 8, kMostEntries = 1024;
+constexpr size_t kShelves = 16;  // into which entries are sorted by length
+constexpr size_t kLongestCodedBlock = 32;
+constexpr size_t kCodebookScales = 16;  // the odd multiples of a unit
 
 // What a scale or an offset can be stored as: from `low` to `high` times a unit, in `digits` significant
 // bits.
@@ -26,6 +30,13 @@ struct BlockGrid {
   // and greatest weights. Without, they are zero and the weight that is furthest from it.
   const float *firsts, *seconds;
   size_t trials;  // a multiple of kTrialsAtOnce
+};
+
+// A run of weights is one of the entries, with a sign for each weight, times its block's scale.
+struct Codebook {
+  const float* entries;  // magnitudes, as [count / kShelves, length, kShelves]
+  size_t length, count;  // the first is kLongestEntry, or half of that
+  bool has_parity;       // every kLongestEntry weights have an even number of minus signs
 };
 
 struct BlockSearch {

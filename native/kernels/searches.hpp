@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "search.hpp"
+#include "block_row.hpp"
 
 namespace weightsmith {
 namespace {
@@ -32,13 +32,6 @@ inline float stored(float wanted, float unit, Storable storable) {
   return (-4e6f < shortened && shortened < 4e6f ? whole(shortened) : shortened) * unit;
 }
 
-struct BlockRow {
-  size_t length;
-  float weights[kLongestBlock], targets[kLongestBlock], costs[kLongestBlock];
-  float shares[kLongestBlock * (kLongestBlock - 1) / 2];  // the lower triangle, row by row
-  bool has_feedback;
-};
-
 struct Tried {
   alignas(64) Trials scales, offsets, costs, levels[kLongestBlock], errors[kLongestBlock];
 };
@@ -59,7 +52,7 @@ void try_scales(const BlockGrid& grid, const BlockRow& row, Tried& __restrict tr
   for (size_t j = 0; j < row.length; ++j) {
     WEIGHTSMITH_EACH_TRIAL wanted[t] = row.targets[j];
     for (size_t k = 0; row.has_feedback && k < j; ++k) {
-      WEIGHTSMITH_EACH_TRIAL wanted[t] += row.shares[j * (j - 1) / 2 + k] * tried.errors[k][t];
+      WEIGHTSMITH_EACH_TRIAL wanted[t] += row.share(j, k) * tried.errors[k][t];
     }
     WEIGHTSMITH_EACH_TRIAL {
       const float multiple = (wanted[t] + tried.offsets[t]) * inverses[t];
@@ -111,20 +104,9 @@ void search_row(const BlockGrid& grid, const BlockSearch& search, const BlockRow
 }
 
 void search_scales(const BlockGrid& grid, const BlockSearch& search) {
-  BlockRow row;
-  row.length = search.inputs;
-  row.has_feedback = search.shares != nullptr;
-  for (size_t j = 0; j < row.length; ++j) {
-    row.costs[j] = search.costs[j];
-    for (size_t k = 0; row.has_feedback && k < j; ++k) {
-      row.shares[j * (j - 1) / 2 + k] = search.shares[j * search.share_stride + k];
-    }
-  }
+  BlockRow row(search);
   for (size_t output = 0; output < search.outputs; ++output) {
-    for (size_t j = 0; j < row.length; ++j) {
-      row.targets[j] = search.targets[j * search.outputs + output];
-      row.weights[j] = search.errors[j * search.outputs + output];
-    }
+    row.read(search, output);
     search_row(grid, search, row, output);
   }
 }

@@ -104,7 +104,48 @@ void bind_feedback(nb::module_& m) {
 struct OwnedGrid {
   std::vector<float> table, firsts, seconds;
   BlockGrid grid;
+
+  void search(const BlockSearch& block) const {
+    check(block.inputs <= kLongestBlock, "bad block");
+    kernels().search_scales(grid, block);
+  }
 };
+
+struct OwnedCodebook {
+  std::vector<float> entries;
+  Codebook codebook;
+
+  void search(const BlockSearch& block) const {
+    check(block.inputs <= kLongestCodedBlock && block.inputs % kLongestEntry == 0, "bad block");
+    kernels().search_codebook(codebook, block);
+  }
+};
+
+template <class Owned>
+void bind_search_of(nb::module_& m) {
+  m.def(
+      "search_scales",
+      [](const Owned& owned, const Stack<float>& targets, const Stack<float>& errors,
+         const Stack<float>& sides, const Stack<const float>& costs,
+         const std::optional<Stack<const float>>& shares, size_t start, size_t stop) {
+        const size_t groups = targets.shape(0), inputs = targets.shape(1), outputs = targets.shape(2);
+        check(errors.size() == targets.size() && sides.size() == groups * 2 * outputs &&
+                  costs.size() == groups * inputs &&
+                  (!shares || shares->size() == groups * inputs * inputs),
+              "the sizes differ");
+        check(start < stop && stop <= inputs, "bad block");
+        for (size_t group = 0; group < groups; ++group) {
+          const size_t row = group * inputs + start;
+          float* const scales = sides.data() + 2 * group * outputs;
+          owned.search({targets.data() + row * outputs, errors.data() + row * outputs, scales,
+                        scales + outputs, costs.data() + row,
+                        shares ? shares->data() + row * inputs + start : nullptr, stop - start, outputs,
+                        inputs});
+        }
+      },
+      "grid"_a, "targets"_a.noconvert(), "errors"_a.noconvert(), "sides"_a.noconvert(),
+      "costs"_a.noconvert(), "shares"_a.noconvert().none(), "start"_a, "stop"_a, Unlocked());
+}
 
 void bind_search(nb::module_& m) {
   using Floats = std::vector<float>;
@@ -131,28 +172,20 @@ void bind_search(nb::module_& m) {
           },
           "levels"_a, "scale"_a, "offset"_a.none(), "firsts"_a, "seconds"_a);
 
-  m.def(
-      "search_scales",
-      [](const OwnedGrid& owned, const Stack<float>& targets, const Stack<float>& errors,
-         const Stack<float>& sides, const Stack<const float>& costs,
-         const std::optional<Stack<const float>>& shares, size_t start, size_t stop) {
-        const size_t groups = targets.shape(0), inputs = targets.shape(1), outputs = targets.shape(2);
-        check(errors.size() == targets.size() && sides.size() == groups * 2 * outputs &&
-                  costs.size() == groups * inputs &&
-                  (!shares || shares->size() == groups * inputs * inputs),
-              "the sizes differ");
-        check(start < stop && stop <= inputs && stop - start <= kLongestBlock, "bad block");
-        for (size_t group = 0; group < groups; ++group) {
-          const size_t row = group * inputs + start;
-          float* const scales = sides.data() + 2 * group * outputs;
-          kernels().search_scales(owned.grid, {targets.data() + row * outputs, errors.data() + row * outputs,
-                                               scales, scales + outputs, costs.data() + row,
-                                               shares ? shares->data() + row * inputs + start : nullptr,
-                                               stop - start, outputs, inputs});
-        }
-      },
-      "grid"_a, "targets"_a.noconvert(), "errors"_a.noconvert(), "sides"_a.noconvert(),
-      "costs"_a.noconvert(), "shares"_a.noconvert().none(), "start"_a, "stop"_a, Unlocked());
+  nb::class_<OwnedCodebook>(m, "Codebook")
+      .def(
+          "__init__",
+          [](OwnedCodebook* self, Floats entries, size_t length, bool has_parity) {
+            check(length == kLongestEntry || length == kLongestEntry / 2, "bad length");
+            const size_t count = entries.size() / length;
+            check(count > 0 && count <= kMostEntries && count % kShelves == 0, "bad entries");
+            new (self) OwnedCodebook{std::move(entries), {}};
+            self->codebook = {self->entries.data(), length, count, has_parity};
+          },
+          "entries"_a, "length"_a, "has_parity"_a);
+
+  bind_search_of<OwnedGrid>(m);
+  bind_search_of<OwnedCodebook>(m);
 }
 
 }  // namespace

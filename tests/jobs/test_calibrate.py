@@ -67,7 +67,7 @@ def test_a_few_massive_activations_do_not_decide_how_a_layer_is_rounded(tmp_path
         ws.pack(source, tmp_path / "m.wsz", bits=4, calibration=tmp_path / "m.stats", force=True)
         (rounded,) = ws.load(tmp_path / "m.wsz").values()
         losses.append(np.square(usual @ (rounded - weight)).mean())
-    assert losses[1] < 1.25 * losses[0]
+    assert losses[1] < 1.5 * losses[0]
 
 
 @pytest.mark.parametrize(("one_in", "channels"), [(8, 2), (256, 128)])

@@ -44,6 +44,19 @@ def tensor_bytes(path):
     return sum(each.n_bytes for each in gguf.GGUFReader(path).tensors)
 
 
+def imatrix_of(floats, text, name="imatrix.gguf", *flags):
+    path = floats.with_name(name)
+    run("llama-imatrix", "-m", floats, "-f", text, "-o", path, "-c", 128, "--chunks", 8, "-t", 1, *flags)
+    return path
+
+
+def llama_quantized(floats, text, preset):
+    """The smallest presets need an importance matrix."""
+    matrix = ("--imatrix", imatrix_of(floats, text)) if preset in ("IQ2_M", "Q2_K_S", "IQ3_XS") else ()
+    run("llama-quantize", *matrix, floats, path := floats.with_name("theirs.gguf"), preset, 1)
+    return path
+
+
 def shuffled(seed, words=500):
     return " ".join(np.random.default_rng(seed).choice(TEXT.split(" "), words))
 
@@ -89,19 +102,21 @@ def test_every_type_is_used_throughout_and_more_bits_lose_less(wide, tmp_path):
     by_width = [losses[name] for name in ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")]
     assert all(wider < narrower / 2 for narrower, wider in pairwise(by_width))
     assert max(losses[name] for name in ("IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1")) < losses["Q3_K"] / 2
+    codebooks = [losses[name] for name in ("IQ2_XXS", "IQ2_S", "IQ3_XXS", "IQ3_S")]
+    assert codebooks == sorted(codebooks, reverse=True)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_has_the_size_of_llama_quantizes_file_and_loses_less(wide, tmp_path, preset):
     folder, model, options = wide
     ws.convert(folder, tmp_path / "floats.gguf")
-    run("llama-quantize", tmp_path / "floats.gguf", theirs := tmp_path / "theirs.gguf", preset, 1)
+    theirs = llama_quantized(tmp_path / "floats.gguf", options["text"], preset)
     ws.quantize(folder, ours := tmp_path / "ours.gguf", precision=preset.lower(), **options)
     assert 0.99 * tensor_bytes(theirs) < tensor_bytes(ours) <= tensor_bytes(theirs)
     assert llama_kl(ours, model) < llama_kl(theirs, model)
 
 
-@pytest.mark.parametrize("bits", [3.1, 4.75, 7])
+@pytest.mark.parametrize("bits", [2.4, 3.1, 4.75, 7])
 def test_bits_count_all_tensor_bytes_over_all_weights(wide, tmp_path, bits):
     report = ws.quantize(wide[0], tmp_path / "a.gguf", bits=bits, **wide[2])
     found = 8 * tensor_bytes(tmp_path / "a.gguf") / wide[1].num_parameters()
@@ -124,13 +139,14 @@ def test_a_budget_is_met_narrowly_or_nothing_is_written(wide, tmp_path):
     assert not (tmp_path / "b.gguf").exists()
 
 
-def test_rows_that_do_not_fit_get_the_nearest_type_and_the_report_says_so(tmp_path, cli):
+@pytest.mark.parametrize("name", ["Q4_K", "IQ3_S"])
+def test_rows_that_do_not_fit_get_the_nearest_type_and_the_report_says_so(tmp_path, cli, name):
     make_model(tmp_path / "model", "llama", width=64, inner=256)
     shown = cli(
-        "quantize", tmp_path / "model", "-o", tmp_path / "a.gguf", "--precision", "q4_k", "--no-calibration"
+        "quantize", tmp_path / "model", "-o", tmp_path / "a.gguf", "--precision", name, "--no-calibration"
     ).stdout
     types = types_in(tmp_path / "a.gguf")
-    assert (types["blk.0.ffn_down.weight"], types["blk.0.ffn_up.weight"]) == ("Q4_K", "IQ4_NL")
+    assert (types["blk.0.ffn_down.weight"], types["blk.0.ffn_up.weight"]) == (name, "IQ4_NL")
     assert "no multiple of 256" in shown
 
 
@@ -250,7 +266,7 @@ def test_llama_server_answers_a_chat_and_stops_at_the_end_of_its_turn(tmp_path, 
 @pytest.mark.parametrize(
     ("options", "status", "said"),
     [
-        (["--bits", "2"], 1, "The smallest file has --bits 2.6"),
+        (["--bits", "2"], 1, "The smallest file has --bits 2.1"),
         (["--bits", "nan"], 2, "positive number"),
         (["--precision", "q4_k_x"], 2, "q4_k_m"),
         (["--precision", "q4_0", "--bits", "4"], 2, "Give one of"),

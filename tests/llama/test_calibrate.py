@@ -56,7 +56,7 @@ def test_a_massive_activation_is_kept_in_view_but_does_not_swamp_the_hessian(tmp
 
     layers = statistics_of(make_gguf(tmp_path / "model.gguf", change=change), tokens=2048)
     massive, *others = layers["blk.0.ffn_down.weight"].hessian[0].diagonal()
-    assert 3 * max(others) < massive < sum(others)
+    assert 10 * sum(others) < massive < 200 * sum(others)  # whole, it would be 100,000 times
 
 
 def test_an_encoder_and_its_decoder_share_no_hessian_though_their_graphs_share_memory(tmp_path, text):

@@ -11,7 +11,7 @@ import pytest
 
 import weightsmith as ws
 from tests.formats.llama_cpp import TEXT, ask_server, llama_logits, run
-from tests.jobs.test_quantize_gguf import kl, tensor_bytes, types_in
+from tests.jobs.test_quantize_gguf import imatrix_of, kl, llama_quantized, tensor_bytes, types_in
 from tests.llama.models import ARCHITECTURES, make_gguf, stored_as
 from weightsmith.formats.gguf.presets import PRESETS
 
@@ -22,12 +22,6 @@ def llama_kl(floats, path):
 
 def arrays_in(path):
     return {each.name: each.data for each in gguf.GGUFReader(path).tensors}
-
-
-def imatrix_of(floats, text, name="imatrix.gguf", *flags):
-    path = floats.with_name(name)
-    run("llama-imatrix", "-m", floats, "-f", text, "-o", path, "-c", 128, "--chunks", 8, "-t", 1, *flags)
-    return path
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -75,10 +69,10 @@ def test_a_prediction_layer_never_runs_and_so_gets_a_safe_type(tmp_path, size):
 
 
 @pytest.mark.parametrize("architecture", ["olmoe", "jamba", "deepseek2"])
-def test_every_preset_is_as_large_as_llama_quantizes(tmp_path, architecture):
+def test_every_preset_is_as_large_as_llama_quantizes(tmp_path, text, architecture):
     floats = make_gguf(tmp_path / "model.gguf", architecture)
     for preset in PRESETS:
-        run("llama-quantize", floats, theirs := tmp_path / "theirs.gguf", preset, 1)
+        theirs = llama_quantized(floats, text, preset)
         ours = ws.quantize(floats, precision=preset, no_calibration=True).output
         assert 0.98 * tensor_bytes(theirs) < tensor_bytes(ours) <= tensor_bytes(theirs), preset
 

@@ -82,8 +82,11 @@ class BlockGrid:
         seconds: list[float],
     ) -> None: ...
 
+class Codebook:
+    def __init__(self, entries: list[float], length: int, has_parity: bool) -> None: ...
+
 def search_scales(
-    grid: BlockGrid,
+    grid: BlockGrid | Codebook,
     targets: Array,
     errors: Array,
     sides: Array,

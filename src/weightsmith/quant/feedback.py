@@ -50,12 +50,12 @@ def damp(hessian: Array, count: int | None = None) -> Array:
     return damped
 
 
-def strongest_first(strengths: Array, sizes: Collection[int] = ()) -> Array:
+def strongest_first(strengths: Array, sizes: Collection[int] = (1,)) -> Array:
     """Return an order of the inputs that keeps groups of each size together. A last, short group stays last.
 
-    Each size must divide the larger ones.
+    Each size must divide the larger ones. Within the smallest, the inputs keep their own order.
     """
-    keys = [-strengths]
+    keys = []
     for size in sorted(sizes):
         groups = np.arange(len(strengths)) // size
         totals = np.bincount(groups, strengths)

@@ -1,6 +1,6 @@
 """Rounding a layer to a scheme: GPTQ over its inputs, and the same over its outputs, in stages."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,7 +28,7 @@ class RoundingPlan:
 
     @staticmethod
     def of(
-        weights: Array, schemes: Iterable[Scheme], statistics: LayerStatistics | Array | None
+        weights: Array, schemes: Collection[Scheme], statistics: LayerStatistics | Array | None
     ) -> "RoundingPlan":
         """Plan for [matrices, outputs, inputs]. Given only the inputs' power, or None, there is no feedback.
 
@@ -47,7 +47,8 @@ class RoundingPlan:
             power = sum(
                 np.einsum("go,goi->gi", importance[:, rows], each) for rows, each in _squares(weights)
             )
-            order = strongest_first((np.einsum("gii->gi", statistics.hessian) * power).sum(axis=0), sizes)
+            strengths = (np.einsum("gii->gi", statistics.hessian) * power).sum(axis=0)
+            order = strongest_first(strengths, {max(scheme.together for scheme in schemes), *sizes})
         if statistics.coupling is not None:
             stages = Stages.of(statistics, (importance * row_power)[0]).weighted(np.sqrt(importance[0]))
         feedback = factorise(statistics.hessian, statistics.count, order, _FLOOR if sizes else USUAL_FLOOR)

@@ -16,7 +16,7 @@ from weightsmith.core.dtypes import Array
 # An average counts as if this many typical vectors had been seen too. That matters only if there were few.
 UNSEEN_VECTORS = 4
 _SENSITIVITY_FLOOR = 0.1  # a share of the mean in the layer
-_LONGEST = 5  # times the usual lengths. The loss was about the same at 2 and at 20.
+_LONGEST = 5  # times the usual lengths
 _PEAKED = 6  # a vector's largest value over its RMS
 CAPPED_TOGETHER = 512  # vectors at least, so that it shows which are rare
 _LEAST_BAND, _MOST_PENDING = 192, 1024
@@ -156,10 +156,11 @@ class ModelStatistics(Protocol):
 def capped(vectors: Any, library: ModuleType = np, rare: float = 0.02) -> Any:
     """Return a batch of inputs, [groups, count, inputs], with its massive activations shortened.
 
-    A token that attention rests on can be thousands of times as long as the others, all in a few channels. A
-    norm follows, so its errors count only in proportion. Left whole, it would be all that a Hessian shows,
-    and error feedback would wreck the layer for every other token. Long vectors that are not `rare`, or are
-    spread over many channels, are a signal, and stay.
+    A token that attention rests on can be thousands of times as long as the others, all in a few channels.
+    Left whole, it would be all that a Hessian shows, and error feedback would wreck the layer for every other
+    token. A norm follows, so its errors count only in proportion, but they reach all the later tokens. Noise
+    on such a token costs about as much as if its length were the geometric mean of its own and the limit.
+    Long vectors that are not `rare`, or are spread over many channels, are a signal, and stay.
     """
     with np.errstate(all="ignore"):
         squares = (vectors * vectors).sum((0, 2)), library.amax(abs(vectors), (0, 2)) ** 2
@@ -169,7 +170,7 @@ def capped(vectors: Any, library: ModuleType = np, rare: float = 0.02) -> Any:
         is_peaked = peaks * math.sqrt(vectors.shape[0] * vectors.shape[2]) > _PEAKED * lengths
         if not (is_massive := is_peaked & (lengths > most)).any():
             return vectors
-        factors = np.where(is_massive, most / lengths, 1).astype(np.float32)
+        factors = np.where(is_massive, np.sqrt(most / lengths), 1).astype(np.float32)
         return vectors * library.asarray(factors[:, None], device=vectors.device)
 
 

@@ -15,7 +15,7 @@ from weightsmith.core.strided import StridedTensor
 from weightsmith.core.units import format_bytes
 from weightsmith.formats.gguf.conversion import Conversion
 from weightsmith.formats.gguf.parts import Converted, Stored
-from weightsmith.formats.gguf.presets import HEAD, OTHER_MIXES, PRESETS, TABLES, preset_types
+from weightsmith.formats.gguf.presets import HEAD, PACERS, PRESETS, TABLES, preset_types
 from weightsmith.formats.gguf.types import TYPE_OF, TYPES, GgufType
 from weightsmith.formats.gguf.writer import header_bytes, unrounded
 from weightsmith.quant.allocate import Candidates, least_loss_in_time
@@ -112,9 +112,11 @@ class TypeChoices:
             )
         return most if bits is None else bits
 
-    def choose(self, candidates: Mapping[str, Candidates[Scheme]], bits: float) -> dict[str, Scheme]:
+    def choose(
+        self, candidates: Mapping[str, Candidates[Scheme]], bits: float, precision: str | None
+    ) -> dict[str, Scheme]:
         """Return the schemes of least loss in so many bits, about as fast as llama-quantize's mixes."""
-        mixes = map(self._preset, (*PRESETS, *OTHER_MIXES))
+        mixes = map(self._preset, [precision] if precision in PRESETS else PACERS)
         costs = ((self._bits(mix), sum(map(self._time, mix, mix.values()))) for mix in mixes)
         sizes, times = zip(*sorted(costs), strict=True)
         candidates = {

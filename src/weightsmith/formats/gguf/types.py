@@ -1,28 +1,33 @@
 """GGUF's quantised types: each one's scheme, and where its bits lie in a block."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType, quants
 
 from weightsmith.core.dtypes import DTYPES, Array
+from weightsmith.quant.schemes.codebook import CodebookScheme
 from weightsmith.quant.schemes.integer import IntegerScheme, SuperBlock
 from weightsmith.quant.schemes.scheme import Quantized, Scheme
 
 _IQ4_CODES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _SUPER_BLOCK = 256
+_HALF = DTYPES["float16"]
+_NONE = partial(np.empty, 0)
 
 
 @dataclass(frozen=True)
 class _Fields:
     """What the stored blocks hold, a block in each row, under the names that llama.cpp gives them."""
 
-    q: Array  # uint8: the codes' words
+    q: Array  # the codes' words
     d: Array  # the bytes of the float16 scale, or of the unit of the scales
-    m: Array  # and those of the offset's
-    s: Array  # uint8: the scales in a super-block, counted from the lowest
-    n: Array  # and its offsets
+    m: Array = field(default_factory=_NONE)  # and those of the offset's
+    s: Array = field(default_factory=_NONE)  # uint8: the scales in a super-block, counted from the lowest
+    n: Array = field(default_factory=_NONE)  # and its offsets
+    signs: Array = field(default_factory=_NONE)  # a bit for each weight
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,15 @@ class GgufType:
 
     def pack(self, matrix: Quantized) -> Array:
         """Return uint8 [blocks, bytes], which the gguf package unpacks."""
-        q = self.scheme.code_words(matrix.codes.reshape(-1, self.length))
+        q = self.scheme.code_words(codes := matrix.codes.reshape(-1, self.length))
         scales = matrix.scales.reshape(len(q), -1)
         offsets = np.zeros_like(scales) if matrix.offsets is None else matrix.offsets.reshape(scales.shape)
         if matrix.super_scales is None:
-            fields = _Fields(q, _halves(scales), _halves(-offsets), q[:, :0], q[:, :0])
+            fields = _Fields(q, _halves(scales), _halves(-offsets))
+        elif isinstance(self.scheme, CodebookScheme):
+            d = matrix.super_scales.reshape(-1, 1)
+            s = (scales / np.where(d, 2 * d * self.scheme.unit, 1)).astype(np.uint8)
+            fields = _Fields(q, _halves(d), s=s, signs=np.packbits(codes < 0, axis=1, bitorder="little"))
         else:
             assert isinstance(self.scheme, IntegerScheme)
             assert self.scheme.super_block
@@ -66,8 +75,13 @@ class GgufType:
 def _integers(codes: tuple[int, ...], size: int = 32, scales: tuple[int, int] | None = None) -> Scheme:
     """Return the scheme whose `codes` have these ends or this table, and whose `scales` have those ends."""
     table, block = codes if len(codes) > 2 else (), SuperBlock(_SUPER_BLOCK, *scales) if scales else None
-    half = DTYPES["float16"]
-    return IntegerScheme(codes[0], codes[-1], table, codes[0] == 0, block, group_size=size, scale_type=half)
+    return IntegerScheme(codes[0], codes[-1], table, codes[0] == 0, block, group_size=size, scale_type=_HALF)
+
+
+def _codebook(name: str, size: int, unit: float, has_parity: bool) -> Scheme:
+    (decoder := getattr(quants, name)).init_grid()
+    entries, length = decoder.grid.astype(np.uint8).tobytes(), decoder.grid.shape[-1]
+    return CodebookScheme(entries, length, has_parity, unit, _SUPER_BLOCK, group_size=size, scale_type=_HALF)
 
 
 def _halves(values: Array) -> Array:
@@ -77,7 +91,7 @@ def _halves(values: Array) -> Array:
 def _planes(values: Array, bits: int, stride: int) -> Array:
     """Return the low `bits` of each value. A byte holds values `stride` apart, the first in its low bits."""
     planes = (values & (1 << bits) - 1).reshape(len(values), -1, 8 // bits, stride)
-    packed = planes[:, :, 0].copy()
+    packed = planes[:, :, 0].astype(np.uint8)
     for plane in range(1, 8 // bits):
         packed |= planes[:, :, plane] << plane * bits
     return packed.reshape(len(values), -1)
@@ -90,6 +104,34 @@ def _six_bit_pairs(f: _Fields) -> list[Array]:
 
 def _five_bits(q: Array) -> list[Array]:
     return [_planes(q >> 4, 1, 1), _planes(q, 4, 16)]
+
+
+def _signs_and_scales(f: _Fields) -> Array:
+    """Pack a word for each 32 weights: seven signs of each eight, and the scale above them."""
+    sevens = (f.signs & 127).reshape(-1, 8, 4).astype("<u4") << np.arange(0, 28, 7, np.uint32)
+    words: Array = np.bitwise_or.reduce(sevens, axis=2) | f.s.astype("<u4") << 28
+    return words.view(np.uint8)
+
+
+def _iq2_xxs(f: _Fields) -> list[Array]:
+    halves = f.q.astype(np.uint8).reshape(-1, 4), _signs_and_scales(f).reshape(-1, 4)
+    return [f.d, np.hstack(halves).reshape(len(f.q), -1)]
+
+
+def _iq2_xs(f: _Fields) -> list[Array]:
+    return [f.d, (f.q | f.signs.astype("<u2") << 9).view(np.uint8), _planes(f.s, 4, 1)]
+
+
+def _iq2_s(f: _Fields) -> list[Array]:
+    return [f.d, f.q.astype(np.uint8), f.signs, _planes(f.q >> 8, 2, 1), _planes(f.s, 4, 1)]
+
+
+def _iq3_xxs(f: _Fields) -> list[Array]:
+    return [f.d, f.q.astype(np.uint8), _signs_and_scales(f)]
+
+
+def _iq3_s(f: _Fields) -> list[Array]:
+    return [f.d, f.q.astype(np.uint8), _planes(f.q >> 8, 1, 1), f.signs, _planes(f.s, 4, 1)]
 
 
 def _q2_k(f: _Fields) -> list[Array]:
@@ -119,6 +161,11 @@ def _q6_k(f: _Fields) -> list[Array]:
 # The times are from llama.cpp with AVX2, on a model of 350M weights in each type throughout. Only their
 # rough ratios matter. Codes that start at zero have an offset.
 _TYPES = (
+    GgufType("IQ2_XXS", _codebook("IQ2_XXS", 32, 1 / 8, has_parity=True), 2.0, _iq2_xxs),
+    GgufType("IQ2_XS", _codebook("IQ2_XS", 16, 1 / 8, has_parity=True), 2.2, _iq2_xs),
+    GgufType("IQ2_S", _codebook("IQ2_S", 16, 1 / 8, has_parity=False), 1.9, _iq2_s),
+    GgufType("IQ3_XXS", _codebook("IQ3_XXS", 32, 1 / 4, has_parity=True), 2.7, _iq3_xxs),
+    GgufType("IQ3_S", _codebook("IQ3_S", 32, 1, has_parity=False), 3.35, _iq3_s),
     GgufType("Q2_K", _integers((0, 3), 16, (0, 15)), 0.95, _q2_k),
     GgufType("Q3_K", _integers((-4, 3), 16, (-32, 31)), 1.25, _q3_k),
     GgufType("IQ4_XS", _integers(_IQ4_CODES, 32, (-32, 31)), 1.4, _iq4_xs),

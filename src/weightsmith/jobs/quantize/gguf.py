@@ -100,7 +100,7 @@ def _write(options: Options, tag: str) -> GgufReport:
             return write_gguf(conversion, choices.stored(quantized), choices.file_type(precision, quantized))
 
         def attempt(bits: float) -> tuple[QuantizedModel, Run | None]:
-            quantized = quantizer.quantize(choices.choose(candidates, bits))
+            quantized = quantizer.quantize(choices.choose(candidates, bits, precision))
             return quantized, evaluate(quantized, chunks(quantized))
 
         if budget:

@@ -1,9 +1,4 @@
-"""Schemes whose codes are integers.
-
-A group's scale is chosen only when error feedback reaches it. Each trial scale then rounds the whole group,
-with feedback, and the cheapest is kept. A scale that was fitted beforehand would fit values that have since
-moved.
-"""
+"""Schemes whose codes are integers. Each trial scale rounds its whole group, and the cheapest is kept."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -13,8 +8,9 @@ import numpy as np
 
 from weightsmith.codecs import _native
 from weightsmith.core.dtypes import Array, bits_of
-from weightsmith.quant.feedback import Feedback, in_turn, round_with_feedback
+from weightsmith.quant.feedback import Feedback, round_with_feedback
 from weightsmith.quant.schemes.scheme import Quantized, Scheme
+from weightsmith.quant.schemes.search import least_unit, search_scales, stored_units
 
 # How far past the last code a trial puts a group's largest weight, and how far short of it, in steps. The
 # finer the codes, the less it costs to leave some unused, so the second grows as the root of their number.
@@ -85,25 +81,15 @@ class IntegerScheme(Scheme):
 
     def _search_scales(self, targets: Array, feedback: Feedback) -> Quantized:
         assert self.group_size
-        (matrices, outputs, inputs), size, order = targets.shape, self.group_size, feedback.order
-        # Only ratios of costs matter, and float32 must hold their products with squared weights.
-        costs = feedback.pivots / feedback.pivots.mean(axis=1, keepdims=True)
-        costs = np.ascontiguousarray(costs[None][..., order], np.float32)
-        found = np.full((-(-inputs // size), matrices, 2, outputs), _least_unit(self), np.float32)
         super_scales = None
         if self.super_block:
-            super_scales = self._super_scales(targets, self.super_block.size // size, self.super_block.high)
-            found[:] = np.repeat(super_scales, self.super_block.size // size, axis=3).transpose(3, 1, 0, 2)
-        grid, shares = _grid_of(self), feedback.shares if feedback.shares.size else None
-
-        def round_group(targets: Array, errors: Array, start: int, stop: int) -> None:
-            _native.search_scales(
-                grid, targets, errors, found[order[start] // size], costs, shares, start, stop
-            )
-
-        codes = self._stored(in_turn(targets, feedback, round_group, size))
-        scales, offsets = found.transpose(2, 1, 3, 0)
-        return Quantized(self, codes, scales, None, offsets if self.has_offset else None, super_scales)
+            groups = self.super_block.size // self.group_size
+            super_scales = self._super_scales(targets, groups, self.super_block.high)
+        units = np.full((1, 1, 1, 1), least_unit(self)) if super_scales is None else super_scales
+        codes, scales, offsets = search_scales(self, _grid_of(self), targets, feedback, units)
+        return Quantized(
+            self, self._stored(codes), scales, None, offsets if self.has_offset else None, super_scales
+        )
 
     def _super_scales(self, weights: Array, groups: int, highest: int) -> Array:
         """Return those at which the largest scale and the largest offset of each super-block just fit."""
@@ -113,17 +99,10 @@ class IntegerScheme(Scheme):
             needed = np.stack([(greatest - least) / (self.high - self.low), -least])
         else:
             needed = np.stack([np.maximum(greatest, -least) / -self.low, 0 * least])
-        units = needed.reshape(*needed.shape[:3], -1, groups).max(axis=4) / highest
-        limits = _least_unit(self), float(ml_dtypes.finfo(self.scale_type).max)
-        return np.asarray(np.clip(units, *limits).astype(self.scale_type), np.float32)
+        return stored_units(self, needed.reshape(*needed.shape[:3], -1, groups).max(axis=4) / highest)
 
     def _stored(self, codes: Array) -> Array:
         return codes.astype(np.int8 if self.low < 0 else np.uint8)
-
-
-def _least_unit(scheme: Scheme) -> float:
-    """Return the number of which every useful scale is a multiple."""
-    return max(float(ml_dtypes.finfo(scheme.scale_type).smallest_subnormal), 2.0**-64)
 
 
 @cache
@@ -132,7 +111,7 @@ def _grid_of(scheme: IntegerScheme) -> _native.BlockGrid:
         storable = _native.Storable(scheme.super_block.low, scheme.super_block.high, 24)
     else:
         facts = ml_dtypes.finfo(scheme.scale_type)
-        most = min(float(facts.max) / _least_unit(scheme), 2.0**126)
+        most = min(float(facts.max) / least_unit(scheme), 2.0**126)
         storable = _native.Storable(-most, most, facts.nmant + 1)
     firsts, seconds = _trials(scheme)
     codes = list(map(float, scheme.table or (scheme.low, scheme.high)))

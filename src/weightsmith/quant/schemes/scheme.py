@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,10 +19,11 @@ class Scheme(ABC):
 
     group_size: int | None = None  # up to 128 for rounding; None for a whole row
     scale_type: DType = DTYPES["float32"]
+    together: ClassVar[int] = 1  # neighbouring inputs that are rounded at once, and so keep their order
 
     @property
     @abstractmethod
-    def code_bits(self) -> int: ...
+    def code_bits(self) -> float: ...
 
     @property
     def bits(self) -> float:
@@ -53,7 +54,7 @@ class Quantized:
     scales: Array  # float32 [..., outputs, groups], exact as the scheme stores them
     zero_points: Array | None = None  # as the scales
     offsets: Array | None = None  # as the scales
-    super_scales: Array | None = None  # [2, ..., outputs, super-blocks]: of the scales, and of the offsets
+    super_scales: Array | None = None  # [1 or 2, ..., outputs, super-blocks]: of scales, and of any offsets
     group_index: Array | None = None  # [inputs]: the group of each input, if they were reordered
 
     def values(self) -> Array:
