@@ -58,6 +58,12 @@ def quantize(
         "FILE", "For GGUF: round by llama-imatrix's file, and do not run the model."
     ),
     no_calibration: bool = flag("For GGUF: round by the weights alone, which needs no extra but loses more."),
+    refit: bool | None = Option(
+        None,
+        "--refit/--no-refit",
+        help="For GGUF: have each layer make up for the errors of those before it. By default, under 4 bits.",
+        show_default=False,
+    ),
     budget: str | None = option("kl=X|error=X", "Find the smallest result that meets this, or exit with 3."),
     adapter: Adapter = None,
     any_base: AnyBase = False,

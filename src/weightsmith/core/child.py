@@ -21,6 +21,8 @@ Send: TypeAlias = Callable[[Any], None]
 _UNWINDING_SECONDS = 3
 _BROKEN_PIPE = (EOFError, OSError, ValueError, pickle.UnpicklingError)
 
+_requests: SimpleQueue[Any] = SimpleQueue()  # in the child
+
 
 class Child:
     """Calls `answer`, a function at the top of a module, with each request."""
@@ -67,22 +69,25 @@ class Child:
 
 def serve() -> None:
     """Answer the requests that arrive, until there are no more."""
-    requests: SimpleQueue[Any] = SimpleQueue()
     with suppress(BrokenPipeError, SystemExit), open(os.dup(sys.stdout.fileno()), "wb") as answers:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints must not pass for an answer
-        threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+        threading.Thread(target=_listen, daemon=True).start()
         unwind_on_sigterm()
-        answer = requests.get()
+        answer = next_request()
         while True:
-            answer(requests.get(), lambda value: _dump(value, answers))
+            answer(next_request(), lambda value: _dump(value, answers))
     os._exit(1)  # an orderly exit would wait for the listener's hold on stdin
 
 
-def _listen(requests: SimpleQueue[Any]) -> None:
+def next_request() -> Any:
+    return _requests.get()
+
+
+def _listen() -> None:
     """Ends the process when the parent goes, or it would write on while the next run resumes its output."""
     try:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            _requests.put(pickle.load(sys.stdin.buffer))
     finally:
         os._exit(1)
 

@@ -1,8 +1,9 @@
 """All that touches ggml's own structures, which llama-cpp-python does not describe."""
 
 import re
+import struct
 from ctypes import Structure, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import llama_cpp
@@ -44,6 +45,7 @@ def _function(name: str, result: Any, *arguments: Any) -> Any:
 
 
 _name_of, _size_of = _function("get_name", c_char_p, c_void_p), _function("nbytes", c_size_t, c_void_p)
+_operator_name = _function("op_name", c_char_p, c_int)
 _get, _set = (
     _function(f"backend_tensor_{way}", None, c_void_p, c_void_p, c_size_t, c_size_t) for way in ("get", "set")
 )
@@ -86,6 +88,7 @@ class Node:
     weight: str
     is_lookup: bool
     sources: tuple[int, ...]  # the addresses of its inputs and, for experts, of their numbers
+    gain: float | None = None  # if this is a later sum, what the product is multiplied by in it
 
     @staticmethod
     def at(address: int) -> "Node | None":
@@ -95,6 +98,29 @@ class Node:
         name = _name_of(node.src[0]).decode(errors="replace")
         weight = _COPY.sub("", name) if "#" in name else name
         return Node(address, weight, node.op == _LOOKUP, tuple(node.src[1 : 2 + (node.op == _ROUTED)]))
+
+    @staticmethod
+    def sum_at(address: int) -> "Node | None":
+        """Return a sum of two like arrays, of which one is a product, perhaps with a bias and a factor."""
+        if not _is_sum(total := _Tensor.from_address(address)) or not total.flags & _IS_COMPUTED:
+            return None
+        for source in total.src[:2]:
+            term, gain = _Tensor.from_address(source), 1.0
+            while _operator_name(term.op) in (b"ADD", b"SCALE", b"RESHAPE") and not _is_sum(term):
+                gain *= (
+                    struct.unpack_from("f", term.op_params)[0] if _operator_name(term.op) == b"SCALE" else 1
+                )
+                term = _Tensor.from_address(source := term.src[0])
+            if gain and (node := Node.at(source)) and not node.is_lookup:
+                return replace(node, address=address, sources=(), gain=gain)
+        return None
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether the weight is a matrix for each expert or head."""
+        return (
+            _Tensor.from_address(_Tensor.from_address(self.address).src[0]).ne[2] > 1 or len(self.sources) > 1
+        )
 
     def inputs(self) -> Array:
         return np.ascontiguousarray(_read(self.sources[0]), np.float32)
@@ -116,6 +142,10 @@ class Node:
     def replace_output(self, values: Array) -> None:
         values = np.ascontiguousarray(values, _DTYPES[_Tensor.from_address(self.address).type])
         _set(self.address, values.ctypes.data, 0, values.nbytes)
+
+
+def _is_sum(tensor: _Tensor) -> bool:
+    return _operator_name(tensor.op) == b"ADD" and [*_Tensor.from_address(tensor.src[1]).ne] == [*tensor.ne]
 
 
 def _read(address: int) -> Array:

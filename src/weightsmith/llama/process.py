@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
-from weightsmith.core.child import Child, Send
+from weightsmith.core.child import Child, Send, next_request
 from weightsmith.core.errors import WeightsmithError
 from weightsmith.core.notes import collecting, note
 from weightsmith.core.progress import Advance, progress, shown_by, tell
@@ -28,6 +28,7 @@ R = TypeVar("R")
 _ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_THREAD_TIMEOUT": "4", "GOMP_SPINCOUNT": "2000"}
 
 _runtime: "Runtime | None" = None  # in the child
+_send: Send
 
 
 class Llama:
@@ -35,6 +36,7 @@ class Llama:
 
     def __init__(self, child: Child, log: IO[bytes], label: str) -> None:
         self._child, self._log, self._label = child, log, label
+        self.answer: Callable[..., object]  # what a function there may `ask`
 
     def call(self, function: Callable[Concatenate["Runtime", P], R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Call a module's function there. Its progress, notes and errors come here."""
@@ -50,6 +52,8 @@ class Llama:
                         shown.close()
                     case "tell", message:
                         tell(message)
+                    case "ask", question:
+                        self._child.send(self.answer(*question))
                     case "result", result, notes:
                         note(*notes)
                         return cast(R, result)
@@ -77,6 +81,12 @@ def loaded(model: Model, label: str, device: str | None, threads: int) -> Iterat
             child.stop()
 
 
+def ask(*question: object) -> Any:
+    """In the child, return what the parent's `answer` makes of these arguments."""
+    _send(("ask", question))
+    return next_request()
+
+
 @contextmanager
 def _local(model: Model) -> Iterator[Path]:
     """Yield the first of the model's files, copied from an archive or a bucket if need be."""
@@ -102,6 +112,9 @@ def _load(_: object, path: str, label: str, device: str | None, threads: int) ->
 
 
 def _answer(request: Any, send: Send) -> None:
+    global _send
+    _send = send
+
     @contextmanager
     def display(activity: str, total: int) -> Iterator[Advance]:
         send(("begin", activity, total))

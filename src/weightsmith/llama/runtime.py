@@ -45,19 +45,20 @@ class Runtime(Writer):
         self._model = _checked(api.llama_model_load_from_file(os.fsencode(path), settings))
         super().__init__(label, _tokenizer_of(self._model))
         self._hook: Hook | None = None
+        self._with_sums = False
         self._due: tuple[Callable[[Node], None], Node] | None = None
         self._failure: BaseException | None = None
         self._callback = api.ggml_backend_sched_eval_callback(self._on_node)
-        self._batch = api.llama_batch_init(WINDOW, 0, 1)
+        self._batch = api.llama_batch_init(1, 0, 1)
         self._context: Any = None
-        self._shape = 0, 0
+        self._shape = 0, 0, 0
         self.graphs = 0  # that have been run. The next may have other nodes at the same addresses.
         self._has_encoder = bool(api.llama_model_has_encoder(self._model))
         self.has_logits = self._predicts()
 
     @contextmanager
-    def hooked(self, hook: Hook) -> Iterator[None]:
-        self._hook = hook
+    def hooked(self, hook: Hook, with_sums: bool = False) -> Iterator[None]:
+        self._hook, self._with_sums = hook, with_sums
         try:
             yield
         finally:
@@ -65,7 +66,7 @@ class Runtime(Writer):
 
     def run(self, tokens: Array, first: int = 0) -> Array:
         """Return one text's logits from position `first` on, or if it has none, all its hidden states."""
-        self._clear(1, WINDOW)
+        self._clear(1, WINDOW, WINDOW)
         if not self.has_logits:
             return self._decode(tokens[None])
         if self._has_encoder:  # the decoder goes on where the encoder's half ends
@@ -75,6 +76,11 @@ class Runtime(Writer):
             start = api.llama_vocab_bos(api.llama_model_get_vocab(self._model)) if start < 0 else start
             return self._decode(np.append(start, rest)[None], first=max(0, first - len(read) + 1))
         return self._decode(tokens[None], first=first)
+
+    def run_together(self, texts: Array) -> None:
+        """Take a causal model through all these texts in one graph, for a hook to see."""
+        self._clear(len(texts), texts.shape[1], texts.size)
+        self._submit(api.llama_decode, texts, 0, texts.shape[1] - 1)
 
     def _predicts(self) -> bool:
         """Say whether the model predicts tokens, which takes a cache. An embedder that has one pools."""
@@ -92,22 +98,25 @@ class Runtime(Writer):
         return nullcontext(_TEXTS_AT_ONCE)
 
     def _start(self, rows: int) -> Step:
-        self._clear(rows, LENGTH)
+        self._clear(rows, LENGTH, rows)
         places = iter(range(LENGTH))
         return lambda ids: self._decode(ids, next(places))
 
-    def _clear(self, rows: int, length: int) -> None:
-        """Have an empty context for so many texts."""
-        if self._shape != (rows, length):
+    def _clear(self, rows: int, length: int, batch: int) -> None:
+        """Have an empty context for so many texts, of which so many tokens run at once."""
+        if self._shape != (rows, length, batch):
             api.llama_free(self._context)
+            api.llama_batch_free(self._batch)
+            self._batch = api.llama_batch_init(batch, 0, 1)
             settings = api.llama_context_default_params()
             settings.n_seq_max, settings.n_ctx = rows, rows * length
-            settings.n_batch = settings.n_ubatch = WINDOW if rows == 1 else rows
+            settings.n_batch = settings.n_ubatch = batch
+            settings.n_outputs_max = batch if rows == 1 else rows
             settings.n_threads = settings.n_threads_batch = self._threads
             settings.embeddings, settings.pooling_type = not self.has_logits, api.LLAMA_POOLING_TYPE_NONE
             settings.cb_eval, settings.op_offload = self._callback, self._offloads
             self._context = _checked(api.llama_init_from_model(self._model, settings))
-            self._shape = rows, length
+            self._shape = rows, length, batch
         if memory := api.llama_get_memory(self._context):
             api.llama_memory_clear(memory, False)
 
@@ -139,7 +148,7 @@ class Runtime(Writer):
             return not is_asking
         try:
             if is_asking:
-                node = Node.at(address)
+                node = Node.at(address) or (Node.sum_at(address) if self._with_sums else None)
                 self._due = (action, node) if node and (action := self._hook(node)) else None
                 return self._due is not None
             assert self._due

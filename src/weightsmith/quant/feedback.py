@@ -37,6 +37,17 @@ class Feedback:
         """Return the feedback for inputs of which nothing is known. It passes no error on."""
         return Feedback(np.arange(inputs), np.empty((groups, 0, 0), np.float32), np.ones((groups, inputs)))
 
+    def solve(self, rows: Array) -> Array:
+        """Return [outputs, inputs] times the inverse of the one Hessian, by substitution."""
+        shares, solved, panels = self.shares[0], rows[:, self.order], _panels(len(self.order))
+        inverses = [np.linalg.inv(shares[panel, panel]) for panel in panels]
+        for at, inverse in zip(panels[::-1], inverses[::-1], strict=True):
+            solved[:, at] = (solved[:, at] - solved[:, at.stop :] @ shares[at.stop :, at]) @ inverse
+        solved /= self.pivots[0, self.order]
+        for at, inverse in zip(panels, inverses, strict=True):
+            solved[:, at] = (solved[:, at] - solved[:, : at.start] @ shares[at, : at.start].T) @ inverse.T
+        return solved[:, np.argsort(self.order)]
+
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle only the lower triangle, as a model's factors wait on disk."""
         panels = [self.shares[:, rows, : rows.stop].copy() for rows in _panels(self.shares.shape[1])]

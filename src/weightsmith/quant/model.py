@@ -49,6 +49,7 @@ class QuantizedModel:
     schemes: Mapping[str, Scheme]
     codes: Mapping[Matrix, Callable[[], Quantized]]
     bits: float  # for each weight that was rounded
+    is_refitted: bool = False
 
     def dequantized(self, original: Checkpoint) -> Checkpoint:
         """Return the checkpoint with the rounded weights in their places, for an engine to run."""

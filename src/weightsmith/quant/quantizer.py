@@ -1,7 +1,7 @@
 """Quantising a whole model. Each thread holds one matrix at a time, and the rest waits on disk."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -20,6 +20,9 @@ from weightsmith.quant.statistics import ModelStatistics
 from weightsmith.storage.spill import Spill
 
 T = TypeVar("T")
+# Rounds a set by its name. A set of one matrix may first have a shift added to its weights.
+Rounder: TypeAlias = Callable[[str, Array | None], list[Quantized]]
+Refit: TypeAlias = Callable[[Rounder], None]
 
 
 class Quantizer:
@@ -53,24 +56,41 @@ class Quantizer:
             candidates[name] = Candidates(options, each.size)
         return with_guesses(candidates, [name for name, each in self._sets.items() if each.is_unmeasured])
 
-    def quantize(self, schemes: Mapping[str, Scheme]) -> QuantizedModel:
-        """Round each set of matrices to the scheme that was chosen for it."""
+    def quantize(self, schemes: Mapping[str, Scheme], refit: Refit | None = None) -> QuantizedModel:
+        """Round each set of matrices to the scheme that was chosen for it.
+
+        `refit` runs the model, and has sets rounded as it meets them. Any others are rounded afterwards.
+        """
         chosen = {matrix: scheme for name, scheme in schemes.items() for matrix in self._sets[name].matrices}
+        codes: dict[Matrix, Callable[[], Quantized]] = {}
+        shifts: list[str] = []
 
-        def round_matrix(matrix: Matrix) -> Callable[[], Quantized]:
-            weights = self._read(matrix)
-            plan = self._plans[matrix]() if matrix in self._plans else self._plan(matrix, weights)
-            return self._spill.keep_object(plan.round(weights[None], chosen[matrix]))
+        def round_set(name: str, shift: Array | None) -> list[Quantized]:
+            due = [matrix for matrix in self._sets[name].matrices if matrix not in codes]
+            codes.update(self._map(None, lambda matrix: self._round(matrix, chosen[matrix], shift), due))
+            shifts.extend([] if shift is None else [name])
+            return [codes[matrix]() for matrix in self._sets[name].matrices]
 
-        due = [matrix for matrix, scheme in chosen.items() if (matrix, scheme) not in self._codes]
-        self._codes |= {
-            (each, chosen[each]): codes for each, codes in self._map("Rounding", round_matrix, due)
-        }
-        bits = np.average(
-            [each.bits for each in chosen.values()], weights=[each.weights.size for each in chosen]
-        )
-        return QuantizedModel(
-            schemes, {each: self._codes[each, chosen[each]] for each in chosen}, float(bits)
+        if refit:
+            refit(round_set)
+        due = [matrix for matrix in chosen if matrix not in codes]
+        codes |= self._map("Rounding", lambda matrix: self._round(matrix, chosen[matrix]), due)
+        return QuantizedModel(schemes, codes, self.bits_of(schemes), bool(shifts))
+
+    def bits_of(self, schemes: Mapping[str, Scheme]) -> float:
+        """Return the bits for each weight that is rounded."""
+        sizes = [self._sets[name].size for name in schemes]
+        return float(np.average([each.bits for each in schemes.values()], weights=sizes))
+
+    def _round(self, matrix: Matrix, scheme: Scheme, shift: Array | None = None) -> Callable[[], Quantized]:
+        if shift is None and (matrix, scheme) in self._codes:
+            return self._codes[matrix, scheme]
+        weights = self._read(matrix)
+        plan = self._plans[matrix]() if matrix in self._plans else self._plan(matrix, weights)
+        if shift is not None:
+            return self._spill.keep_object(plan.round((weights + shift)[None], scheme))
+        return self._codes.setdefault(
+            (matrix, scheme), self._spill.keep_object(plan.round(weights[None], scheme))
         )
 
     def _plan(self, matrix: Matrix, weights: Array) -> RoundingPlan:
@@ -90,11 +110,11 @@ class Quantizer:
         return weights
 
     def _map(
-        self, activity: str, work: Callable[[Matrix], T], matrices: Sequence[Matrix]
+        self, activity: str | None, work: Callable[[Matrix], T], matrices: Sequence[Matrix]
     ) -> Iterator[tuple[Matrix, T]]:
         largest = max(
             (4 * each.weights.size + 12 * each.weights.shape[1] ** 2 for each in matrices), default=0
         )
         results = zip(matrices, matrix_map(work, matrices, self._threads, largest), strict=True)
         total = sum(each.weights.size for each in matrices)
-        return announced(activity, results, total, lambda result: result[0].weights.size)
+        return announced(activity, results, total, lambda each: each[0].weights.size) if activity else results

@@ -43,6 +43,10 @@ class CalibrationSource:
         return self.calibration is None and self.imatrix is None and not self.no_calibration
 
     @property
+    def fitted_on(self) -> Corpus:
+        return Corpus(self.text, self.blend).split()[0] if self.calibrates else Corpus()
+
+    @property
     def held_out(self) -> Corpus:
         return Corpus(self.text).split()[1] if self.calibrates or self.text is None else Corpus(self.text)
 
@@ -54,7 +58,7 @@ class CalibrationSource:
         if self.calibration is not None:
             yield open_statistics(self.calibration, pretrained.model), label_of(self.calibration)
         elif self.calibrates:
-            with calibrated_on(Corpus(self.text, self.blend).split()[0], pretrained, output, runner) as done:
+            with calibrated_on(self.fitted_on, pretrained, output, runner) as done:
                 yield statistics_in(done.parts, done.identities, pretrained.model), done.data
         else:
             yield Statistics("", {}), None if self.imatrix is None else label_of(self.imatrix)

@@ -141,6 +141,8 @@ class TypeChoices:
             name: Stored(TYPE_OF[scheme].id, tensors[name].tensor.shape, partial(blocks, name))
             for name, scheme in model.schemes.items()
         }
+        if model.is_refitted:
+            return stored
         # To round a tensor to the type that it has would only add a loss.
         return stored | {
             n: old for n, each in tensors.items() if (old := each.stored) and old.type == stored[n].type

@@ -108,7 +108,7 @@ def _five_bits(q: Array) -> list[Array]:
 
 def _signs_and_scales(f: _Fields) -> Array:
     """Pack a word for each 32 weights: seven signs of each eight, and the scale above them."""
-    sevens = (f.signs & 127).reshape(-1, 8, 4).astype("<u4") << np.arange(0, 28, 7, np.uint32)
+    sevens = (f.signs & 127).reshape(-1, 8, 4).astype("<u4") << np.arange(0, 28, 7, dtype=np.uint32)
     words: Array = np.bitwise_or.reduce(sevens, axis=2) | f.s.astype("<u4") << 28
     return words.view(np.uint8)
 

@@ -20,6 +20,7 @@ from weightsmith.evaluation.search import by_secant, search_budget
 from weightsmith.evaluation.usability import hurt_by_rounding, unusable
 from weightsmith.formats.table import GGUF
 from weightsmith.jobs.quantize.gguf_evaluation import engine_for, evaluation_in
+from weightsmith.jobs.quantize.gguf_refit import Refitter
 from weightsmith.jobs.quantize.target import LayersReport, Options, Target
 from weightsmith.quant.allocate import LayerChoice
 from weightsmith.quant.model import QuantizedModel
@@ -51,6 +52,7 @@ class GgufReport(LayersReport):
 
     adapter: str | None  # that was merged into it
     bits_per_weight: float  # all the tensors' bytes, over all the weights
+    refitted: bool  # whether layers made up for the errors of those before them
     engine: str | None  # that made the run: llama.cpp on the file, or torch on its weights
     hurt: dict[str, str]  # without a run, what happened to each tensor that was badly hurt
 
@@ -75,6 +77,7 @@ def _write(options: Options, tag: str) -> GgufReport:
         raise UsageError(f"This writes a GGUF file, so {output.location} must end in .gguf.")
     conversion = _conversion(source, original)
     engine = engine_for(original, data, runner, has_budget=bool(budget))
+    refitter = Refitter(options.refit, original, conversion, data, runner)
 
     other_names = {name: each.sources for name, each in conversion.tensors.items()}
     left = select_tensors(model, options.names, REBUILD, other_names=other_names).left
@@ -100,7 +103,8 @@ def _write(options: Options, tag: str) -> GgufReport:
             return write_gguf(conversion, choices.stored(quantized), choices.file_type(precision, quantized))
 
         def attempt(bits: float) -> tuple[QuantizedModel, Run | None]:
-            quantized = quantizer.quantize(choices.choose(candidates, bits, precision))
+            schemes = choices.choose(candidates, bits, precision)
+            quantized = refitter.quantize(quantizer, schemes)
             return quantized, evaluate(quantized, chunks(quantized))
 
         if budget:
@@ -123,6 +127,7 @@ def _write(options: Options, tag: str) -> GgufReport:
         source_bytes=model.file_bytes,
         output_bytes=output_bytes,
         bits_per_weight=8 * size / choices.weights,
+        refitted=best.is_refitted,
         layers=[
             LayerChoice(
                 name=name,
@@ -245,6 +250,7 @@ TARGET = Target(
         "calibration",
         "imatrix",
         "no_calibration",
+        "refit",
         "device",
     ),
     claims=_claims,

@@ -1,7 +1,7 @@
 """Measuring a quantised model for GGUF: as its file in llama.cpp, or else as its weights in torch."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -57,17 +57,12 @@ def evaluation_in(
     has_budget: bool,
 ) -> Evaluation:
     """Run the original now, so that a model that cannot be run is refused before the long work."""
-    from weightsmith.formats.gguf.writer import write_unrounded
-
     model, given = original.model, EvaluationData(data.held_out, runner)
     if engine is None:
         return lambda quantized, file: None
     try:
-        if engine == _TORCH or model.format is GGUF:
-            evaluator = evaluator_for(original, given)
-        else:
-            with _written(write_unrounded(conversion), original.label) as floats:
-                evaluator = evaluator_for(floats, given)
+        with nullcontext(original) if engine == _TORCH else as_gguf(original, conversion) as floats:
+            evaluator = evaluator_for(floats, given)
     except InputError as error:
         if has_budget or data.text is not None or data.calibrates:
             raise
@@ -82,6 +77,14 @@ def evaluation_in(
             return evaluator.evaluate(result)
 
     return evaluate
+
+
+def as_gguf(original: Pretrained, conversion: "Conversion") -> AbstractContextManager[Pretrained]:
+    """Give the original as a file that llama.cpp can run."""
+    from weightsmith.formats.gguf.writer import write_unrounded
+
+    is_gguf = original.model.format is GGUF
+    return nullcontext(original) if is_gguf else _written(write_unrounded(conversion), original.label)
 
 
 @contextmanager

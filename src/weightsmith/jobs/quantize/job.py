@@ -42,6 +42,7 @@ def quantize(
     calibration: Location | None = None,
     imatrix: Location | None = None,
     no_calibration: bool = False,
+    refit: bool | None = None,
     budget: str | Rule | None = None,
     bits: float | None = None,
     text: Location | None = None,
@@ -72,6 +73,7 @@ def quantize(
     is then a type such as "iq4_nl" or a size such as "q4_k_m", the default; or give `bits` for each weight,
     or a `budget`. It calibrates on the model's own samples, in torch or in llama.cpp, unless it has
     `calibration` or llama-imatrix's file `imatrix`. With `no_calibration` it rounds by the weights alone.
+    To `refit` is to make up for earlier layers' errors as llama.cpp runs them, by default under 4 bits.
 
     A model that can write blends `text` with as much of its own, unless `blend` is false. An `adapter` is
     merged in first.

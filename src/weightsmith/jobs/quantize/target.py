@@ -36,6 +36,7 @@ class Options:
     calibration: Location | None = None
     imatrix: Location | None = None
     no_calibration: bool = False
+    refit: bool | None = None
     budget: str | Rule | None = None
     bits: float | None = None
     text: Location | None = None

@@ -70,8 +70,10 @@ class Quantized:
         outputs, inputs = self.codes.shape[-2:]
         for start in range(0, outputs, step := max(1, _BAND_WEIGHTS // inputs)):
             rows = slice(start, start + step)
-            band = {name: each[..., rows, :] for name, each in self._by_output().items()}
-            yield rows, replace(self, **band)
+            yield rows, self.of_outputs(rows)
+
+    def of_outputs(self, rows: slice | Array) -> "Quantized":
+        return replace(self, **{name: each[..., rows, :] for name, each in self._by_output().items()})
 
     @staticmethod
     def joined(parts: "list[Quantized]", outputs: list[Array]) -> "Quantized":

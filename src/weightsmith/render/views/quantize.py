@@ -65,13 +65,15 @@ def _onnx_view(report: PrecisionReport) -> View:
 
 def _layers_view(report: LayersReport) -> View:
     size, adapter, engine = format_resize(report.source_bytes, report.output_bytes), None, None
+    calibrated = f"on {report.calibration}" if report.calibration else "no"
     if isinstance(report, GgufReport):
         size = f"{size}, {report.bits_per_weight:.2f} bits a weight"
         adapter, engine = report.adapter, report.engine
+        calibrated += ", and refitted" * report.refitted
     facts = [
         ("size", size),
         *([("adapter", f"{adapter}, merged")] if adapter else []),
-        ("calibrated", f"on {report.calibration}" if report.calibration else "no"),
+        ("calibrated", calibrated),
         *evaluation_facts(report.run, "To measure it in llama.cpp, quantise with --text FILE.", timed=False),
         *([("measured in", engine)] if engine else []),
         *([("budget", f"{report.budget}, met")] if report.budget else []),
