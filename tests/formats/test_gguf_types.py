@@ -35,7 +35,7 @@ def test_blocks_decode_to_the_values_that_were_meant(name, is_calibrated):
     assert type.scheme.bits == 8 * gguf.GGML_QUANT_SIZES[type.id][1] / type.length
     if not is_calibrated:
         error, size = (np.linalg.norm(each[0, 7:]) for each in (decoded - weights, weights))
-        assert error < 2.6 * 2.0**-type.scheme.code_bits * size
+        assert error < 2.6 * 2.0 ** -min(type.scheme.code_bits, type.scheme.bits) * size
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])

@@ -19,8 +19,8 @@ def shifts_after(path, damage):
     tensors = [each for each in gguf.GGUFReader(path).tensors if each.tensor_type.name == "F16"]
     arrays, shifts = {each.name: np.float32(each.data) for each in tensors}, {}
 
-    def answer(name, shift):
-        shifts[name] = shift
+    def answer(name, correction):
+        shifts[name] = correction and correction.shift
         matrices = damage(name, arrays[name]).reshape(-1, 1, *arrays[name].shape[-2:])
         return [Quantized(IntegerScheme(0, 1), each, np.ones_like(each[..., :1])) for each in matrices]
 
@@ -71,8 +71,8 @@ def test_a_regression_finds_the_part_of_the_drift_that_the_inputs_predict(seed):
     shift = rng.standard_normal((5, 100), np.float32)
     drift = inputs @ shift.T + rng.standard_normal((20000, 5), np.float32)
     drift[0] = 1e9
-    assert np.linalg.norm(Regression(inputs).shift_for(drift) - shift) < 0.5 * np.linalg.norm(shift)
-    assert not Regression(inputs).shift_for(np.full_like(drift, np.nan)).any()
+    assert np.linalg.norm(Regression(inputs).correction(drift).shift - shift) < 0.5 * np.linalg.norm(shift)
+    assert Regression(inputs).correction(np.full_like(drift, np.nan)) is None
 
 
 def test_what_cannot_be_refitted_is_refused(tmp_path, text):

@@ -5,7 +5,6 @@ replaced by that of the rounded matrix, so the two drift apart as the quantised 
 added to a residual, it is the sum that is refitted, and so it also makes up for the residual's drift.
 """
 
-import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +16,7 @@ from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
 from weightsmith.core.progress import progress
 from weightsmith.llama.process import ask
-from weightsmith.quant.drift import Regression
+from weightsmith.quant.drift import Correction, Regression
 from weightsmith.quant.schemes.scheme import Quantized
 from weightsmith.text.corpus import Corpus
 from weightsmith.text.sampler import LENGTH
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
 
 Use: TypeAlias = tuple[str, bool, bool]  # a weight, whether it is looked up in, and whether this is its sum
 
-_TOKENS = int(os.environ.get("TOKENS", 8192))
+_TOKENS = 8192
 _SEED = 2  # calibration's samples have 0, and evaluation's 1
 _SURVEYED = np.arange(14).reshape(2, 7)
 
@@ -47,7 +46,7 @@ def refit_texts(runtime: "Runtime", corpus: Corpus) -> Array:
 
 
 def refit(runtime: "Runtime", texts: Array, names: Collection[str]) -> None:
-    """Ask for each of these weights that runs to be rounded, with a shift if it is one plain matrix."""
+    """Ask for each of these weights that runs to be rounded, with a correction if it is one plain matrix."""
     twins = _survey(runtime, names)
     with (
         progress("Refitting", len({weight for weight, _, _ in twins})) as advance,
@@ -111,7 +110,7 @@ class _Pass:
                 twin += node.gain * (fitted - product.reshape(twin.shape))
         elif node.is_stack:
             self._multiply_stack(twins, node, twin)
-        elif (node.weight, False, True) in self._twins and not os.environ.get("NOSUM"):
+        elif (node.weight, False, True) in self._twins:
             self._waiting[node.weight] = twins.split(node.inputs())[1].copy(), twin
         else:
             twin[:] = self._fitted(node.weight, twins.split(node.inputs())[1], original - twin)
@@ -123,7 +122,7 @@ class _Pass:
         if self._last is None or not np.array_equal(self._last[0], inputs):
             self._last = None  # to free it first
             self._last = inputs, Regression(inputs)
-        (matrix,) = self._rounded(weight, self._last[1].shift_for(drift.reshape(len(inputs), -1)))
+        (matrix,) = self._rounded(weight, self._last[1].correction(drift.reshape(len(inputs), -1)))
         outputs: Array = inputs @ matrix.values()[0].T
         return outputs.reshape(drift.shape)
 
@@ -137,7 +136,7 @@ class _Pass:
         for number, matrix in enumerate(matrices):
             twin[met == number] = inputs[met == number] @ matrix.values()[0].T
 
-    def _rounded(self, weight: str, shift: Array | None = None) -> list[Quantized]:
-        matrices: list[Quantized] = ask(weight, shift)
+    def _rounded(self, weight: str, correction: Correction | None = None) -> list[Quantized]:
+        matrices: list[Quantized] = ask(weight, correction)
         self._advance(1)
         return matrices

@@ -12,6 +12,7 @@ from weightsmith.core.parallel import matrix_map
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import ArrayTensor
 from weightsmith.quant.allocate import Candidate, Candidates, with_guesses
+from weightsmith.quant.drift import Correction
 from weightsmith.quant.estimate import estimate_losses
 from weightsmith.quant.model import Matrix, MatrixSet, QuantizedModel
 from weightsmith.quant.round import RoundingPlan
@@ -20,13 +21,13 @@ from weightsmith.quant.statistics import ModelStatistics
 from weightsmith.storage.spill import Spill
 
 T = TypeVar("T")
-# Rounds a set by its name. A set of one matrix may first have a shift added to its weights.
-Rounder: TypeAlias = Callable[[str, Array | None], list[Quantized]]
+# Rounds a set by its name. A set of one matrix may be corrected first.
+Rounder: TypeAlias = Callable[[str, Correction | None], list[Quantized]]
 Refit: TypeAlias = Callable[[Rounder], None]
 
 
 class Quantizer:
-    """It factorises each matrix's Hessian once, and rounds to each scheme once, however often it is asked."""
+    """Unless it refits a matrix, it factorises its Hessian once, and rounds it to each scheme once."""
 
     def __init__(self, sets: Mapping[str, MatrixSet], statistics: ModelStatistics, threads: int) -> None:
         self._sets, self._statistics, self._threads = sets, statistics, threads
@@ -63,40 +64,45 @@ class Quantizer:
         """
         chosen = {matrix: scheme for name, scheme in schemes.items() for matrix in self._sets[name].matrices}
         codes: dict[Matrix, Callable[[], Quantized]] = {}
-        shifts: list[str] = []
+        is_refitted = False
 
-        def round_set(name: str, shift: Array | None) -> list[Quantized]:
+        def round_set(name: str, correction: Correction | None) -> list[Quantized]:
+            nonlocal is_refitted
+            is_refitted |= correction is not None
             due = [matrix for matrix in self._sets[name].matrices if matrix not in codes]
-            codes.update(self._map(None, lambda matrix: self._round(matrix, chosen[matrix], shift), due))
-            shifts.extend([] if shift is None else [name])
+            codes.update(self._map(None, lambda matrix: self._round(matrix, chosen[matrix], correction), due))
             return [codes[matrix]() for matrix in self._sets[name].matrices]
 
         if refit:
             refit(round_set)
         due = [matrix for matrix in chosen if matrix not in codes]
         codes |= self._map("Rounding", lambda matrix: self._round(matrix, chosen[matrix]), due)
-        return QuantizedModel(schemes, codes, self.bits_of(schemes), bool(shifts))
+        return QuantizedModel(schemes, codes, self.bits_of(schemes), is_refitted)
 
     def bits_of(self, schemes: Mapping[str, Scheme]) -> float:
         """Return the bits for each weight that is rounded."""
         sizes = [self._sets[name].size for name in schemes]
         return float(np.average([each.bits for each in schemes.values()], weights=sizes))
 
-    def _round(self, matrix: Matrix, scheme: Scheme, shift: Array | None = None) -> Callable[[], Quantized]:
-        if shift is None and (matrix, scheme) in self._codes:
-            return self._codes[matrix, scheme]
-        weights = self._read(matrix)
-        plan = self._plans[matrix]() if matrix in self._plans else self._plan(matrix, weights)
-        if shift is not None:
-            return self._spill.keep_object(plan.round((weights + shift)[None], scheme))
-        return self._codes.setdefault(
-            (matrix, scheme), self._spill.keep_object(plan.round(weights[None], scheme))
-        )
+    def _round(
+        self, matrix: Matrix, scheme: Scheme, correction: Correction | None = None
+    ) -> Callable[[], Quantized]:
+        if correction:
+            weights = self._read(matrix) + correction.shift
+            return self._spill.keep_object(
+                self._plan(matrix, weights, correction).round(weights[None], scheme)
+            )
+        if (matrix, scheme) not in self._codes:
+            weights = self._read(matrix)
+            plan = self._plans[matrix]() if matrix in self._plans else self._plan(matrix, weights)
+            self._codes[matrix, scheme] = self._spill.keep_object(plan.round(weights[None], scheme))
+        return self._codes[matrix, scheme]
 
-    def _plan(self, matrix: Matrix, weights: Array) -> RoundingPlan:
+    def _plan(self, matrix: Matrix, weights: Array, correction: Correction | None = None) -> RoundingPlan:
         if matrix.source not in self._statistics:
             return RoundingPlan.of(weights[None], self._schemes[matrix], matrix.input_power)
         statistics = self._statistics.of_group(matrix.source, matrix.expert).of_rows(0, matrix.source_rows)
+        statistics = correction.blended(statistics) if correction else statistics
         return RoundingPlan.of(weights[None], self._schemes[matrix], statistics)
 
     def _read(self, matrix: Matrix) -> Array:

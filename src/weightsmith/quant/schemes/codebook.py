@@ -1,6 +1,5 @@
 """Schemes in which a few neighbouring weights take one entry of a codebook together, with a sign for each."""
 
-import math
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -28,13 +27,15 @@ class CodebookScheme(Scheme):
     together = 8
 
     @property
-    def code_bits(self) -> float:
-        return math.log2(len(self.magnitudes) // self.length) / self.length + 1 - self.has_parity / 8
+    def code_bits(self) -> int:
+        """The bits of an entry's number."""
+        return (len(self.magnitudes) // self.length - 1).bit_length()
 
     @property
     def bits(self) -> float:
         assert self.group_size
-        return self.code_bits + _SCALE_BITS / self.group_size + bits_of(self.scale_type) / self.super_block
+        scale_bits = _SCALE_BITS / self.group_size + bits_of(self.scale_type) / self.super_block
+        return self.code_bits / self.length + 1 - self.has_parity / 8 + scale_bits
 
     def round(self, targets: Array, feedback: Feedback) -> Quantized:
         # The last scale must reach the largest weight. A few huge ones make a model's massive activations.

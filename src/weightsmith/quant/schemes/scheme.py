@@ -23,7 +23,7 @@ class Scheme(ABC):
 
     @property
     @abstractmethod
-    def code_bits(self) -> float: ...
+    def code_bits(self) -> int: ...
 
     @property
     def bits(self) -> float:
