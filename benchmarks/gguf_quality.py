@@ -16,11 +16,12 @@ import math
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
+import numpy as np
 from measuring import parser_for_texts, print_table, run_measured
 
 WINDOW, SCORED_WINDOWS, CALIBRATION_WINDOWS = 512, 8, 16
@@ -114,6 +115,12 @@ class Bench:
                 yield Point(method, marked, path.stat().st_size, kl, path)
 
 
+def size_at(kl: float, kind: str, peers: Iterable[Point]) -> float:
+    """The size at which the peer would lose so much, with log KL taken as linear between its files."""
+    curve = sorted((math.log(each.kl[kind]), each.size) for each in peers)
+    return float(np.interp(math.log(kl), *zip(*curve, strict=True), left=math.nan, right=math.nan))
+
+
 def plot(points: list[Point], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -159,11 +166,13 @@ def main() -> None:
         [
             *(point.type, point.method, f"{point.size / 1e6:.1f}"),
             *(f"{kl:.4f} ({peers[point.type].kl[kind] / kl:.2f}x less)" for kind, kl in point.kl.items()),
+            ", ".join(f"{size_at(kl, kind, peers.values()) / 1e6:.0f}" for kind, kl in point.kl.items()),
             f"{speeds[point.path]:.0f}" if speeds else "-",
         ]
         for point in points
     ]
-    print_table(["type", "method", "MB", *(f"KL on {kind}" for kind, _ in args.texts), "tokens/s"], rows)
+    losses = (f"KL on {kind}" for kind, _ in args.texts)
+    print_table(["type", "method", "MB", *losses, "the peer's MB at that KL", "tokens/s"], rows)
     costs = [[name, f"{seconds:.0f}", f"{peak / 1e9:.2f}"] for name, (seconds, peak) in bench.costs.items()]
     print_table(["file", "seconds", "peak GB"], costs)
     if args.plot:
