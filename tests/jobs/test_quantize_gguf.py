@@ -132,7 +132,11 @@ def test_under_four_bits_refitting_is_the_default_and_loses_less(wide, tmp_path)
         ws.quantize(wide[0], tmp_path / "a.gguf", precision="iq2_m", refit=each, force=True, **wide[2])
         for each in (None, False)
     )
-    assert (refitted.refitted, plain.refitted, refitted.output_bytes) == (True, False, plain.output_bytes)
+    assert (refitted.refitted, plain.refitted, refitted.output_bytes) == (
+        "the model's own samples",
+        None,
+        plain.output_bytes,
+    )
     assert refitted.run.outputs[0].kl < 0.9 * plain.run.outputs[0].kl
 
 

@@ -29,20 +29,22 @@ if TYPE_CHECKING:
 Use: TypeAlias = tuple[str, bool, bool]  # a weight, whether it is looked up in, and whether this is its sum
 
 _TOKENS = 8192
+_MOST_TEXTS = 128  # llama.cpp runs 256 at once at most
 _SEED = 2  # calibration's samples have 0, and evaluation's 1
 _SURVEYED = np.arange(14).reshape(2, 7)
 
 
-def refit_texts(runtime: "Runtime", corpus: Corpus) -> Array:
-    """Return texts of one length."""
+def refit_texts(runtime: "Runtime", corpus: Corpus) -> tuple[Corpus, Array]:
+    """Return what is really run, and texts of one length that each start as the model expects."""
     if not runtime.can_write:
         raise InputError(f"Only a causal language model can be refitted, and {runtime.label} is none.")
-    windows = calibration_mix(corpus, runtime, _TOKENS).windows(runtime, _SEED)
-    texts = [text for window in windows for text in window]
-    length = min(LENGTH, max(map(len, texts)))
-    return np.array(
-        [text[at : at + length] for text in texts for at in range(0, len(text) - length + 1, length)]
-    )
+    mix, opening = calibration_mix(corpus, runtime, _TOKENS), runtime.tokenizer.frame[0]
+    whole = [text for window in mix.windows(runtime, _SEED) for text in window]
+    length = min(LENGTH, max(map(len, whole)))
+    starts = [(text, at) for text in whole for at in range(0, len(text) - length + 1, length)][:_MOST_TEXTS]
+    texts = np.array([text[at : at + length] for text, at in starts])
+    texts[[at > 0 for _, at in starts], : len(opening)] = opening
+    return mix.corpus, texts
 
 
 def refit(runtime: "Runtime", texts: Array, names: Collection[str]) -> None:
@@ -73,8 +75,12 @@ def _use(node: "Node") -> Use:
 def _survey(runtime: "Runtime", names: Collection[str]) -> dict[Use, _Twins]:
     """Find the twins as the halves of an axis that are equal while nothing is rounded."""
     found: dict[Use, _Twins] = {}
+    met: list[str] = []
 
     def look(node: "Node") -> None:
+        if node.gain is not None and met[-1:] != [node.weight]:  # a matrix between them may need the product
+            return
+        met.append(node.weight)
         output = node.output()
         for axis in (axis for axis in range(3) if output.shape[axis] % 2 == 0):
             first, second = (twins := _Twins(axis, output.size / _SURVEYED.size)).split(output)
@@ -90,6 +96,7 @@ class _Pass:
     def __init__(self, twins: dict[Use, _Twins], tokens: int, advance: Callable[[int], None]) -> None:
         self._twins, self._tokens, self._advance = twins, tokens, advance
         self._waiting: dict[str, tuple[Array, Array]] = {}  # for its sum: a product's inputs and outputs
+        self._done: set[str] = set()
         self._last: tuple[Array, Regression] | None = None
 
     def hook(self, node: "Node") -> Callable[["Node"], None] | None:
@@ -119,12 +126,17 @@ class _Pass:
     def _fitted(self, weight: str, inputs: Array, drift: Array) -> Array:
         """Have a matrix refitted and rounded, and return its outputs in the shape of the drift."""
         inputs = inputs.reshape(-1, inputs.shape[3])
+        correction = None
+        if weight not in self._done:
+            correction = self._regression(inputs).correction(drift.reshape(len(inputs), -1))
+        outputs: Array = inputs @ self._rounded(weight, correction)[0].values()[0].T
+        return outputs.reshape(drift.shape)
+
+    def _regression(self, inputs: Array) -> Regression:
         if self._last is None or not np.array_equal(self._last[0], inputs):
             self._last = None  # to free it first
             self._last = inputs, Regression(inputs)
-        (matrix,) = self._rounded(weight, self._last[1].correction(drift.reshape(len(inputs), -1)))
-        outputs: Array = inputs @ matrix.values()[0].T
-        return outputs.reshape(drift.shape)
+        return self._last[1]
 
     def _multiply_stack(self, twins: _Twins, node: "Node", twin: Array) -> None:
         """An expert sees too few vectors to be refitted, but later layers make up for its errors."""
@@ -138,5 +150,6 @@ class _Pass:
 
     def _rounded(self, weight: str, correction: Correction | None = None) -> list[Quantized]:
         matrices: list[Quantized] = ask(weight, correction)
-        self._advance(1)
+        self._advance(int(weight not in self._done))
+        self._done.add(weight)
         return matrices

@@ -1,7 +1,7 @@
 """What the quantiser takes and gives: named matrices with the schemes that they may take, and their codes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,7 +49,7 @@ class QuantizedModel:
     schemes: Mapping[str, Scheme]
     codes: Mapping[Matrix, Callable[[], Quantized]]
     bits: float  # for each weight that was rounded
-    is_refitted: bool = False
+    refitted: Collection[str] = ()  # the sets whose weights were corrected before they were rounded
 
     def dequantized(self, original: Checkpoint) -> Checkpoint:
         """Return the checkpoint with the rounded weights in their places, for an engine to run."""

@@ -64,11 +64,10 @@ class Quantizer:
         """
         chosen = {matrix: scheme for name, scheme in schemes.items() for matrix in self._sets[name].matrices}
         codes: dict[Matrix, Callable[[], Quantized]] = {}
-        is_refitted = False
+        refitted: set[str] = set()
 
         def round_set(name: str, correction: Correction | None) -> list[Quantized]:
-            nonlocal is_refitted
-            is_refitted |= correction is not None
+            refitted.update([name] if correction else [])
             due = [matrix for matrix in self._sets[name].matrices if matrix not in codes]
             codes.update(self._map(None, lambda matrix: self._round(matrix, chosen[matrix], correction), due))
             return [codes[matrix]() for matrix in self._sets[name].matrices]
@@ -77,7 +76,7 @@ class Quantizer:
             refit(round_set)
         due = [matrix for matrix in chosen if matrix not in codes]
         codes |= self._map("Rounding", lambda matrix: self._round(matrix, chosen[matrix]), due)
-        return QuantizedModel(schemes, codes, self.bits_of(schemes), is_refitted)
+        return QuantizedModel(schemes, codes, self.bits_of(schemes), refitted)
 
     def bits_of(self, schemes: Mapping[str, Scheme]) -> float:
         """Return the bits for each weight that is rounded."""

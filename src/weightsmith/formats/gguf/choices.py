@@ -141,11 +141,11 @@ class TypeChoices:
             name: Stored(TYPE_OF[scheme].id, tensors[name].tensor.shape, partial(blocks, name))
             for name, scheme in model.schemes.items()
         }
-        if model.is_refitted:
-            return stored
         # To round a tensor to the type that it has would only add a loss.
         return stored | {
-            n: old for n, each in tensors.items() if (old := each.stored) and old.type == stored[n].type
+            name: old
+            for name, each in tensors.items()
+            if (old := each.stored) and old.type == stored[name].type and name not in model.refitted
         }
 
     def file_type(self, precision: str | None, model: QuantizedModel) -> LlamaFileType:

@@ -52,7 +52,7 @@ class GgufReport(LayersReport):
 
     adapter: str | None  # that was merged into it
     bits_per_weight: float  # all the tensors' bytes, over all the weights
-    refitted: bool  # whether layers made up for the errors of those before them
+    refitted: str | None  # the text on which layers made up for the errors of those before them
     engine: str | None  # that made the run: llama.cpp on the file, or torch on its weights
     hurt: dict[str, str]  # without a run, what happened to each tensor that was badly hurt
 
@@ -127,7 +127,7 @@ def _write(options: Options, tag: str) -> GgufReport:
         source_bytes=model.file_bytes,
         output_bytes=output_bytes,
         bits_per_weight=8 * size / choices.weights,
-        refitted=best.is_refitted,
+        refitted=str(refitter.corpus) if best.refitted else None,
         layers=[
             LayerChoice(
                 name=name,

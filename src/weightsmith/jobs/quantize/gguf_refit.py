@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from weightsmith.core.dtypes import Array
-from weightsmith.core.errors import InputError, MissingExtraError, UsageError
+from weightsmith.core.errors import UsageError, WeightsmithError
 from weightsmith.core.notes import note
 from weightsmith.core.parallel import thread_count
 from weightsmith.jobs.quantize.gguf_evaluation import as_gguf
@@ -37,7 +37,8 @@ class Refitter:
         if is_asked:
             require_llama("Refitting", runner)
         self._is_asked = is_asked if has_statistics else False
-        self._original, self._conversion, self._data, self._runner = original, conversion, data, runner
+        self._original, self._conversion, self._runner = original, conversion, runner
+        self.corpus = data.fitted_on
         self._texts: Array | None = None
 
     def quantize(self, quantizer: Quantizer, schemes: Mapping[str, Scheme]) -> QuantizedModel:
@@ -45,7 +46,7 @@ class Refitter:
             return quantizer.quantize(schemes)
         try:
             return quantizer.quantize(schemes, partial(self._refit, set(schemes)))
-        except (InputError, MissingExtraError) as error:
+        except (WeightsmithError, MemoryError) as error:
             if self._is_asked:
                 raise
             note(f"It was not refitted, and so loses more. {error}")
@@ -63,6 +64,6 @@ class Refitter:
             loaded(floats.model, label, device, threads) as llama,
         ):
             if self._texts is None:
-                self._texts = llama.call(refit_texts, self._data.fitted_on)
+                self.corpus, self._texts = llama.call(refit_texts, self.corpus)
             llama.answer = rounder
             llama.call(refit, self._texts, names)

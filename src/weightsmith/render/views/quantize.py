@@ -64,16 +64,20 @@ def _onnx_view(report: PrecisionReport) -> View:
 
 
 def _layers_view(report: LayersReport) -> View:
-    size, adapter, engine = format_resize(report.source_bytes, report.output_bytes), None, None
-    calibrated = f"on {report.calibration}" if report.calibration else "no"
+    size, adapter, engine, refitted = (
+        format_resize(report.source_bytes, report.output_bytes),
+        None,
+        None,
+        None,
+    )
     if isinstance(report, GgufReport):
         size = f"{size}, {report.bits_per_weight:.2f} bits a weight"
-        adapter, engine = report.adapter, report.engine
-        calibrated += ", and refitted" * report.refitted
+        adapter, engine, refitted = report.adapter, report.engine, report.refitted
     facts = [
         ("size", size),
         *([("adapter", f"{adapter}, merged")] if adapter else []),
-        ("calibrated", calibrated),
+        ("calibrated", f"on {report.calibration}" if report.calibration else "no"),
+        *([("refitted", f"on {refitted}")] if refitted else []),
         *evaluation_facts(report.run, "To measure it in llama.cpp, quantise with --text FILE.", timed=False),
         *([("measured in", engine)] if engine else []),
         *([("budget", f"{report.budget}, met")] if report.budget else []),
