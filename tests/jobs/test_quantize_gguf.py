@@ -22,6 +22,7 @@ from tests.formats.llama_cpp import (
     transformers_logits,
 )
 from tests.formats.test_adapters import adapted, edit
+from tests.llama.models import make_gguf
 from weightsmith.formats.gguf.presets import PRESETS
 from weightsmith.formats.gguf.types import TYPES
 
@@ -171,6 +172,8 @@ def test_rows_that_do_not_fit_get_the_nearest_type_and_the_report_says_so(tmp_pa
     types = types_in(tmp_path / "a.gguf")
     assert (types["blk.0.ffn_down.weight"], types["blk.0.ffn_up.weight"]) == (name, "IQ4_NL")
     assert "no multiple of 256" in shown
+    layers = ws.quantize(tmp_path / "model", precision="iq3_m", no_calibration=True).layers
+    assert {each.reason for each in layers} == {None, "its rows of 64 are no multiple of 256"}
 
 
 def test_with_no_data_it_writes_its_own_and_with_an_adapter_that_is_merged_first(tmp_path):
@@ -258,6 +261,20 @@ def test_with_no_run_the_weights_show_what_is_unusable(tmp_path, name, factor, s
     save_file(tensors | {name: tensors[name] * factor}, path)
     report = ws.quantize(tmp_path / "model", tmp_path / "a.gguf", precision="q8_0", no_calibration=True)
     assert (report.passed, [said in each for each in report.hurt]) == (False, [True])
+
+
+def test_a_size_that_ruins_the_model_is_unusable_though_no_run_was_asked_for(tmp_path, cli, monkeypatch):
+    def change(writer, arrays):
+        arrays["output_norm.weight"] *= 30  # so that the predictions are sharp, as a real model's are
+
+    floats = make_gguf(tmp_path / "model.gguf", change=change)
+    command = "quantize", floats, "--no-calibration", "--force", "--json", "--precision"
+    assert cli(*command, "q8_0").json["run"] is None
+    measured = cli(*command, "iq2_xxs")
+    assert (measured.status, "KL divergence" in measured.stderr) == (3, True)
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    blind = cli(*command, "iq2_xxs")
+    assert (blind.status, list(blind.json["hurt"])) == (3, ["blk.0.ffn_down.weight", "blk.1.ffn_down.weight"])
 
 
 def test_a_batch_names_each_file_after_its_model(wide, tmp_path):

@@ -54,9 +54,7 @@ def quantize(
     image_mean: ImageMean = None,
     image_std: ImageStd = None,
     calibration: str | None = option("STATS", "From `calibrate`: round by these statistics."),
-    imatrix: str | None = option(
-        "FILE", "For GGUF: round by llama-imatrix's file, and do not run the model."
-    ),
+    imatrix: str | None = option("FILE", "For GGUF: round by llama-imatrix's file, and do not calibrate."),
     no_calibration: bool = flag("For GGUF: round by the weights alone, which needs no extra but loses more."),
     refit: bool | None = Option(
         None,

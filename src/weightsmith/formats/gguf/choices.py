@@ -15,8 +15,8 @@ from weightsmith.core.strided import StridedTensor
 from weightsmith.core.units import format_bytes
 from weightsmith.formats.gguf.conversion import Conversion
 from weightsmith.formats.gguf.parts import Converted, Stored
-from weightsmith.formats.gguf.presets import HEAD, PACERS, PRESETS, TABLES, preset_types
-from weightsmith.formats.gguf.types import TYPE_OF, TYPES, GgufType
+from weightsmith.formats.gguf.presets import HEAD, PACERS, PRESETS, SMALL_PRESETS, TABLES, preset_types
+from weightsmith.formats.gguf.types import SUPER_BLOCK, TYPE_OF, TYPES, GgufType
 from weightsmith.formats.gguf.writer import header_bytes, unrounded
 from weightsmith.quant.allocate import Candidates, least_loss_in_time
 from weightsmith.quant.model import Matrix, MatrixSet, QuantizedModel
@@ -27,6 +27,7 @@ _MOST_SLOWDOWN = 1.1
 # On people's text, a block's errors cost more than on the model's own samples, and the vocabulary's do not.
 _VOCABULARY_SHARE = 0.5
 _LEAST_UNMEASURED = TYPES["Q5_K"]
+_LEFT_OUT = "left out"
 UNMEASURED = "it never ran, or had no effect"
 
 
@@ -55,11 +56,13 @@ class TypeChoices:
             width = each.tensor.shape[-1]
             fitting = [type for type in TYPES.values() if width % type.length == 0]
             if any(source in excluded for source in each.sources):
-                reasons[name] = "left out"
+                reasons[name] = _LEFT_OUT
             elif not fitting:
                 reasons[name] = f"its rows of {width:,} fit no type"
             elif asked is None or asked in fitting:
                 types[name] = [asked] if asked else fitting
+                if precision in SMALL_PRESETS and width % SUPER_BLOCK:
+                    reasons[name] = f"its rows of {width:,} are no multiple of {SUPER_BLOCK}"
             else:
                 types[name] = _from(asked, width)[:1]
                 reasons[name] = f"its rows of {width:,} are no multiple of {asked.length}"
@@ -104,11 +107,12 @@ class TypeChoices:
             return self._bits(self._preset(precision))
         if bits is not None and bits < fewest:
             size = format_bytes(fewest * self.weights / 8 + header_bytes(self.conversion))
-            is_narrow = any(TYPE_OF[each.schemes[0]].length < 256 for each in self.sets.values())
+            is_narrow = any(TYPE_OF[each.schemes[0]].length < SUPER_BLOCK for each in self.sets.values())
             cause = " Types under 4.5 bits need rows that are a multiple of 256, and some here are not."
+            left_out = " The matrices that are left out count too." * (_LEFT_OUT in self.reasons.values())
             raise InputError(
                 f"--bits {bits:g} cannot be reached. The smallest file has --bits "
-                f"{math.ceil(fewest * 100) / 100:g}, and takes {size}.{cause * is_narrow}"
+                f"{math.ceil(fewest * 100) / 100:g}, and takes {size}.{cause * is_narrow}{left_out}"
             )
         return most if bits is None else bits
 

@@ -6,10 +6,8 @@ from weightsmith.formats.gguf.conversion import Conversion
 from weightsmith.formats.gguf.parts import block_of
 from weightsmith.formats.gguf.types import TYPES, GgufType
 
-PRESETS = (
-    *("IQ2_M", "Q2_K_S", "IQ3_XS", "Q3_K_S", "IQ3_M", "Q3_K_M", "Q3_K_L"),
-    *("Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M"),
-)
+SMALL_PRESETS = ("IQ2_M", "Q2_K_S", "IQ3_XS", "Q3_K_S", "IQ3_M", "Q3_K_M", "Q3_K_L")
+PRESETS = (*SMALL_PRESETS, "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M")
 # The mixes that set the speed at any other size. To --precision, IQ4_XS and Q8_0 are one type throughout.
 PACERS = ("IQ2_M", "IQ3_XS", "IQ3_M", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q8_0")
 TABLES = ("token_embd.weight", "per_layer_token_embd.weight")

@@ -13,7 +13,7 @@ from weightsmith.quant.schemes.integer import IntegerScheme, SuperBlock
 from weightsmith.quant.schemes.scheme import Quantized, Scheme
 
 _IQ4_CODES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_SUPER_BLOCK = 256
+SUPER_BLOCK = 256
 _HALF = DTYPES["float16"]
 _NONE = partial(np.empty, 0)
 
@@ -74,14 +74,14 @@ class GgufType:
 
 def _integers(codes: tuple[int, ...], size: int = 32, scales: tuple[int, int] | None = None) -> Scheme:
     """Return the scheme whose `codes` have these ends or this table, and whose `scales` have those ends."""
-    table, block = codes if len(codes) > 2 else (), SuperBlock(_SUPER_BLOCK, *scales) if scales else None
+    table, block = codes if len(codes) > 2 else (), SuperBlock(SUPER_BLOCK, *scales) if scales else None
     return IntegerScheme(codes[0], codes[-1], table, codes[0] == 0, block, group_size=size, scale_type=_HALF)
 
 
 def _codebook(name: str, size: int, unit: float, has_parity: bool) -> Scheme:
     (decoder := getattr(quants, name)).init_grid()
     entries, length = decoder.grid.astype(np.uint8).tobytes(), decoder.grid.shape[-1]
-    return CodebookScheme(entries, length, has_parity, unit, _SUPER_BLOCK, group_size=size, scale_type=_HALF)
+    return CodebookScheme(entries, length, has_parity, unit, SUPER_BLOCK, group_size=size, scale_type=_HALF)
 
 
 def _halves(values: Array) -> Array:

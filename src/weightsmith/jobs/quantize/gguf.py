@@ -19,7 +19,7 @@ from weightsmith.evaluation.outputs import Run
 from weightsmith.evaluation.search import by_secant, search_budget
 from weightsmith.evaluation.usability import hurt_by_rounding, unusable
 from weightsmith.formats.table import GGUF
-from weightsmith.jobs.quantize.gguf_evaluation import engine_for, evaluation_in
+from weightsmith.jobs.quantize.gguf_evaluation import engine_for, evaluation_in, late_engine
 from weightsmith.jobs.quantize.gguf_refit import Refitter
 from weightsmith.jobs.quantize.target import LayersReport, Options, Target
 from weightsmith.quant.allocate import LayerChoice
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_PRECISION = "Q4_K_M"
 _FIRST_BITS = 5.0
+_LEAST_BLIND_BITS = 2.6
 _REMEDY = "Use more bits, or leave sensitive tensors in floats with --exclude."
 
 
@@ -111,7 +112,12 @@ def _write(options: Options, tag: str) -> GgufReport:
             best, run = _smallest_within(budget, attempt, *choices.extent())
         else:
             best, run = attempt(choices.bits_for(precision, options.bits))
+        if engine is None and (engine := late_engine(best)):
+            run = evaluation_in(engine, original, conversion, data, runner, has_budget=False)(
+                best, chunks(best)
+            )
         hurt = {} if run else _hurt(model.checkpoint, conversion, best, statistics)
+        hurt |= {} if run or calibration else _blindly_rounded(best)
         stored = choices.stored(best)
         size = sum(each.nbytes for each in stored.values())
         output_bytes = write_result(output, {output.path.name: chunks(best)}, size=size, as_folder=False)
@@ -222,6 +228,12 @@ def _hurt(
         for name, each in tensors.items()
         if not each.is_matrix and not all(np.isfinite(chunk).all() for chunk in each.tensor.chunks())
     }
+
+
+def _blindly_rounded(model: QuantizedModel) -> dict[str, str]:
+    """Name the tensors in types that llama-quantize, too, will not write with no data."""
+    coarse = (name for name, scheme in model.schemes.items() if scheme.bits < _LEAST_BLIND_BITS)
+    return dict.fromkeys(coarse, "two bits with no calibration")
 
 
 def _claims(options: Options) -> bool:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Evaluation: TypeAlias = Callable[[QuantizedModel, Chunks], Run | None]  # given the model, and its file
 
 _LLAMA, _TORCH = "llama.cpp", "torch"
+_RISKY_BITS = 4  # for the whole model, and one fewer for any one matrix
 _WITHOUT = (
     "Without it, give --calibration from a machine that has it, --imatrix, or --no-calibration to round by "
     "the weights alone, and neither --text nor --budget."
@@ -46,6 +47,15 @@ def engine_for(original: Pretrained, data: CalibrationSource, runner: Runner, ha
         require_llama("Running the model on --text or for --budget", runner, _WITHOUT)
         return _LLAMA
     return None  # with a statistics file, the run is only a check and changes no byte
+
+
+def late_engine(result: QuantizedModel) -> str | None:
+    """Return an engine for a result that was not to be run, if it is so small that it may be ruined."""
+    if result.bits >= _RISKY_BITS and min(each.bits for each in result.schemes.values()) >= _RISKY_BITS - 1:
+        return None
+    if not has_extra("llama"):
+        note("At this size a model may be ruined, which only a run would show. Try the file before use.")
+    return _LLAMA if has_extra("llama") else None
 
 
 def evaluation_in(
