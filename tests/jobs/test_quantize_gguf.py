@@ -93,7 +93,7 @@ def test_each_family_runs_and_loses_what_the_report_says(tmp_path, text, family)
 
 
 def test_every_type_is_used_throughout_and_more_bits_lose_less(wide, tmp_path):
-    folder, model, options = wide[0], wide[1], wide[2] | {"refit": False}
+    folder, model, options = wide
     losses = {}
     for name in TYPES:
         report = ws.quantize(folder, path := tmp_path / f"{name}.gguf", precision=name.lower(), **options)
@@ -112,14 +112,14 @@ def test_a_preset_has_the_size_of_llama_quantizes_file_and_loses_less(wide, tmp_
     folder, model, options = wide
     ws.convert(folder, tmp_path / "floats.gguf")
     theirs = llama_quantized(tmp_path / "floats.gguf", options["text"], preset)
-    ws.quantize(folder, ours := tmp_path / "ours.gguf", precision=preset.lower(), refit=False, **options)
+    ws.quantize(folder, ours := tmp_path / "ours.gguf", precision=preset.lower(), **options)
     assert 0.99 * tensor_bytes(theirs) < tensor_bytes(ours) <= tensor_bytes(theirs)
     assert llama_kl(ours, model) < llama_kl(theirs, model)
 
 
 @pytest.mark.parametrize("bits", [2.4, 3.1, 4.75, 7])
 def test_bits_count_all_tensor_bytes_over_all_weights(wide, tmp_path, bits):
-    report = ws.quantize(wide[0], tmp_path / "a.gguf", bits=bits, refit=False, **wide[2])
+    report = ws.quantize(wide[0], tmp_path / "a.gguf", bits=bits, **wide[2])
     found = 8 * tensor_bytes(tmp_path / "a.gguf") / wide[1].num_parameters()
     assert bits - 0.05 < found <= bits
     assert report.bits_per_weight == pytest.approx(found)
@@ -128,27 +128,37 @@ def test_bits_count_all_tensor_bytes_over_all_weights(wide, tmp_path, bits):
     ).items()
 
 
-def test_under_four_bits_refitting_is_the_default_and_loses_less(wide, tmp_path):
+@pytest.fixture(scope="module")
+def wide_floats(wide):
+    """The same model as a GGUF file, with statistics from its own samples."""
+    floats = ws.convert(wide[0], wide[0].with_name("own.gguf")).output
+    return floats, {"calibration": ws.calibrate(floats, tokens=8192).output, "force": True}
+
+
+def test_under_four_bits_refitting_is_the_default_and_loses_less(wide_floats):
+    floats, options = wide_floats
     refitted, plain = (
-        ws.quantize(wide[0], tmp_path / "a.gguf", precision="iq2_m", refit=each, force=True, **wide[2])
-        for each in (None, False)
+        ws.quantize(floats, precision="iq2_m", refit=each, **options) for each in (None, False)
     )
-    assert (refitted.refitted, plain.refitted, refitted.output_bytes) == (
-        "the model's own samples",
-        None,
-        plain.output_bytes,
-    )
+    assert (refitted.refitted, plain.refitted) == ("the model's own samples", None)
     assert refitted.run.outputs[0].kl < 0.9 * plain.run.outputs[0].kl
 
 
-def test_without_llama_cpp_nothing_is_refitted_and_a_note_says_so(wide, tmp_path, monkeypatch):
-    ws.quantize(wide[0], tmp_path / "a.gguf", bits=3, refit=False, force=True, **wide[2])
+def test_statistics_from_a_text_are_not_pulled_towards_the_models_own_samples(wide, tmp_path):
+    report = ws.quantize(wide[0], tmp_path / "a.gguf", bits=3, **wide[2])
+    assert report.refitted is None
+    assert any("--text in place of --calibration" in each for each in report.notes)
+
+
+def test_without_llama_cpp_nothing_is_refitted_and_a_note_says_so(wide_floats, tmp_path, monkeypatch):
+    floats, options = wide_floats
+    ws.quantize(floats, tmp_path / "a.gguf", bits=3, refit=False, **options)
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
-    report = ws.quantize(wide[0], tmp_path / "b.gguf", bits=3, force=True, **wide[2])
+    report = ws.quantize(floats, tmp_path / "b.gguf", bits=3, **options)
     assert any("not refitted" in each and "[llama]" in each for each in report.notes)
     assert (tmp_path / "b.gguf").read_bytes() == (tmp_path / "a.gguf").read_bytes()
     with pytest.raises(ws.WeightsmithError, match=r"\[llama\]"):
-        ws.quantize(wide[0], tmp_path / "c.gguf", refit=True, force=True, **wide[2])
+        ws.quantize(floats, tmp_path / "c.gguf", refit=True, **options)
 
 
 def test_a_budget_is_met_narrowly_or_nothing_is_written(wide, tmp_path):
@@ -194,7 +204,7 @@ def test_with_no_data_it_writes_its_own_and_with_an_adapter_that_is_merged_first
 
 
 def test_without_llama_cpp_torch_measures_the_same_weights(wide, tmp_path, monkeypatch):
-    first = ws.quantize(wide[0], tmp_path / "a.gguf", precision="q3_k", refit=False, **wide[2])
+    first = ws.quantize(wide[0], tmp_path / "a.gguf", precision="q3_k", **wide[2])
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
     second = ws.quantize(wide[0], tmp_path / "b.gguf", precision="q3_k", **wide[2])
     assert (first.engine, second.engine) == ("llama.cpp", "torch")

@@ -8,6 +8,7 @@ from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import UsageError, WeightsmithError
 from weightsmith.core.notes import note
 from weightsmith.core.parallel import thread_count
+from weightsmith.formats.statistics import fingerprint_in
 from weightsmith.jobs.quantize.gguf_evaluation import as_gguf
 from weightsmith.quant.model import QuantizedModel
 from weightsmith.quant.quantizer import Quantizer, Rounder
@@ -39,10 +40,17 @@ class Refitter:
         self._is_asked = is_asked if has_statistics else False
         self._original, self._conversion, self._runner = original, conversion, runner
         self.corpus = data.fitted_on
+        self._is_other_text = data.calibration is not None and fingerprint_in(data.calibration) is not None
         self._texts: Array | None = None
 
     def quantize(self, quantizer: Quantizer, schemes: Mapping[str, Scheme]) -> QuantizedModel:
         if self._is_asked is False or (not self._is_asked and quantizer.bits_of(schemes) >= _MOST_BITS):
+            return quantizer.quantize(schemes)
+        if self._is_other_text and not self._is_asked:  # its own samples would pull it away from that text
+            note(
+                "It was not refitted, as the statistics do not hold their text. Give that as --text in place "
+                "of --calibration, or give --refit to use the model's own samples."
+            )
             return quantizer.quantize(schemes)
         try:
             return quantizer.quantize(schemes, partial(self._refit, set(schemes)))
