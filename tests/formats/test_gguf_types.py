@@ -82,8 +82,9 @@ def test_a_codebook_uses_the_correlation_within_a_vector_and_between_vectors(nam
 
 @pytest.mark.parametrize("name", ["IQ4_XS", "Q4_K", "Q6_K", *CODEBOOKS])
 def test_every_instruction_set_gives_the_same_blocks(name):
-    results, statistics = set(), layer_for(Layout((24, 512)), np.random.default_rng(0))
+    weights = awkward_weights(2)[:, 3:8, 256:]  # few, since this is also run under emulation
+    results, statistics = set(), layer_for(Layout((5, 256)), np.random.default_rng(0))
     for kernels in _native.usable_kernels():  # the best comes last, and so stays chosen
         _native.choose_kernels(kernels)
-        results.add(TYPES[name].pack(rounded(awkward_weights(2), TYPES[name].scheme, statistics)).tobytes())
+        results.add(TYPES[name].pack(rounded(weights, TYPES[name].scheme, statistics)).tobytes())
     assert len(results) == 1
