@@ -84,7 +84,7 @@ def test_each_family_runs_and_loses_what_the_report_says(tmp_path, text, family)
     options = {"calibration": ws.calibrate(tmp_path / "model", text=text, blend=False).output, "text": other}
     fine = ws.quantize(tmp_path / "model", tmp_path / "fine.gguf", precision="q8_0", **options)
     assert fine.uncalibrated == {}
-    limit = 0.02 if family == "mixtral" else 0.003  # routing may flip
+    limit = 0.03 if family == "mixtral" or family.endswith(("moe", "moe_text")) else 0.003  # routing may flip
     assert llama_kl(tmp_path / "fine.gguf", model) < limit
     coarse = ws.quantize(tmp_path / "model", tmp_path / "coarse.gguf", precision="q4_0", **options)
     tokens, logits = llama_logits(tmp_path / "coarse.gguf", unseen)

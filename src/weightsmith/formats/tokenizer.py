@@ -23,22 +23,30 @@ GENERIC = "TokenizersBackend"  # the class that takes tokenizer.json as it is
 _OTHER_GENERIC_NAMES = ("PreTrainedTokenizer", "PythonBackend", "MistralCommonBackend", "BloomTokenizer")
 _CLASS_OF_MODEL = {
     "gpt2": "GPT2Tokenizer",
-    **dict.fromkeys(("qwen2", "qwen3"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    "qwen3_5_text": "Qwen3_5Tokenizer",
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
 # For these, transformers does not trust the class that the files name.
-_FORCED_CLASSES = {"qwen2": "Qwen2Tokenizer", "mistral": GENERIC, "mixtral": GENERIC}
+_FORCED_CLASSES = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("mistral", "mistral3", "ministral3", "mixtral", "phi3"), GENERIC),
+    **dict.fromkeys(("granite", "granitemoe", "granitemoeshared", "granitemoehybrid"), GENERIC),
+}
+_QWEN = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
 _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
-    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "Qwen2Tokenizer": _QWEN,
+    "Qwen3_5Tokenizer": _QWEN,
     "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     "LlamaTokenizer": _LLAMA,
     "CodeLlamaTokenizer": _LLAMA
     | {"prefix_token": "▁<PRE>", "middle_token": "▁<MID>", "suffix_token": "▁<SUF>", "eot_token": "▁<EOT>"}
     | {"add_bos_token": True},
 }
-BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
+BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
 SENTENCEPIECE_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer")
 # In the order in which those that are new get their ids.
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))

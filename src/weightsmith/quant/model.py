@@ -23,6 +23,7 @@ class Matrix:
     is_transposed: bool = False  # the source is [inputs, outputs]
     importance: float = 1.0  # what its relative error counts for, if it has no statistics
     input_power: Array | None = None  # [inputs]: the diagonal of its Hessian, if that is all that is known
+    columns: Array | None = None  # as `rows`, for the inputs
 
     @property
     def source_rows(self) -> Array:
@@ -80,6 +81,7 @@ class _Dequantized(Tensor):
         stack = values.reshape(-1, *self.shape[-2:])
         for matrix, codes in self._codes.items():
             target = stack[matrix.expert].T if matrix.is_transposed else stack[matrix.expert]
+            back = slice(None) if matrix.columns is None else np.argsort(matrix.columns)
             for rows, part in codes().in_bands():
-                target[matrix.source_rows[rows]] = part.values()[0]
+                target[matrix.source_rows[rows]] = part.values()[0][:, back]
         return values.reshape(self.shape)

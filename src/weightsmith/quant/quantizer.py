@@ -101,6 +101,7 @@ class Quantizer:
         if matrix.source not in self._statistics:
             return RoundingPlan.of(weights[None], self._schemes[matrix], matrix.input_power)
         statistics = self._statistics.of_group(matrix.source, matrix.expert).of_rows(0, matrix.source_rows)
+        statistics = statistics if matrix.columns is None else statistics.of_inputs(matrix.columns)
         statistics = correction.blended(statistics) if correction else statistics
         return RoundingPlan.of(weights[None], self._schemes[matrix], statistics)
 

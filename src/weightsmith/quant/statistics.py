@@ -92,8 +92,11 @@ class LayerStatistics:
         if axes[0] or layout.transposed or layout.stacked:
             return None
         order = np.arange(layout.inputs).reshape(1, *layout.shape[1:]).transpose(axes).reshape(-1)
-        hessian = self.hessian[:, order][:, :, order]
-        return replace(self, layout=stored, hessian=hessian, mean=self.mean[:, order])
+        return replace(self.of_inputs(order), layout=stored)
+
+    def of_inputs(self, order: Array) -> "LayerStatistics":
+        """Return the statistics of the weight with its inputs in this order."""
+        return replace(self, hessian=self.hessian[:, order][:, :, order], mean=self.mean[:, order])
 
     def of_rows(self, group: int, rows: Array) -> "LayerStatistics":
         """Return the statistics of a matrix [outputs, inputs] that holds these outputs of one group."""

@@ -1,6 +1,5 @@
 """`convert` to GGUF. The real llama.cpp runs each file, and transformers gives the right answer."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -16,10 +15,15 @@ import weightsmith as ws
 from tests.formats.gguf_files import converted, edit, field, refusal
 from tests.formats.llama_cpp import (
     FAMILIES,
+    FULL,
+    SLIDING,
+    ask_server,
+    bindings_logits,
     llama_logits,
     make_model,
     randomised,
     transformers_logits,
+    with_predictor,
 )
 from weightsmith.formats.gguf.conversion import convert_to_gguf
 from weightsmith.formats.gguf.writer import header_bytes
@@ -29,6 +33,10 @@ from weightsmith.sources.source import open_source
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 3], "long_factor": [1, 3, 7, 20]}
+LONGROPE |= {"partial_rotary_factor": 0.5}
+SHARING = {"layers": 6, "layer_types": [SLIDING, FULL] * 3, "num_kv_shared_layers": 2}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 
 
 @pytest.fixture
@@ -45,8 +53,11 @@ def assert_same_logits(path, model, tolerance=None):
     expected = transformers_logits(model, tokens)
     assert len(tokens) > 200
     assert expected.std() > 0.5
-    has_gelu = model.config.model_type.startswith(("gemma", "gpt2"))  # llama.cpp's is a table of float16
-    np.testing.assert_allclose(logits, expected, rtol=0, atol=tolerance or (0.01 if has_gelu else 1e-4))
+    # llama.cpp's GELU is a table of float16, and its delta net bounds a norm where transformers adds to it.
+    known = {"gemma4": 0.03, "gemma": 0.01, "gpt2": 0.01, "qwen3_5": 1e-3, "": 1e-4}
+    tolerance = tolerance or next(known[x] for x in known if model.config.model_type.startswith(x))
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=tolerance)
+    np.testing.assert_allclose(bindings_logits(path, tokens), expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -68,12 +79,28 @@ def assert_same_logits(path, model, tolerance=None):
         ("gemma3_text", {"final_logit_softcapping": 3.0, "tie_word_embeddings": False}),
         ("gemma3_text", {"layers": 3, "sliding_window_pattern": 2}),
         ("gemma2", {"layers": 4, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}),
+        ("gemma4_text", SHARING | {"use_double_wide_mlp": True, "final_logit_softcapping": 3.0}),
+        ("gemma4_text", GEMMA_EXPERTS | {"hidden_size_per_layer_input": 0, "tie_word_embeddings": False}),
+        ("qwen3_5_text", {"full_attention_interval": 2, "linear_num_value_heads": 2}),
+        ("qwen3_5_text", {"rope_parameters": YARN | {"mrope_section": [3, 3, 2]}}),
+        ("granite", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3}),
+        ("granitemoehybrid", {"num_local_experts": 4}),
+        ("granitemoehybrid", {"position_embedding_type": "nope"}),
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 128}),
+        (
+            "phi3",
+            {
+                "rope_parameters": LONGROPE,
+                "original_max_position_embeddings": 1024,
+                "max_position_embeddings": 8192,
+            },
+        ),
         ("gpt2", {"n_inner": None, "tie_word_embeddings": False}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
 def test_llama_cpp_gives_the_logits_of_transformers(folder, family, settings):
-    model = make_model(folder, family, **json.loads(json.dumps(settings)))  # a config changes its dicts
+    model = make_model(folder, family, **settings)
     assert_same_logits(converted(folder), model, 0.03 if settings.get("layers") == 46 else None)
 
 
@@ -84,6 +111,7 @@ def test_llama_cpp_gives_the_logits_of_transformers(folder, family, settings):
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
         ("mixtral", {"rope_scaling": None}),
+        ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 128}),
         ("gemma3_text", {"rope_scaling": LINEAR, "rope_theta": 2000, "rope_local_base_freq": 50}),
     ],
 )
@@ -94,9 +122,19 @@ def test_a_config_of_transformers_4_is_read_with_its_defaults(folder, family, ro
     assert_same_logits(converted(folder), transformers.AutoModelForCausalLM.from_pretrained(folder))
 
 
-def test_experts_saved_as_stacks_give_the_same_file(folder):
-    model = make_model(folder, "mixtral")
-    assert any(".experts.3.w1." in name for name in ws.open(folder))
+def test_a_gemma_4_config_that_gives_all_full_layers_at_once_gives_the_same_file(folder):
+    make_model(folder, "gemma4_unified_text")
+    expected = converted(folder).read_bytes()
+    edit(
+        folder / "config.json", without=["per_layer_config"], global_head_dim=32, num_global_key_value_heads=1
+    )
+    assert converted(folder).read_bytes() == expected
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe"])
+def test_experts_saved_as_stacks_give_the_same_file(folder, family):
+    model = make_model(folder, family)
+    assert not any(name.endswith("gate_up_proj") for name in ws.open(folder))
     separate = converted(folder).read_bytes()
     save_file(model.state_dict(), folder / "model.safetensors")
     assert any(name.endswith("gate_up_proj") for name in ws.open(folder))
@@ -120,16 +158,48 @@ def test_each_tensor_says_which_rows_of_which_sources_it_holds(folder, fused):
     assert header_bytes(conversion) + tensor_bytes == converted(folder).stat().st_size
 
 
-def test_only_the_language_part_of_a_model_that_takes_images_is_written(folder):
-    text = make_model(folder, "gemma3_text").config.to_dict()
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [
+        *((name, f"{name}_text") for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")),
+        *(("mistral3", name) for name in ("mistral", "ministral3")),
+    ],
+)
+def test_only_the_language_part_of_a_model_that_takes_images_is_written(folder, outer, inner):
+    text = make_model(folder, inner, pad_token_id=0).config.to_dict()
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
-    model = randomised(transformers.Gemma3ForConditionalGeneration(config))
+    vision |= {"depth": 1, "num_heads": 1, "num_key_value_heads": 1, "head_dim": 8, "out_hidden_size": 64}
+    config = transformers.AutoConfig.for_model(outer, text_config=text, vision_config=vision)
+    model = randomised(transformers.AutoModelForImageTextToText.from_config(config))
     model.save_pretrained(folder)
     report = ws.convert(folder, folder / "text.gguf")
     assert "Only the language model" in report.notes[0]
-    assert any("vision_tower" in name for name in report.left_out)
+    assert any("vis" in name for name in report.left_out)
     assert_same_logits(folder / "text.gguf", model)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_a_block_that_predicts_a_further_token_is_written_after_the_others(folder, family):
+    model = make_model(folder, family)
+    weights = with_predictor(folder)
+    assert_same_logits(path := converted(folder), model)
+    tensors = {each.name: each.data for each in gguf.GGUFReader(path).tensors}
+    np.testing.assert_array_equal(tensors["blk.4.nextn.eh_proj.weight"], weights["mtp.fc.weight"])
+    np.testing.assert_array_equal(
+        tensors["blk.4.nextn.enorm.weight"], weights["mtp.pre_fc_norm_embedding.weight"] + 1
+    )
+    np.testing.assert_array_equal(
+        tensors["blk.4.attn_q.weight"], weights["mtp.layers.0.self_attn.q_proj.weight"]
+    )
+    request = {"prompt": "The", "n_predict": 8, "temperature": 0, "grammar": "root ::= [a-z]{20}"}
+    assert ask_server(path, "/completion", request, ("--spec-type", "draft-mtp"))["timings"]["draft_n"] > 0
+
+
+def test_keys_that_gemma_4_stores_and_never_uses_are_left_out(folder):
+    make_model(folder, "gemma4_text", **SHARING)
+    expected, name = converted(folder).read_bytes(), "model.layers.{}.self_attn.k_proj.weight"
+    edit_weights(folder, lambda old: old | {name.format(4): old[name.format(0)].clone()})
+    assert converted(folder).read_bytes() == expected
 
 
 def test_a_window_that_llama_cpp_lacks_bounds_the_context(folder):
@@ -189,7 +259,24 @@ def test_it_imports_neither_torch_nor_transformers(folder):
 @pytest.mark.parametrize(
     ("family", "settings", "words"),
     [
-        ("llama", {"model_type": "falcon"}, ['"falcon"', '"qwen3"']),
+        (
+            "llama",
+            {"model_type": "falcon"},
+            ['"falcon"', "qwen3,", "convert_hf_to_gguf.py", "quantize floats"],
+        ),
+        ("mistral", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, ['"mistral4"']),
+        ("qwen3_moe", {"norm_topk_prob": False}, ["norm_topk_prob is false"]),
+        ("qwen3_moe", {"mlp_only_layers": [1]}, ["mlp_only_layers is [1]"]),
+        ("qwen3_moe", {"num_experts_per_tok": 5}, ["num_experts_per_tok is 5"]),
+        ("qwen3_5_text", {"layer_types": [FULL] + ["linear_attention"] * 3}, ["layer_types", "equal runs"]),
+        ("qwen3_5_text", {"linear_value_head_dim": 8}, ["linear_value_head_dim is 8", "16"]),
+        ("qwen3_5_text", {"rope_parameters": {"mrope_section": [2, 3, 3]}}, ["mrope_section is [2, 3, 3]"]),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, ["num_kv_shared_layers is 1"]),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, ['use_bidirectional_attention is "all"']),
+        ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 8}}}, ["per_layer_config"]),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, ["Mamba", "convert_hf_to_gguf.py"]),
+        ("granitemoehybrid", {"num_local_experts": 4, "position_embedding_type": "nope"}, ['"nope"']),
+        ("phi3", {"rope_parameters": LONGROPE | {"long_factor": [1]}}, ["long_factor is [1]", "4 numbers"]),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, ['"longrope"', '"yarn"']),
         ("qwen2", {"rope_parameters": LLAMA3}, ['rope_type is "llama3"']),
         ("qwen2", {"rope_scaling": YARN}, ["moved into rope_parameters"]),

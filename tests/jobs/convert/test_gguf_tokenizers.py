@@ -56,7 +56,19 @@ def with_sentencepiece(folder, **options):
 
 @pytest.mark.parametrize(
     "kind",
-    ["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "tekken", "qwen2", "sentencepiece", "metaspace", "gemma"],
+    [
+        "gpt-2",
+        "smollm",
+        "llama-bpe",
+        "smaug-bpe",
+        "tekken",
+        "qwen2",
+        "qwen35",
+        "gpt-4o",
+        "sentencepiece",
+        "metaspace",
+        "gemma",
+    ],
 )
 def test_llama_cpp_gives_the_tokens_of_transformers(folder, kind):
     make_model(folder, "llama", tokenizer=kind)
@@ -65,7 +77,28 @@ def test_llama_cpp_gives_the_tokens_of_transformers(folder, kind):
         text += "<|turn|>user <tool>such naïveté</s> again<tool><tool>"
     report = ws.convert(folder, folder / "m.gguf")
     assert llama_tokens(folder / "m.gguf", text) == make_tokenizer(kind).encode(text)
-    assert len(report.notes) == (kind in ("metaspace", "qwen2"))
+    assert len(report.notes) == (kind in ("metaspace", "qwen2", "qwen35"))
+
+
+def test_gemma_4_merges_only_the_listed_pairs_and_shows_the_marks_of_its_chats(folder):
+    make_model(folder, "gemma4_text")
+    edit(folder / SETTINGS, extra_special_tokens=["<|channel>", "<|image>"])
+    assert assert_as_transformers(folder, MARKED + "żółć 🦙 \n\n\n<|channel>x") == ""
+    tokens, kinds = (field(folder / "m.gguf", f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
+    assert [kinds[tokens.index(each)] for each in ("<|channel>", "<|image>")] == [4, 3]
+
+
+@pytest.mark.parametrize("name", ["tuned", "Phi-3-tuned"])
+def test_spaces_after_the_marks_of_phi_3_are_dropped_whatever_the_model_is_called(tmp_path, name):
+    make_model(folder := tmp_path / name, "phi3")
+    tokens = saved(folder)["added_tokens"]
+    added = [each | {"rstrip": each["content"] != "<s>"} for each in tokens]
+    added += [
+        added[0] | {"id": id, "content": text}
+        for id, text in ((0, "<unk>"), (tokens[-1]["id"] + 1, "<|endoftext|>"))
+    ]
+    edit(folder / SAVED, added_tokens=added)
+    assert assert_as_transformers(folder, "<|turn|>\n The end</s>  a<|endoftext|>\nb<tool> c") == ""
 
 
 def test_generation_stops_where_the_generation_config_says(folder):

@@ -27,6 +27,7 @@ _MOST_SLOWDOWN = 1.1
 # On people's text, a block's errors cost more than on the model's own samples, and the vocabulary's do not.
 _VOCABULARY_SHARE = 0.5
 _LEAST_UNMEASURED = TYPES["Q5_K"]
+_STEERING = "per_layer_model_proj.weight"
 _LEFT_OUT = "left out"
 UNMEASURED = "it never ran, or had no effect"
 
@@ -57,6 +58,8 @@ class TypeChoices:
             fitting = [type for type in TYPES.values() if width % type.length == 0]
             if any(source in excluded for source in each.sources):
                 reasons[name] = _LEFT_OUT
+            elif name == _STEERING:
+                reasons[name] = "llama-quantize leaves it too"
             elif not fitting:
                 reasons[name] = f"its rows of {width:,} fit no type"
             elif asked is None or asked in fitting:
@@ -197,4 +200,13 @@ def _matrices(converted: Converted, importance: float, powers: Array | None) -> 
         )
         source, expert = (sources[number], 0) if len(sources) > 1 else (sources[0], number)
         power = None if powers is None else powers[number]
-        yield Matrix(weights, source, expert, converted.rows, converted.is_transposed, importance, power)
+        yield Matrix(
+            weights,
+            source,
+            expert,
+            converted.rows,
+            converted.is_transposed,
+            importance,
+            power,
+            converted.columns,
+        )

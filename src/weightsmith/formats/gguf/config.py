@@ -40,11 +40,19 @@ class Config:
             raise self.refusal(key, "a positive whole number")
         return value
 
+    def count_or_zero(self, key: str) -> int:
+        return self.count(key) if self.get(key) else 0
+
     def number(self, key: str, default: float | None = None) -> float:
         value = default if self.get(key) is None else self.get(key)
         if not isinstance(value, int | float) or not 0 < value < _MAX_NUMBER:
             raise self.refusal(key, "a positive number")
         return float(value)
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        if not isinstance(values := self.get(key), list) or len(values) != count:
+            raise self.refusal(key, f"a list of {count} numbers")
+        return [replace(self, fields={key: each}).number(key) for each in values]
 
     def require(self, key: str, supported: Iterable[object]) -> None:
         if self.get(key) not in (choices := list(supported)):

@@ -58,9 +58,8 @@ def convert_to_gguf(checkpoint: Checkpoint, files: ModelFiles, label: str, name:
             f"{label} has no {CONFIG} beside its weights. GGUF is written from a transformers model, "
             "with its config and its tokenizer."
         )
-    family = family_of(Config.read(files, CONFIG))
+    family = family_of(Config.read(files, CONFIG), checkpoint)
     writer = MetadataWriter(family.architecture)
-    add_name(writer, name)
     add_licence(writer, files)
     add_sampling(writer, files)
     if pooling := pooling_of(files):
@@ -73,5 +72,6 @@ def convert_to_gguf(checkpoint: Checkpoint, files: ModelFiles, label: str, name:
     for target, values in computed.items():
         tensors[f"{TENSOR_NAMES[target]}.weight"] = Converted(ArrayTensor(values), ())
     left_out = mapper.left_out()
-    add_tokenizer(writer, files, family.vocabulary, label, is_embedder=bool(pooling))
+    rules = add_tokenizer(writer, files, family, label, is_embedder=bool(pooling))
+    add_name(writer, name, rules.strips_as_phi3)
     return Conversion(tensors, left_out, writer.header())

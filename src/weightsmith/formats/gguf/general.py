@@ -11,7 +11,7 @@ from weightsmith.formats.gguf.config import Config
 
 _CARD = "README.md"
 # llama.cpp tokenizes otherwise if the name holds phi-3, phi3 or modern-bert, and may then fail to load.
-_TELLING_NAMES = re.compile(r"(?i)(?<=phi)-?(?=3)|(?<=modern)-(?=bert)")
+_PHI3, _MODERN_BERT = re.compile(r"(?i)(?<=phi)-?(?=3)"), re.compile(r"(?i)(?<=modern)-(?=bert)")
 # transformers' name, GGUF's, and the value that transformers samples with if it is given none.
 _SAMPLING = (
     ("temperature", "temp", 1.0),
@@ -22,8 +22,11 @@ _SAMPLING = (
 )
 
 
-def add_name(writer: GGUFWriter, name: str) -> None:
-    writer.add_name(_TELLING_NAMES.sub(" ", os.fsencode(name).decode(errors="replace")))
+def add_name(writer: GGUFWriter, name: str, strips_as_phi3: bool) -> None:
+    name = os.fsencode(name).decode(errors="replace")
+    if not (strips_as_phi3 and _PHI3.search(name)):
+        name = _MODERN_BERT.sub(" ", _PHI3.sub(" ", name)) + " (Phi-3)" * strips_as_phi3
+    writer.add_name(name)
 
 
 def add_licence(writer: GGUFWriter, files: ModelFiles) -> None:

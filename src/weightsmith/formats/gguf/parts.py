@@ -2,13 +2,17 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 from gguf import MODEL_TENSOR, GGMLQuantizationType, quant_shape_to_byte_shape
 
-from weightsmith.core.dtypes import Array
-from weightsmith.core.tensor import RowTensor, Tensor, rows_of
+from weightsmith.core.dtypes import DTYPES, Array, as_float32
+from weightsmith.core.joined import split
+from weightsmith.core.strided import contiguous_view
+from weightsmith.core.tensor import RowTensor, Tensor, map_values, rows_of
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Converted:
     rows: Array | None = None  # row i is the source's output rows[i]; None if they are the same
     is_transposed: bool = False  # the source is [inputs, outputs]
     stored: Stored | None = None  # as it was, if the source is a GGUF file
+    columns: Array | None = None  # as `rows`, for the inputs
 
 
 # One that moves a matrix's values records how, so that its statistics can follow them.
@@ -52,6 +57,11 @@ class Part:
     experts: int = 0
     otherwise: "Part | None" = None  # stands in if the checkpoint lacks `source`
 
+    def within(self, prefix: str) -> "Part":
+        return replace(
+            self, source=prefix + self.source, otherwise=self.otherwise and self.otherwise.within(prefix)
+        )
+
 
 def layer(
     module: str, target: MODEL_TENSOR, *shape: int, bias: bool = False, transform: Transform | None = None
@@ -59,6 +69,38 @@ def layer(
     """Return the parts of a linear layer or a norm: its weight, and its bias if it has one."""
     weight = Part(f"{module}.weight", target, shape, transform)
     return [weight, Part(f"{module}.bias", target, shape[:1], transform, ".bias")] if bias else [weight]
+
+
+def either(parts: Iterable[Part], older: Iterable[Part]) -> Iterator[Part]:
+    """Yield parts that checkpoints hold in one of two forms."""
+    return (replace(part, otherwise=other) for part, other in zip(parts, older, strict=True))
+
+
+def halves(source: str, targets: Iterable[MODEL_TENSOR], *shape: int) -> list[Part]:
+    """Return the parts of a matrix, or a stack of them, that has the rows of one and then of the other."""
+    return [Part(source, target, shape, partial(_half, half)) for half, target in enumerate(targets)]
+
+
+def _half(half: int, joined: Converted) -> Converted:
+    height = joined.tensor.shape[-2] // 2
+    tensor = split(joined.tensor, [height, height], joined.tensor.ndim - 2)[half]
+    return replace(joined, tensor=tensor, rows=half * height + np.arange(height))
+
+
+def mapped(vector: Converted, function: Callable[[Array], Array]) -> Converted:
+    return replace(
+        vector, tensor=map_values(vector.tensor, lambda x: function(as_float32(x)), DTYPES["float32"])
+    )
+
+
+def plus_one(norm: Converted) -> Converted:
+    """Add the 1 that transformers adds to some norms' weights as it runs."""
+    return mapped(norm, lambda x: x + 1)
+
+
+def squeezed(converted: Converted) -> Converted:
+    shape = tuple(length for length in converted.tensor.shape if length > 1)
+    return replace(converted, tensor=contiguous_view(converted.tensor, shape))
 
 
 def block_of(name: str) -> int:
@@ -69,6 +111,10 @@ def block_of(name: str) -> int:
 def permute_rows(converted: Converted, rows: Array) -> Converted:
     """Return a matrix or a bias whose row i is its old row `rows[i]`."""
     return replace(converted, tensor=_PermutedRows(converted.tensor, rows), rows=rows)
+
+
+def permute_columns(converted: Converted, columns: Array) -> Converted:
+    return replace(converted, tensor=_PermutedColumns(converted.tensor, columns), columns=columns)
 
 
 class _PermutedRows(RowTensor):
@@ -82,3 +128,8 @@ class _PermutedRows(RowTensor):
         wanted = self._order[first:last]
         lowest = int(wanted.min())
         return rows_of(self._source, lowest, int(wanted.max()) + 1).take(wanted - lowest, axis=0)
+
+
+class _PermutedColumns(_PermutedRows):
+    def rows(self, first: int, last: int) -> Array:
+        return rows_of(self._source, first, last).take(self._order, axis=1)

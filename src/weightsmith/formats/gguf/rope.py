@@ -10,23 +10,24 @@ from weightsmith.core.notes import note
 from weightsmith.formats.gguf.config import Config
 from weightsmith.formats.gguf.family import Family
 
-_TRAINED_LENGTH = "original_max_position_embeddings"
+_TRAINED_LENGTH, _SHARE = "original_max_position_embeddings", "partial_rotary_factor"
 
 
 def add_rope(
-    writer: GGUFWriter, family: Family, new: Config, types: tuple[str, ...]
+    writer: GGUFWriter, family: Family, new: Config, types: tuple[str, ...], rotates_part: bool
 ) -> dict[MODEL_TENSOR, Array]:
     """Write the rope that the `new` section gives, or else the old, and return any tensor of its scaling."""
     config, old = family.config, family.config.section("rope_scaling")
-    if family.head_size % 2:
-        raise config.refusal("head_dim", "even")
     if any(isinstance(value, dict) for value in new.fields.values()):
         raise config.refusal("rope_parameters", "the same for all layers")
     if old.fields and new.fields and old != new:  # versions of transformers disagree on which counts
         raise config.refusal("rope_scaling", "moved into rope_parameters, which the config has too")
-    rope = complete_rope(new if new.fields else old, config, "rope_theta", types)
+    rope = complete_rope(new if new.fields else old, config, "rope_theta", types, rotates_part)
+    rotated = int(family.head_size * rope.number(_SHARE, 1))
+    if rotated % 2 or not 0 < rotated <= family.head_size:
+        raise config.refusal("head_dim", "such that an even part of it is rotated")
 
-    writer.add_rope_dimension_count(family.head_size)
+    writer.add_rope_dimension_count(rotated)
     writer.add_rope_freq_base(rope.number("rope_theta"))
     trained_length = config.count(_TRAINED_LENGTH, rope.count(_TRAINED_LENGTH, family.context))
     match rope.get("rope_type"):
@@ -40,23 +41,49 @@ def add_rope(
             writer.add_rope_scaling_factor(rope.number("factor"))
         case "yarn":
             _add_yarn(writer, rope, rope.number("factor", family.context / trained_length), trained_length)
+        case "longrope" | "su":
+            return _add_longrope(writer, rope, family.context / trained_length, trained_length, rotated)
         case "llama3":
             return {MODEL_TENSOR.ROPE_FREQS: _llama3_divisors(rope, family.head_size, trained_length)}
     return {}
 
 
-def complete_rope(rope: Config, config: Config, base_key: str, types: tuple[str, ...]) -> Config:
+def complete_rope(
+    rope: Config, config: Config, base_key: str, types: tuple[str, ...], rotates_part: bool = False
+) -> Config:
     """Return a rope's section, checked, with what older configs keep outside it or under another name."""
     rope = rope.over(
         {
             "rope_type": rope.get("type") or "default",
             "rope_theta": config.get(base_key),
-            "partial_rotary_factor": config.get("partial_rotary_factor"),
+            _SHARE: config.get(_SHARE),
         }
     )
     rope.require("rope_type", types)
-    rope.require("partial_rotary_factor", [1, None])
+    if not rotates_part and rope.get("rope_type") != "proportional":
+        rope.require(_SHARE, [1, None])
     return rope
+
+
+def proportional_divisors(rope: Config, head_size: int) -> Array:
+    """Return a divisor for each frequency, so large for those past a share of them that they stand still."""
+    turning = np.arange(head_size // 2) < rope.number(_SHARE, 1) * head_size // 2
+    factor = rope.number("factor", 1) if rope.get("rope_type") == "proportional" else 1
+    return np.where(turning, factor, 1e30).astype(np.float32)
+
+
+def _add_longrope(
+    writer: GGUFWriter, rope: Config, stretch: float, trained_length: int, rotated: int
+) -> dict[MODEL_TENSOR, Array]:
+    gain = math.sqrt(1 + math.log(max(rope.number("factor", stretch), 1), max(trained_length, 2)))
+    writer.add_rope_scaling_orig_ctx_len(trained_length)
+    writer.add_rope_scaling_attn_factors(rope.number("attention_factor", gain))
+    note(
+        f"With a context over {trained_length:,} tokens, llama.cpp takes the rope of long texts even for a "
+        f"short one. For the model's own outputs on those, run it with -c {trained_length}."
+    )
+    targets = {MODEL_TENSOR.ROPE_FACTORS_LONG: "long_factor", MODEL_TENSOR.ROPE_FACTORS_SHORT: "short_factor"}
+    return {target: np.array(rope.numbers(key, rotated // 2), np.float32) for target, key in targets.items()}
 
 
 def _add_yarn(writer: GGUFWriter, rope: Config, factor: float, trained_length: int) -> None:

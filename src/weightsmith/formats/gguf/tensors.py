@@ -1,5 +1,7 @@
 """A checkpoint's tensors under llama.cpp's names, and in its layouts."""
 
+import re
+
 from gguf import MODEL_TENSOR, TENSOR_NAMES
 
 from weightsmith.core.checkpoint import Checkpoint
@@ -13,7 +15,16 @@ from weightsmith.core.units import plural, some_of
 from weightsmith.formats.gguf.family import Family
 from weightsmith.formats.gguf.parts import Converted, Part
 
-_ONLY_FLOAT32 = (MODEL_TENSOR.POS_EMBD, MODEL_TENSOR.FFN_GATE_INP)  # llama.cpp runs these in no other type
+# llama.cpp runs these in no other type.
+_ONLY_FLOAT32 = (
+    MODEL_TENSOR.POS_EMBD,
+    MODEL_TENSOR.FFN_GATE_INP,
+    MODEL_TENSOR.FFN_GATE_INP_SHEXP,
+    MODEL_TENSOR.SSM_CONV1D,
+)
+_SEES_OR_HEARS = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|vision_embedder)\."
+)
 _HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 
 
@@ -27,7 +38,8 @@ class TensorMapper:
         self._untaken = dict.fromkeys(checkpoint)
         # What comes before the names depends on the class that saved the model.
         first = f"{family.blocks_name}.0.{next(family.block(0)).source}"
-        self._prefix = next((n.removesuffix(first) for n in checkpoint if f".{n}".endswith(f".{first}")), "")
+        own = (name for name in checkpoint if not _SEES_OR_HEARS.match(name) and "mtp." not in name)
+        self._prefix = next((n.removesuffix(first) for n in own if f".{n}".endswith(f".{first}")), "")
 
     def tensors(self, *, needs_head: bool) -> dict[str, Converted]:
         """Return the tensors by their GGUF names, in the order in which the model uses them."""
@@ -37,13 +49,14 @@ class TensorMapper:
         for block in range(family.blocks):
             prefix = f"{self._prefix}{family.blocks_name}.{block}."
             tensors |= {_name(part, block): self._convert(part, prefix) for part in family.block(block)}
+        tensors |= {_name(part, family.blocks): self._convert(part, "") for part in family.predictor()}
         tensors |= {_name(part): self._convert(part, self._prefix) for part in family.outside_blocks()}
         return tensors | ({"output.weight": head} if head else {})
 
     def left_out(self) -> list[str]:
         """Return the names that `tensors` did not take. Raises if the language model may need any."""
         family = self._family
-        vision = {n for n in self._untaken if n.removeprefix("model.").split(".")[0] in family.vision_modules}
+        vision = set(filter(_SEES_OR_HEARS.match, self._untaken))
         buffers = tuple(f".{name}" for name in family.buffers)
         if unknown := [name for name in self._untaken if name not in vision and not name.endswith(buffers)]:
             raise InputError(
@@ -52,7 +65,7 @@ class TensorMapper:
                 "If the model runs without them, leave them out with convert --exclude."
             )
         if vision:
-            note("Only the language model was written. The file takes text, and no images.")
+            note("Only the language model was written. For images or sound, add the model's --mmproj file.")
         return list(self._untaken)
 
     def _embedding_and_head(self, needs_head: bool) -> tuple[Converted, Converted | None]:

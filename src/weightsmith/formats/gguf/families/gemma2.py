@@ -1,20 +1,17 @@
 """Gemma 2, with norms on both sides of each layer, alternating windows, and soft caps on its logits."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from gguf import MODEL_TENSOR as T
 from gguf import GGUFWriter
 
-from weightsmith.core.dtypes import DTYPES, as_float32
 from weightsmith.core.errors import InputError
 from weightsmith.core.notes import note
-from weightsmith.core.tensor import map_values
 from weightsmith.formats.gguf.families.llama import Llama
-from weightsmith.formats.gguf.family import TANH_GELU
-from weightsmith.formats.gguf.parts import Converted, Part
+from weightsmith.formats.gguf.family import FULL, TANH_GELU
+from weightsmith.formats.gguf.parts import Part, plus_one
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING = "sliding_attention"
 FIXED = {
     "hidden_activation": TANH_GELU,
     "attention_bias": (False,),
@@ -41,6 +38,7 @@ class Gemma2(Llama):
     }
     fixed = FIXED | {"sliding_window_pattern": (None, 2)}
     has_head = False
+    norm_change = staticmethod(plus_one)
     rope_types = ("default", "dynamic", "linear")
     window_period = 2  # one layer in so many attends to everything, and the others to a window
     depth_of_27b = 46  # at which llama.cpp scales attention by the width per head, not the head size
@@ -52,9 +50,6 @@ class Gemma2(Llama):
         yield self.norm("pre_feedforward_layernorm", T.FFN_PRE_NORM)
         yield from self.mlp()
         yield self.norm("post_feedforward_layernorm", T.FFN_POST_NORM)
-
-    def norm(self, module: str, target: T, size: int | None = None) -> Part:
-        return replace(super().norm(module, target, size), transform=_plus_one)
 
     def add_metadata(self, writer: GGUFWriter) -> None:
         super().add_metadata(writer)
@@ -70,13 +65,8 @@ class Gemma2(Llama):
 
     def _add_windows(self, writer: GGUFWriter) -> None:
         """Write the layers as equal runs, each of which ends with one that attends to everything."""
-        config, blocks = self.config, self.blocks
-        period = config.count("sliding_window_pattern", self.window_period)
-        if (kinds := config.get("layer_types")) is not None:
-            period = next((n for n in range(1, blocks + 2) if kinds == _layer_types(n, blocks)), 0)
-            if not period:
-                raise config.refusal("layer_types", f"equal runs of {SLIDING}, each followed by one {FULL}")
-        if not 1 < period <= blocks:
+        config, period = self.config, self.period(SLIDING, "sliding_window_pattern", self.window_period)
+        if not 1 < period <= self.blocks:
             raise InputError(
                 f"{config.label}: llama.cpp needs both {SLIDING} and {FULL} layers in a Gemma model."
             )
@@ -87,12 +77,3 @@ class Gemma2(Llama):
                 f"One layer in {period} has full attention. Older builds of llama.cpp do not read that, "
                 f"and take it to be one in {self.window_period}."
             )
-
-
-def _layer_types(period: int, blocks: int) -> list[str]:
-    return [SLIDING if (block + 1) % period else FULL for block in range(blocks)]
-
-
-def _plus_one(norm: Converted) -> Converted:
-    """Add the 1 that transformers adds to a norm's weight as it runs."""
-    return replace(norm, tensor=map_values(norm.tensor, lambda x: as_float32(x) + 1, DTYPES["float32"]))

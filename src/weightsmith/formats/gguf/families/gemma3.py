@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from gguf import MODEL_TENSOR as T
 from gguf import GGUFWriter
 
 from weightsmith.formats.gguf.config import Config
-from weightsmith.formats.gguf.families.gemma2 import FIXED, FULL, SLIDING, Gemma2
+from weightsmith.formats.gguf.families.gemma2 import FIXED, SLIDING, Gemma2
+from weightsmith.formats.gguf.family import FULL
 from weightsmith.formats.gguf.parts import Part
 from weightsmith.formats.gguf.rope import complete_rope
 
@@ -23,14 +23,12 @@ class Gemma3(Gemma2):
     }
     fixed = FIXED | {"attn_logit_softcapping": (None,)}
     has_head = True
-    vision_modules = ("vision_tower", "multi_modal_projector")
     window_period = 6
     depth_of_27b = 62
 
     def block(self, number: int) -> Iterator[Part]:
         yield from super().block(number)
-        yield self.norm("self_attn.q_norm", T.ATTN_Q_NORM, self.head_size)
-        yield self.norm("self_attn.k_norm", T.ATTN_K_NORM, self.head_size)
+        yield from self.head_norms(self.head_size)
 
     def add_soft_caps(self, writer: GGUFWriter) -> None:
         if self.config.get("final_logit_softcapping"):

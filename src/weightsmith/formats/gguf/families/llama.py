@@ -22,8 +22,10 @@ class Llama(Family):
         "rope_theta": 1e4,
     }
     fixed: ClassVar[dict[str, Any]] = {"hidden_act": ("silu", "swish")}
-    buffers = ("rotary_emb.inv_freq",)
+    buffers: tuple[str, ...] = ("rotary_emb.inv_freq",)
     rope_types: tuple[str, ...] = ("default", "dynamic", "linear", "yarn", "llama3")
+    rotates_part = False  # whether llama.cpp can rotate only a part of each head
+    norm_change: Transform | None = None
 
     def block(self, number: int) -> Iterator[Part]:
         bias = bool(self.config.get("attention_bias"))
@@ -36,7 +38,17 @@ class Llama(Family):
         yield self.norm("norm", T.OUTPUT_NORM)
 
     def norm(self, module: str, target: T, size: int | None = None) -> Part:
-        return Part(f"{module}.weight", target, (size or self.width,))
+        return Part(f"{module}.weight", target, (size or self.width,), self.norm_change)
+
+    def head_norms(self, size: int) -> list[Part]:
+        return [
+            self.norm("self_attn.q_norm", T.ATTN_Q_NORM, size),
+            self.norm("self_attn.k_norm", T.ATTN_K_NORM, size),
+        ]
+
+    def require_square_attention(self) -> None:
+        if self.heads * self.head_size != self.width:
+            raise self.config.refusal("head_dim", "hidden_size over num_attention_heads")
 
     def attention(
         self, rope_order: Transform | None = None, *, bias: bool = False, output_bias: bool = False
@@ -65,4 +77,4 @@ class Llama(Family):
         return self.config.section("rope_parameters")
 
     def add_rope(self, writer: GGUFWriter) -> dict[T, Array]:
-        return rope.add_rope(writer, self, self.rope_parameters(), self.rope_types)
+        return rope.add_rope(writer, self, self.rope_parameters(), self.rope_types, self.rotates_part)

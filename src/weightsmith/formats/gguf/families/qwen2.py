@@ -15,8 +15,7 @@ class Qwen2(Mistral):
     rope_types = ("default", "dynamic", "linear", "yarn")
 
     def block(self, number: int) -> Iterator[Part]:
-        if self.heads * self.head_size != self.width:
-            raise self.config.refusal("head_dim", "hidden_size over num_attention_heads")
+        self.require_square_attention()
         yield self.norm("input_layernorm", T.ATTN_NORM)
         yield from self.attention(bias=True)
         yield self.norm("post_attention_layernorm", T.FFN_NORM)

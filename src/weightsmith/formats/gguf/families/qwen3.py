@@ -16,7 +16,6 @@ class Qwen3(Qwen2):
     def block(self, number: int) -> Iterator[Part]:
         yield self.norm("input_layernorm", T.ATTN_NORM)
         yield from self.attention()
-        yield self.norm("self_attn.q_norm", T.ATTN_Q_NORM, self.head_size)
-        yield self.norm("self_attn.k_norm", T.ATTN_K_NORM, self.head_size)
+        yield from self.head_norms(self.head_size)
         yield self.norm("post_attention_layernorm", T.FFN_NORM)
         yield from self.mlp()

@@ -31,7 +31,7 @@ def added_tokens(tokenizer: TokenizerFiles, rules: Builtin, rows: int) -> list[T
     if beyond := [text for text in tokenizer.added if text not in added]:
         note(f"These added tokens have no row in the embedding, and were left out: {some_of(beyond)}.")
 
-    options = ["lstrip", "rstrip", "single_word"]
+    options = ["lstrip", "single_word"] + ["rstrip"] * (not rules.strips_as_phi3)
     if rules.adds_space and not rules.caveat:  # a normalizer does that, and so to these tokens too
         options.append("normalized")
     if odd := [text for text, token in added.items() if any(map(token.get, options))]:

@@ -5,7 +5,7 @@ added tokens is recognised, as is another spelling, and a tokenizer that differs
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from weightsmith.core.errors import InputError
 from weightsmith.core.notes import note
@@ -21,15 +21,16 @@ SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes one
 class Builtin:
     """One of llama.cpp's built-in tokenizers."""
 
-    model: str  # llama.cpp's names: "gpt2" for byte-level BPE, "llama" for SentencePiece
+    model: str  # llama.cpp's names: "gpt2" for byte-level BPE, "llama" or "gemma4" for SentencePiece
     pre_tokenizer: str
     adds_space: bool = False
     caveat: str | None = None
     ignores_merges: bool = False  # for a piece that is a token
+    strips_as_phi3: bool = False  # it drops the spaces after most added tokens, if the model is so named
 
     @property
     def is_sentencepiece(self) -> bool:
-        return self.model == "llama"
+        return self.model != "gpt2"
 
 
 def _bytes(*, use_regex: bool) -> Step:
@@ -41,14 +42,21 @@ def _split(regex: str) -> list[Step]:
     return [split, _bytes(use_regex=False)]
 
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = _ENDINGS + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LLAMA3 = _split(_WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES)
 _QWEN2 = _split(_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES)
-_TEKKEN = _split(
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+_QWEN35 = _split(
+    _ENDINGS + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
+)
+_TEKKEN, _GPT4O = (
+    _split(
+        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{ending}|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{ending}"
+        rf"|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|" + _SPACES
+    )
+    for ending, digits in (("", ""), (f"{_ENDINGS}?", "{1,3}"))
 )
 _DIGITS = {"type": "Digits", "individual_digits": True}
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
@@ -61,30 +69,48 @@ _MORE_SPACES = (
     "llama.cpp puts a space before the text and after each special token, as SentencePiece does. "
     "transformers leaves some of those out."
 )
-_GPT2, _QWEN2_WITH_NFC = Builtin("gpt2", "gpt-2"), Builtin("gpt2", "qwen2", caveat=_NO_NFC)
+_OF_CLASS = {
+    "GPT2Tokenizer": Builtin("gpt2", "gpt-2"),
+    "Qwen2Tokenizer": Builtin("gpt2", "qwen2", caveat=_NO_NFC),
+    "Qwen3_5Tokenizer": Builtin("gpt2", "qwen35", caveat=_NO_NFC),
+}
 _NO_SPACE, _SOME_SPACES = Builtin("llama", "default"), Builtin("llama", "default", True, _MORE_SPACES)
 
 _KNOWN = [
-    (Steps([], [_bytes(use_regex=True)]), _GPT2),
+    (Steps([], [_bytes(use_regex=True)]), _OF_CLASS["GPT2Tokenizer"]),
     (Steps([], [_DIGITS, _bytes(use_regex=True)]), Builtin("gpt2", "smollm")),
     (Steps([], _LLAMA3), Builtin("gpt2", "llama-bpe", ignores_merges=True)),
     (Steps([], _LLAMA3), Builtin("gpt2", "smaug-bpe")),
     (Steps([], _TEKKEN), Builtin("gpt2", "tekken", ignores_merges=True)),
     (Steps([], _QWEN2), Builtin("gpt2", "qwen2")),
-    (Steps([{"type": "NFC"}], _QWEN2), _QWEN2_WITH_NFC),
+    (Steps([{"type": "NFC"}], _QWEN2), _OF_CLASS["Qwen2Tokenizer"]),
+    (Steps([{"type": "NFC"}], _QWEN35), _OF_CLASS["Qwen3_5Tokenizer"]),
+    (Steps([], _GPT4O), Builtin("gpt2", "gpt-4o")),
     (Steps([{"type": "Prepend", "prepend": SPACE}, _MARK_SPACES], []), Builtin("llama", "default", True)),
     (Steps([], [_METASPACE]), _SOME_SPACES),
     (Steps([_MARK_SPACES], [_IDLE_SPLIT]), _NO_SPACE),
 ]
+_UNSTRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}
 _OTHER_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
 _SUPPORTED = (
-    "Those of GPT-2, SmolLM, Llama 3, Tekken and Qwen2 are supported, and SentencePiece BPE as in Llama 2, "
-    "Mistral and Gemma."
+    "Those of GPT-2, GPT-4o, SmolLM, Llama 3, Tekken, Qwen2 and Qwen3.5 are supported, and SentencePiece BPE "
+    "as in Llama 2, Mistral and Gemma."
 )
 
 
-def rules_of(tokenizer: TokenizerFiles) -> Builtin:
+def rules_of(tokenizer: TokenizerFiles, architecture: str) -> Builtin:
     """Return the built-in tokenizer that gives the same tokens. Raises if there is none."""
+    rules, added = _splitting(tokenizer), tokenizer.added
+    # That one merges only the listed pairs, but never across the start or the end of a line.
+    if architecture == "gemma4" and rules == _NO_SPACE and tokenizer.merges:
+        pairs = (left[-1:] + right[:1] for left, right in tokenizer.merges)
+        if all(pair.count("\n") != 1 for pair in pairs):
+            return Builtin("gemma4", "gemma4")
+    unstripped = {text for text, token in added.items() if not token.get("rstrip")}
+    return replace(rules, strips_as_phi3="</s>" in added and unstripped == _UNSTRIPPED_IN_PHI3)
+
+
+def _splitting(tokenizer: TokenizerFiles) -> Builtin:
     if tokenizer.source == SENTENCEPIECE:
         return _of_sentencepiece(tokenizer)
     name = tokenizer.loaded_class
@@ -122,7 +148,7 @@ def _of_class(tokenizer: TokenizerFiles) -> Builtin:
             f"{tokenizer.files.label_of(TOKENIZER_CONFIG)} sets add_prefix_space, and llama.cpp puts no "
             "space before the text of a byte-level tokenizer."
         )
-    return _GPT2 if name == "GPT2Tokenizer" else _QWEN2_WITH_NFC
+    return _OF_CLASS[name]
 
 
 def _of_saved(tokenizer: TokenizerFiles) -> Builtin:

@@ -8,6 +8,7 @@ from weightsmith.core.errors import InputError
 from weightsmith.core.notes import note
 from weightsmith.core.units import plural
 from weightsmith.formats.configs import MERGES, SENTENCEPIECE, TOKENIZER, VOCABULARY, ModelFiles
+from weightsmith.formats.gguf.family import Family
 from weightsmith.formats.gguf.tokenizers.added_tokens import added_tokens, note_overlaps
 from weightsmith.formats.gguf.tokenizers.rules import SPACE, Builtin, rules_of
 from weightsmith.formats.gguf.tokenizers.special_tokens import add_special_tokens
@@ -16,19 +17,21 @@ from weightsmith.formats.tokenizer import Token, TokenizerFiles
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
-def add_tokenizer(writer: GGUFWriter, files: ModelFiles, rows: int, label: str, *, is_embedder: bool) -> None:
-    """Write the tokenizer, with one token for each of the embedding's `rows`, as llama.cpp wants."""
-    tokenizer = TokenizerFiles(files)
+def add_tokenizer(
+    writer: GGUFWriter, files: ModelFiles, family: Family, label: str, *, is_embedder: bool
+) -> Builtin:
+    """Write the tokenizer, with one token for each of the embedding's rows, and return its rules."""
+    tokenizer, rows = TokenizerFiles(files), family.vocabulary
     if not tokenizer.source:
         raise InputError(
             f"{label} has no {TOKENIZER}, {SENTENCEPIECE}, or {VOCABULARY} with {MERGES} beside its config, "
             "and a GGUF file holds the tokenizer. Copy in that of the model which it was trained from."
         )
     try:
-        rules = rules_of(tokenizer)
+        rules = rules_of(tokenizer, family.architecture)
         if rules.caveat:
             note(rules.caveat)
-        tokens, kinds = _tokens(tokenizer, added_tokens(tokenizer, rules, rows), rules, rows)
+        tokens, kinds = _tokens(tokenizer, added_tokens(tokenizer, rules, rows), rules, family)
         whole = (TokenType.CONTROL, TokenType.USER_DEFINED)
         note_overlaps(tokenizer, [text for text, kind in zip(tokens, kinds, strict=True) if kind in whole])
         writer.add_tokenizer_model(rules.model)
@@ -43,7 +46,7 @@ def add_tokenizer(writer: GGUFWriter, files: ModelFiles, rows: int, label: str, 
             writer.add_token_scores(scores + [min(scores)] * (rows - len(scores)))
         elif not tokenizer.merges:
             raise InputError(f"{tokenizer.label} has no merges, and llama.cpp needs at least one.")
-        elif rules.is_sentencepiece:
+        elif rules.model == "llama":
             writer.add_token_scores(_scores(tokens, tokenizer.merges))
             normal = {text for text, kind in zip(tokens, kinds, strict=True) if kind == TokenType.NORMAL}
             _note_unlisted_merges(normal, tokenizer.merges)
@@ -55,12 +58,13 @@ def add_tokenizer(writer: GGUFWriter, files: ModelFiles, rows: int, label: str, 
             f"{tokenizer.label}, or a tokenizer file beside it, is not laid out as transformers writes it "
             f"({type(error).__name__}: {error}). Copy those files again from the model's own folder."
         ) from None
+    return rules
 
 
 def _tokens(
-    tokenizer: TokenizerFiles, added: list[Token], rules: Builtin, rows: int
+    tokenizer: TokenizerFiles, added: list[Token], rules: Builtin, family: Family
 ) -> tuple[list[str], list[TokenType]]:
-    learnt = tokenizer.vocabulary
+    learnt, rows = tokenizer.vocabulary, family.vocabulary
     texts: dict[int, str] = {}
     for text, id in (*learnt.items(), *((token["content"], token["id"]) for token in added)):
         if texts.setdefault(id, text) != text:
@@ -72,7 +76,7 @@ def _tokens(
     }
     for token in added:
         id, text = token["id"], token["content"]
-        if token.get("special"):
+        if token.get("special") and text not in family.shown_tokens:
             kinds[id] = TokenType.CONTROL
         elif not (rules.is_sentencepiece and SPACE in text):
             kinds[id] = TokenType.USER_DEFINED
