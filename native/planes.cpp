@@ -4,6 +4,7 @@
 #include <functional>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "bytes.hpp"
 
@@ -107,6 +108,27 @@ void pack_plane(const uint8_t* numbers, Records records, Plane plane, uint8_t* d
     }
     store(data + packed, 0, word);
   });
+}
+
+void flip_negatives(uint8_t* numbers, size_t count) {
+  for (size_t i = 0; i < count; ++i) numbers[i] = numbers[i] & 0x80 ? uint8_t(0x80 | -numbers[i]) : numbers[i];
+}
+
+ClassEnds order_by_class(const uint8_t* scales, size_t count, size_t per_row, uint32_t* order) {
+  const auto log = [=](size_t i) { return load<uint16_t>(scales, i) & 0x7fff; };  // or close to it
+  std::vector<uint8_t> classes(count);
+  for (size_t start = 0; start < count; start += per_row) {
+    uint64_t sum = 0;
+    for (size_t i = start; i < start + per_row; ++i) sum += log(i);
+    const int least = int(sum / per_row) - 512;
+    for (size_t i = start; i < start + per_row; ++i) classes[i] = uint8_t(std::clamp(log(i) - least, 0, 1023) >> 8);
+  }
+  ClassEnds ends{};
+  for (uint8_t each = 1; each < ends.size(); ++each) {
+    ends[each] = ends[each - 1] + std::count(classes.begin(), classes.end(), each - 1);
+  }
+  for (size_t i = 0; i < count; ++i) order[ends[classes[i]]++] = uint32_t(i);
+  return ends;
 }
 
 }  // namespace weightsmith

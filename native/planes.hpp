@@ -1,6 +1,7 @@
 // Numbers of a few bits, as records of quantised weights hold them, to a byte each and back.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -25,5 +26,12 @@ struct Records {
 void unpack_plane(const uint8_t* data, Records records, Plane plane, uint8_t* numbers);
 
 void pack_plane(const uint8_t* numbers, Records records, Plane plane, uint8_t* data);
+
+// From two's complement to sign and magnitude, or back.
+void flip_negatives(uint8_t* numbers, size_t count);
+
+// Orders records by how large their float16 scales are for their rows. Returns where each class ends.
+using ClassEnds = std::array<size_t, 4>;
+ClassEnds order_by_class(const uint8_t* scales, size_t count, size_t per_row, uint32_t* order);
 
 }  // namespace weightsmith

@@ -17,7 +17,8 @@ uint32_t lanes_log2(const Candidate& candidate, size_t count) {
 
 // A table of s symbols from n values wastes about s / n bits a value, and deltas have many tables.
 size_t sample_size(const Block& block) {
-  if (block.base || block.number.kind != Number::kFloat || block.shape.width == 1) return 1 << 16;
+  if (block.base || block.number.kind != Number::kFloat) return 1 << 16;
+  if (block.shape.width == 1) return std::clamp<size_t>(block.shape.count / 16, 1 << 14, 1 << 16);
   return std::clamp<size_t>(block.shape.count / 48, 4096, 16384);
 }
 

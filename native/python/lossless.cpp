@@ -140,6 +140,16 @@ void bind_planes(nb::module_& m) {
                    data.data());
       },
       "numbers"_a, "size"_a, "order"_a, "plane"_a, "data"_a.noconvert(), Unlocked());
+  m.def(
+      "flip_negatives", [](const Room& numbers) { flip_negatives(numbers.data(), numbers.size()); },
+      "numbers"_a.noconvert(), Unlocked());
+  m.def(
+      "order_by_class",
+      [](const Bytes& scales, size_t per_row, const Flat<uint32_t>& order) {
+        check(per_row && order.size() % per_row == 0 && scales.size() == 2 * order.size(), "the sizes differ");
+        return order_by_class(scales.data(), order.size(), per_row, order.data());
+      },
+      "scales"_a, "per_row"_a, "order"_a.noconvert(), Unlocked());
 }
 
 }  // namespace

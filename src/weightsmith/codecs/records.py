@@ -20,8 +20,8 @@ from weightsmith.core.dtypes import DTYPES, Array, DType, as_bytes
 
 _SIZE = struct.Struct("<I")
 _MOST_BYTES = 1024
+_MOST_SCALE_BYTES = 4  # in a field of packed scales, which follows a float16
 # A record whose scale is large for its row holds an outlier, and so its other codes are small.
-_CLASSES, _CLASS_SHIFT = 4, 8
 _FEWEST_FOR_CLASSES = 2048  # records, to repay a table for each class
 _MOST_CODES_FOR_CLASSES = 32  # a longer record has scales within it
 
@@ -114,7 +114,8 @@ def _dtype_of(field: Field) -> DType:
     plane = field[0]
     if plane.bits == 16:
         return DTYPES["float16"]
-    return DTYPES["uint8" if plane.bits == 8 and not plane.mapped else "float8_e4m3fn"]
+    are_codes = plane.bits == 8 and not plane.mapped and (plane.size > _MOST_SCALE_BYTES or not plane.offset)
+    return DTYPES["uint8" if are_codes else "float8_e4m3fn"]
 
 
 def _native_planes(field: Field) -> Iterator[_native.Plane]:
@@ -126,8 +127,7 @@ def _native_planes(field: Field) -> Iterator[_native.Plane]:
 def _map(numbers: Array, field: Field, back: bool) -> None:
     """Turn two's complement into sign and magnitude, which has half the symbols, or back, in place."""
     if field[0].mapped and field[0].bits == 8:
-        values = numbers.view(np.int8)
-        np.bitwise_or(np.abs(values), values & -128, out=values)
+        _native.flip_negatives(as_bytes(numbers))
     elif field[0].mapped:
         words = numbers.view(np.uint16)
         words[:] = words & 0xFC00 | _mantissa_maps()[back][words & 0x3FF]
@@ -147,22 +147,14 @@ def _arrange(field: Field, count: int, per_row: int, scales: Array | None) -> tu
     numbers = field[0].numbers
     if scales is None:
         return np.arange(count, dtype=np.uint32), [*_pieces(0, count * numbers, per_row * numbers)]
-    classes = _classes(scales, per_row)
-    bounds = pairwise(accumulate((len(members) * numbers for members in classes), initial=0))
+    ends = _native.order_by_class(as_bytes(scales), per_row, order := np.empty(count, np.uint32))
+    bounds = pairwise(end * numbers for end in (0, *ends))
     pieces = [piece for start, stop in bounds for piece in _pieces(start, stop, MAX_ROW_LENGTH)]
-    return np.concatenate(classes).astype(np.uint32), pieces
+    return order, pieces
 
 
 def _can_have_classes(record: Record) -> bool:
     return len(record) > 1 and record[0][0].bits == 16
-
-
-def _classes(scales: Array, per_row: int) -> list[Array]:
-    """Return the records of each class. A float's bits are close to its logarithm."""
-    logs = (scales.view(np.uint16) & 0x7FFF).astype(np.int64).reshape(-1, per_row)
-    steps = (logs - logs.sum(1, keepdims=True) // per_row) >> _CLASS_SHIFT
-    classes = (steps + _CLASSES // 2).clip(0, _CLASSES - 1).reshape(-1)
-    return [np.flatnonzero(classes == each) for each in range(_CLASSES)]
 
 
 def _pieces(start: int, stop: int, row_length: int) -> Iterator[_Piece]:
