@@ -93,7 +93,7 @@ def test_other_weights_are_refused_by_a_tensors_name(tmp_path, weights, message)
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda manifest, arrays: manifest.update(version=3), "version 3.*Upgrade"),
+        (lambda manifest, arrays: manifest.update(version=4), "version 4.*Upgrade"),
         (lambda manifest, arrays: manifest.pop("layers"), "damaged"),
         (lambda manifest, arrays: manifest["layers"]["q"].update(groups=2), "damaged"),
         (lambda manifest, arrays: manifest["layers"]["q"].update(mean="k/coupling"), "damaged"),

@@ -18,7 +18,6 @@ from safetensors.torch import load_file, save_file
 import weightsmith as ws
 from tests.torch.tiny_language_model import WORDS, save_language_model, save_text, save_tokenizer
 from weightsmith.formats.statistics import open_statistics
-from weightsmith.quant.merging import stack_experts
 from weightsmith.sources.source import open_source
 from weightsmith.storage.workspace import Workspace, workspace_for
 from weightsmith.torch import lazy
@@ -128,21 +127,6 @@ def test_experts_that_a_file_keeps_apart_get_their_own_statistics(tmp_path, text
             losses.append(ws.compare(folder, report.output, text=text).run.outputs[0].kl)
         assert report.uncalibrated == {}
         assert losses[1] < losses[0]
-
-
-def test_an_expert_that_few_tokens_reached_leans_on_the_others():
-    def expert(count, power):
-        layout = SimpleNamespace(shape=(3, 4), transposed=False)
-        parts = {
-            "hessian": power * np.eye(4)[None],
-            "mean": np.zeros((1, 4)),
-            "sensitivity": np.full((1, 3), count),
-        }
-        return SimpleNamespace(layout=layout, count=count, **parts)
-
-    stack = stack_experts({0: expert(99, 1), 1: expert(1, 101)}, 3)
-    np.testing.assert_allclose(stack.hessian[:, 0, 0], [1, (101 + 3 * 2) / 4, 2], rtol=1e-6)
-    np.testing.assert_allclose(stack.sensitivity[:, 0], [99 + 16, 1 + 16, 16])
 
 
 @pytest.mark.parametrize("family", ["t5", "gemma2", "mixtral"])

@@ -1,6 +1,5 @@
 """Threads over a stream of work, in order and in bounded memory."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from weightsmith.core.errors import UsageError
+from weightsmith.core.machine import usable_cores
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,13 +25,17 @@ _LARGEST_KEPT = 16 << 20
 
 
 def thread_count(threads: int | None) -> int:
-    """Return `threads` checked, or by default one for each usable core."""
+    """Return `threads` checked, or by default enough to keep up with a disk."""
     if threads is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, _MOST_BY_DEFAULT)
+        return min(usable_cores(), _MOST_BY_DEFAULT)
     if threads < 1:
         raise UsageError(f"The number of threads must be at least 1, not {threads}.")
     return threads
+
+
+def core_count(threads: int | None) -> int:
+    """Return `threads` checked, or by default one for each core, as arithmetic needs."""
+    return usable_cores() if threads is None else thread_count(threads)
 
 
 def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int | None) -> Iterator[R]:

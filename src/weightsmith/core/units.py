@@ -23,3 +23,11 @@ def plural(count: int, noun: str) -> str:
 
 def some_of(names: list[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def format_duration(seconds: float) -> str:
+    """Return a forecast, which is never exact."""
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 1.5 * length:
+            return f"about {plural(round(seconds / length), unit)}"
+    return "a minute or less"

@@ -4,45 +4,32 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from weightsmith.codecs.triangles import from_triangle, join_hessian, split_hessian, to_triangle
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.dtypes import Array, as_bytes, is_float
+from weightsmith.core.dtypes import DTYPES, Array, is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.fingerprint import Fingerprint
-from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import ArrayTensor, Tensor, rows_of
 from weightsmith.formats import safetensors
+from weightsmith.formats.identities import TensorFinder, identities_of
 from weightsmith.formats.model import Model
 from weightsmith.formats.pieces import chunks_of
+from weightsmith.quant.stacks import ROUTE_TYPE, PooledStatistics
 from weightsmith.quant.statistics import LayerStatistics, Layout
 from weightsmith.storage.locations import Location, locate
 from weightsmith.storage.outputs import Output
 
 SUFFIX = ".stats"
-VERSION = 2
+VERSION = 3
 _MANIFEST = "weightsmith.statistics"
 _OPTIONAL = ("sensitivity", "coupling")
+_POOLED = ("mean", "deviations", "correlation", "vectors")  # which serve all groups, if there are vectors
 _REMAKE = "Make it again with `weightsmith calibrate`."
-
-
-def digest_of(tensor: Tensor) -> str:
-    """Return a hash of a float tensor's values whatever its dtype, so that upcasting changes nothing."""
-    digest = xxhash.xxh3_64()
-    for chunk in tensor.chunks():
-        with np.errstate(over="ignore", invalid="ignore"):
-            digest.update(as_bytes(chunk.astype("<f4", copy=False)).data)
-    return digest.hexdigest()
-
-
-def identities_of(weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Return what ties statistics to the weights that they were made from."""
-    floats = {name: tensor for name, tensor in weights.items() if is_float(tensor.dtype)}
-    return {name: {"shape": tensor.shape, "digest": digest_of(tensor)} for name, tensor in floats.items()}
 
 
 def encode_layers(layers: Mapping[str, LayerStatistics]) -> Checkpoint:
@@ -58,16 +45,21 @@ def encode_layers(layers: Mapping[str, LayerStatistics]) -> Checkpoint:
     entries = {}
     for name, layer in layers.items():
         key = layer.hessian.__array_interface__["data"], layer.hessian.shape
+        vectors, routes = (
+            (layer.vectors, layer.routes) if isinstance(layer, PooledStatistics) else (None, None)
+        )
         if key not in inputs:
             deviations, correlation = split_hessian(layer.hessian, layer.mean)
-            inputs[key] = store(name, mean=layer.mean, deviations=deviations, correlation=correlation)
+            inputs[key] = store(
+                name, mean=layer.mean, deviations=deviations, correlation=correlation, vectors=vectors
+            )
         coupling = None if layer.coupling is None else to_triangle(layer.coupling[None])[0]
         fields = {key: value for key, value in vars(layer.layout).items() if key != "shape"}
         entries[name] = (
             fields
             | {"count": layer.count}
             | inputs[key]
-            | store(name, sensitivity=layer.sensitivity, coupling=coupling)
+            | store(name, sensitivity=layer.sensitivity, coupling=coupling, routes=routes)
         )
     return Checkpoint(arrays, {_MANIFEST: json.dumps(entries)})
 
@@ -118,6 +110,8 @@ class Statistics(Mapping[str, LayerStatistics]):
     def __init__(self, label: str, entries: Mapping[str, _Entry]) -> None:
         self.label = label
         self._entries = entries
+        # A stack's experts are read one after another.
+        self._pooled = lru_cache(2)(lambda *tensors: _arrays(dict(zip(_POOLED, tensors, strict=True))))
 
     def __getitem__(self, name: str) -> LayerStatistics:
         return self._decoded(name, self._entries[name])
@@ -125,27 +119,33 @@ class Statistics(Mapping[str, LayerStatistics]):
     def of_group(self, name: str, group: int) -> LayerStatistics:
         entry = self._entries[name]
         if (layout := entry.layout).groups > 1:
+            whole = _POOLED if "vectors" in entry.arrays else ()
             arrays: dict[str, Tensor] = {
-                part: ArrayTensor(rows_of(each, group, group + 1).reshape(1, *each.shape[1:]))
-                for part, each in entry.arrays.items()
+                part: x
+                if part in whole
+                else ArrayTensor(rows_of(x, group, group + 1).reshape(1, *x.shape[1:]))
+                for part, x in entry.arrays.items()
                 if part != "coupling"
             }
             entry = _Entry(Layout((layout.outputs, layout.inputs)), entry.count, arrays)
         return self._decoded(name, entry)
 
     def _decoded(self, name: str, entry: _Entry) -> LayerStatistics:
-        arrays = {part: tensor.numpy() for part, tensor in entry.arrays.items()}
-        arrays |= {part: a.astype(np.float32, copy=False) for part, a in arrays.items() if is_float(a.dtype)}
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise InputError(f"{self.label} is damaged: the statistics of {name!r} are not finite. {_REMAKE}")
-        if "correlation" in arrays:
-            arrays["hessian"] = join_hessian(
-                arrays.pop("deviations"), arrays.pop("correlation"), arrays["mean"]
-            )
-            if "coupling" in arrays:
-                arrays["coupling"] = from_triangle(arrays["coupling"][None], entry.layout.outputs)[0]
+        is_pooled = "vectors" in entry.arrays
+        own = {part: each for part, each in entry.arrays.items() if not (is_pooled and part in _POOLED)}
+        try:
+            arrays = _arrays(own)
+            arrays |= self._pooled(*map(entry.arrays.get, _POOLED)) if is_pooled else {}
+        except FloatingPointError:
+            raise InputError(
+                f"{self.label} is damaged: the statistics of {name!r} are not finite. {_REMAKE}"
+            ) from None
+        if "coupling" in arrays and "correlation" in entry.arrays:
+            arrays["coupling"] = from_triangle(arrays["coupling"][None], entry.layout.outputs)[0]
         if "sensitivity" in arrays and (arrays["sensitivity"] < 0).any():
             raise InputError(f"{self.label} is damaged: a sensitivity of {name!r} is negative. {_REMAKE}")
+        if is_pooled:
+            return PooledStatistics(layout=entry.layout, count=entry.count, **arrays).apart()
         return LayerStatistics(layout=entry.layout, count=entry.count, **arrays)
 
     def __contains__(self, name: object) -> bool:
@@ -156,6 +156,17 @@ class Statistics(Mapping[str, LayerStatistics]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+
+def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+    """Read fields, with the Hessian joined from its own."""
+    arrays = {part: tensor.numpy() for part, tensor in tensors.items()}
+    arrays |= {x: a.astype(np.float32, copy=False) for x, a in arrays.items() if is_float(a.dtype)}
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise FloatingPointError
+    if "correlation" in arrays:
+        arrays["hessian"] = join_hessian(arrays.pop("deviations"), arrays.pop("correlation"), arrays["mean"])
+    return arrays
 
 
 def open_statistics(location: Location, model: Model) -> Statistics:
@@ -176,7 +187,12 @@ def fingerprint_in(location: Location) -> Fingerprint | None:
 
 def statistics_in(parts: Iterable[Checkpoint], identities: Mapping[str, Any], model: Model) -> Statistics:
     """Return what `open_statistics` would, for parts that need never be joined."""
-    return _statistics("The calibration", *_joined(parts, identities), model)
+    arrays, manifest = _joined(parts, identities)
+    found: dict[str, _Entry] = {}
+    for name, fields in manifest["layers"].items():
+        entry = _entry(fields, model.checkpoint[name].shape, arrays, VERSION)
+        found.setdefault(model.checkpoint.aliases.get(name, name), entry)
+    return Statistics("The calibration", found)
 
 
 def _statistics(label: str, arrays: Checkpoint, manifest: Mapping[str, Any], model: Model) -> Statistics:
@@ -210,33 +226,6 @@ def _statistics(label: str, arrays: Checkpoint, manifest: Mapping[str, Any], mod
     return Statistics(label, found)
 
 
-class TensorFinder:
-    """Finds a checkpoint's tensors by their values, since loading a model may change their names."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._digests: dict[tuple[str, bool], str] = {}
-
-    def find(self, name: str, shape: tuple[int, ...], digest: str, *, transposed: bool = False) -> str | None:
-        """Return the name of a tensor with these values: of several, the one most like `name`."""
-        if name in self._checkpoint and self._matches(name, shape, digest, transposed):
-            return name
-        alike = sorted(self._checkpoint, key=lambda other: not (name.endswith(other) or other.endswith(name)))
-        return next((other for other in alike if self._matches(other, shape, digest, transposed)), None)
-
-    def _matches(self, name: str, shape: tuple[int, ...], digest: str, transposed: bool) -> bool:
-        tensor = self._checkpoint[name]
-        if transposed:
-            if tensor.ndim != 2:
-                return False
-            tensor = transpose(tensor, (1, 0))
-        if tensor.shape != shape or not is_float(tensor.dtype):
-            return False
-        if (name, transposed) not in self._digests:
-            self._digests[name, transposed] = digest_of(tensor)
-        return self._digests[name, transposed] == digest
-
-
 def _read_manifest(location: Location) -> tuple[str, Checkpoint, dict[str, Any]]:
     tree, path = locate(location)
     blob = tree.blob(path) if path else None
@@ -266,21 +255,25 @@ def _entry(fields: Mapping[str, Any], shape: tuple[int, ...], arrays: Checkpoint
     groups, outputs, inputs = layout.groups, layout.outputs, layout.inputs
     if groups < 1 or groups * outputs * inputs != math.prod(shape) or fields["count"] < 1:
         raise ValueError
-    shapes: dict[str, tuple[int, ...]] = {"mean": (groups, inputs), "sensitivity": (groups, outputs)}
+    hessians = 1 if (is_pooled := version > 2 and "vectors" in fields) else groups
+    shapes: dict[str, tuple[int, ...]] = {"mean": (hessians, inputs), "sensitivity": (groups, outputs)}
+    integers = {}
     if version == 1:
         shapes |= {"covariance": (groups, inputs, inputs), "coupling": (outputs, outputs)}
     else:
         shapes |= {
-            "deviations": (groups, inputs),
-            "correlation": (groups, math.comb(inputs, 2)),
+            "deviations": (hessians, inputs),
+            "correlation": (hessians, math.comb(inputs, 2)),
             "coupling": (math.comb(outputs, 2),),
         }
+        integers = {"correlation": DTYPES["int16"], "coupling": DTYPES["int16"], "routes": ROUTE_TYPE}
+    if is_pooled:
+        count = arrays[fields["vectors"]].shape[0]
+        shapes |= {"vectors": (count, inputs), "routes": (groups, count)}
     parts = {part: arrays[fields[part]] for part in shapes if part in fields or part not in _OPTIONAL}
     for part, tensor in parts.items():
-        is_triangle = version > 1 and part in ("correlation", "coupling")
-        if tensor.shape != shapes[part] or not (
-            tensor.dtype == np.int16 if is_triangle else is_float(tensor.dtype)
-        ):
+        is_typed = tensor.dtype == integers[part] if part in integers else is_float(tensor.dtype)
+        if tensor.shape != shapes[part] or not is_typed:
             raise ValueError
     if version == 1:
         parts["hessian"] = parts.pop("covariance")

@@ -9,8 +9,9 @@ from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
 from weightsmith.core.notes import note
 from weightsmith.formats import safetensors
+from weightsmith.formats.identities import identities_of
 from weightsmith.formats.pieces import chunks_of
-from weightsmith.formats.statistics import encode_layers, identities_of
+from weightsmith.formats.statistics import encode_layers
 from weightsmith.quant.statistics import LayerStatistics
 from weightsmith.shrink.coverage import Calibrated, CoveredLayer, coverage_of, covered_layers, first_with_nan
 from weightsmith.storage.local import LocalTree
@@ -20,9 +21,12 @@ _SUFFIX = ".part"
 
 
 def runnable_identities(weights: Checkpoint, label: str) -> dict[str, Any]:
-    if broken := first_with_nan(weights):
-        raise InputError(f"{label}: tensor {broken!r} holds NaN, so the model cannot be run. Repair it.")
-    return identities_of(weights)
+    identities: dict[str, Any] = {}
+    for name, tensor in weights.items():  # one at a time, so that the second reading is from the cache
+        if first_with_nan({name: tensor}):
+            raise InputError(f"{label}: tensor {name!r} holds NaN, so the model cannot be run. Repair it.")
+        identities |= identities_of({name: tensor})
+    return identities
 
 
 def note_resumed(workspace: Workspace) -> None:

@@ -2,13 +2,15 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from weightsmith.core.errors import UsageError
 from weightsmith.core.extras import require_extra
-from weightsmith.core.parallel import thread_count
+from weightsmith.core.parallel import core_count
 from weightsmith.core.report import TimedReport, reporting
+from weightsmith.formats.identities import identities_of
 from weightsmith.formats.model import Model
-from weightsmith.formats.statistics import SUFFIX, encode_layers, identities_of, join_parts
+from weightsmith.formats.statistics import SUFFIX, encode_layers, join_parts
 from weightsmith.shrink.coverage import Calibrated, Coverage, coverage_of, covered_layers
 from weightsmith.sources.generators import IDS
 from weightsmith.sources.inputs import Inputs, Numbers
@@ -22,6 +24,7 @@ from weightsmith.steps.names import beside
 from weightsmith.steps.results import output_for
 from weightsmith.steps.texts import GraphText
 from weightsmith.storage.locations import Location
+from weightsmith.storage.needs import Needs
 from weightsmith.text.corpus import Corpus
 
 
@@ -63,7 +66,7 @@ def calibrate(
     resumed. For any other torch module, use `weightsmith.torch.calibrate`.
     """
     _check_options(inputs, text, tokens, blend, device)
-    thread_count(threads)
+    cores = core_count(threads)
     samples = Inputs.of(inputs, image_size, image_mean, image_std)
     source = open_source(src, adapter=adapter, any_base=any_base)
     pretrained = open_pretrained(source, member, pairs=True)
@@ -80,8 +83,11 @@ def calibrate(
         maker = GraphText(pretrained, trust_remote_code, threads)
         data, samples = maker.to_calibrate(corpus)
         del maker  # it may hold the model
-    calibration = (
-        calibrated_on(corpus, pretrained, output, Runner(trust_remote_code, device, threads))
+    confirm = partial(Needs.confirm, activity="Calibrating", threads=cores, device=device)
+    calibration = (  # the statistics lie on disk in parts, and then also whole
+        calibrated_on(
+            corpus, pretrained, output, Runner(trust_remote_code, device, threads), confirm, copies=2
+        )
         if samples is None
         else nullcontext(_from_inputs(model, samples, str(data), threads))
     )

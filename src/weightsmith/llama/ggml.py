@@ -122,6 +122,10 @@ class Node:
             _Tensor.from_address(_Tensor.from_address(self.address).src[0]).ne[2] > 1 or len(self.sources) > 1
         )
 
+    @property
+    def input_size(self) -> int:
+        return int(np.prod(_Tensor.from_address(self.sources[0]).ne))
+
     def inputs(self) -> Array:
         return np.ascontiguousarray(_read(self.sources[0]), np.float32)
 

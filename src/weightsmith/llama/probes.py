@@ -49,7 +49,7 @@ def sensitivities(
                 break
         found[use] = 2 * loss / noise.power if noise.power else 0
         if found[use]:
-            kinds[re.sub(r"blk\.\d+\.", "blk.", use[0]), use[1]].append(use)
+            kinds[_kind(use)].append(use)
 
     long = [_Probe(runtime, text[:LENGTH], len(text[:LENGTH]) // 4) for text in varied[:_LONG_TEXTS]]
     for kind in announced("Probing at length", kinds.values(), len(kinds)):
@@ -60,6 +60,14 @@ def sensitivities(
         if loss and expected:
             found |= {use: found[use] * loss / expected for use in kind}
     return list(found.values())
+
+
+def probed_tokens(uses: Sequence[Use]) -> int:
+    return _SHORT * len(uses) + _LONG_TEXTS * LENGTH * (1 + len(set(map(_kind, uses))))
+
+
+def _kind(use: Use) -> Use:
+    return re.sub(r"blk\.\d+\.", "blk.", use[0]), use[1]
 
 
 class _Probe:

@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from weightsmith.core.child import Child, Send, next_request
 from weightsmith.core.errors import WeightsmithError
+from weightsmith.core.machine import require_memory
 from weightsmith.core.notes import collecting, note
 from weightsmith.core.progress import Advance, progress, shown_by, tell
 from weightsmith.formats.model import Model
@@ -72,6 +73,7 @@ class Llama:
 
 @contextmanager
 def loaded(model: Model, label: str, device: str | None, threads: int) -> Iterator[Llama]:
+    require_memory(0, f"Loading {label}", mapped=model.file_bytes)
     with _local(model) as path, tempfile.TemporaryFile() as log:
         child = Child(_answer, threads, _ENVIRONMENT, log)
         try:

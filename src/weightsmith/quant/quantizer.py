@@ -1,6 +1,12 @@
 """Quantising a whole model. Each thread holds one matrix at a time, and the rest waits on disk."""
 
+import shutil
+import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, filterfalse
+from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 import ml_dtypes
@@ -18,12 +24,19 @@ from weightsmith.quant.model import Matrix, MatrixSet, QuantizedModel
 from weightsmith.quant.round import RoundingPlan
 from weightsmith.quant.schemes.scheme import Quantized, Scheme
 from weightsmith.quant.statistics import ModelStatistics
+from weightsmith.storage.needs import Needs
 from weightsmith.storage.spill import Spill
 
 T = TypeVar("T")
 # Rounds a set by its name. A set of one matrix may be corrected first.
 Rounder: TypeAlias = Callable[[str, Correction | None], list[Quantized]]
 Refit: TypeAlias = Callable[[Rounder], None]
+Codes: TypeAlias = Callable[[], Quantized]
+
+_SAMPLED_EXPERTS = 16
+_BYTES_PER_THREAD = 256 << 20  # a matrix that needs more has all the threads to itself
+_CODE_BYTES = 1.5  # for each weight, with its scales, as they wait on disk
+_SEARCH_OPERATIONS = 15_000  # for each weight
 
 
 class Quantizer:
@@ -33,24 +46,30 @@ class Quantizer:
         self._sets, self._statistics, self._threads = sets, statistics, threads
         self._schemes = {matrix: each.schemes for each in sets.values() for matrix in each.matrices}
         self._plans: dict[Matrix, Callable[[], RoundingPlan]] = {}
-        self._codes: dict[tuple[Matrix, Scheme], Callable[[], Quantized]] = {}
+        self._codes: dict[tuple[Matrix, Scheme], Codes] = {}
         self._spill = Spill()
 
     def candidates(self) -> dict[str, Candidates[Scheme]]:
         """Estimate the loss of each set of matrices in each of its schemes, where it has a choice."""
 
-        def estimate(matrix: Matrix) -> Array:
+        def estimate(matrix: Matrix, threads: int) -> Array:
             plan = self._plan(matrix, weights := self._read(matrix))
-            self._plans[matrix] = self._spill.keep_object(plan)
+            if matrix in kept:
+                self._plans[matrix] = self._spill.keep_object(plan)
             losses = np.array(estimate_losses(weights, plan, self._schemes[matrix]))
             return losses if matrix.source in self._statistics else losses * matrix.importance
 
+        sampled = {name: _sample_of(each) for name, each in self._sets.items()}
+        # A factor takes long to make again, but all of them take as much disk as the model.
+        kept = {each[0] for each in sampled.values() if len(each) == 1}
+        scratch = sum(2 * each.weights.shape[1] ** 2 for each in kept) + needs_of(self._sets).disk[0][1]
+        kept = kept if 2 * scratch < shutil.disk_usage(tempfile.gettempdir()).free else set()
         losses = dict(
-            self._map("Estimating", estimate, [m for m, own in self._schemes.items() if len(own) > 1])
+            self._map("Estimating", estimate, [matrix for each in sampled.values() for matrix in each])
         )
         candidates = {}
         for name, each in self._sets.items():
-            totals = np.sum([losses.get(matrix, np.zeros(1)) for matrix in each.matrices], axis=0)
+            totals = len(each.matrices) * np.mean([losses[x] for x in sampled[name]] or [np.zeros(1)], axis=0)
             options = [
                 Candidate(s, s.bits, loss) for s, loss in zip(each.schemes, totals.tolist(), strict=True)
             ]
@@ -63,19 +82,22 @@ class Quantizer:
         `refit` runs the model, and has sets rounded as it meets them. Any others are rounded afterwards.
         """
         chosen = {matrix: scheme for name, scheme in schemes.items() for matrix in self._sets[name].matrices}
-        codes: dict[Matrix, Callable[[], Quantized]] = {}
+        codes: dict[Matrix, Codes] = {}
         refitted: set[str] = set()
+
+        def round_matrix(matrix: Matrix, threads: int, correction: Correction | None = None) -> Codes:
+            return self._round(matrix, chosen[matrix], threads, correction)
 
         def round_set(name: str, correction: Correction | None) -> list[Quantized]:
             refitted.update([name] if correction else [])
             due = [matrix for matrix in self._sets[name].matrices if matrix not in codes]
-            codes.update(self._map(None, lambda matrix: self._round(matrix, chosen[matrix], correction), due))
+            codes.update(self._map(None, partial(round_matrix, correction=correction), due))
             return [codes[matrix]() for matrix in self._sets[name].matrices]
 
         if refit:
             refit(round_set)
         due = [matrix for matrix in chosen if matrix not in codes]
-        codes |= self._map("Rounding", lambda matrix: self._round(matrix, chosen[matrix]), due)
+        codes |= self._map("Rounding", round_matrix, due)
         return QuantizedModel(schemes, codes, self.bits_of(schemes), refitted)
 
     def bits_of(self, schemes: Mapping[str, Scheme]) -> float:
@@ -83,18 +105,16 @@ class Quantizer:
         sizes = [self._sets[name].size for name in schemes]
         return float(np.average([each.bits for each in schemes.values()], weights=sizes))
 
-    def _round(
-        self, matrix: Matrix, scheme: Scheme, correction: Correction | None = None
-    ) -> Callable[[], Quantized]:
+    def _round(self, matrix: Matrix, scheme: Scheme, threads: int, correction: Correction | None) -> Codes:
         if correction:
             weights = self._read(matrix) + correction.shift
             return self._spill.keep_object(
-                self._plan(matrix, weights, correction).round(weights[None], scheme)
+                self._plan(matrix, weights, correction).round(weights[None], scheme, threads)
             )
         if (matrix, scheme) not in self._codes:
             weights = self._read(matrix)
             plan = self._plans[matrix]() if matrix in self._plans else self._plan(matrix, weights)
-            self._codes[matrix, scheme] = self._spill.keep_object(plan.round(weights[None], scheme))
+            self._codes[matrix, scheme] = self._spill.keep_object(plan.round(weights[None], scheme, threads))
         return self._codes[matrix, scheme]
 
     def _plan(self, matrix: Matrix, weights: Array, correction: Correction | None = None) -> RoundingPlan:
@@ -116,11 +136,37 @@ class Quantizer:
         return weights
 
     def _map(
-        self, activity: str | None, work: Callable[[Matrix], T], matrices: Sequence[Matrix]
+        self, activity: str | None, work: Callable[[Matrix, int], T], matrices: Sequence[Matrix]
     ) -> Iterator[tuple[Matrix, T]]:
-        largest = max(
-            (4 * each.weights.size + 12 * each.weights.shape[1] ** 2 for each in matrices), default=0
+        """Small matrices go side by side, and the others take turns. `work` is given its threads."""
+        threads = self._threads
+        small = [
+            each for each in matrices if _bytes_for(each) <= _BYTES_PER_THREAD and len(matrices) >= threads
+        ]
+        large = list(filterfalse(set(small).__contains__, matrices))
+        done = chain(
+            matrix_map(lambda each: (each, work(each, 1)), small, threads, 0),
+            matrix_map(lambda each: (each, work(each, threads)), large, threads, sys.maxsize),
         )
-        results = zip(matrices, matrix_map(work, matrices, self._threads, largest), strict=True)
         total = sum(each.weights.size for each in matrices)
-        return announced(activity, results, total, lambda each: each[0].weights.size) if activity else results
+        return announced(activity, done, total, lambda each: each[0].weights.size) if activity else done
+
+
+def needs_of(sets: Mapping[str, MatrixSet]) -> Needs:
+    """Return what it takes to estimate and round them once, with statistics."""
+    matrices = [matrix for each in sets.values() for matrix in each.matrices]
+    shapes = [each.weights.shape for each in matrices]
+    return Needs(
+        sum(outputs * inputs * (_SEARCH_OPERATIONS + 4 * inputs) + inputs**3 for outputs, inputs in shapes),
+        max(map(_bytes_for, matrices)),
+        ((Path(tempfile.gettempdir()), _CODE_BYTES * sum(each.size for each in sets.values())),),
+    )
+
+
+def _bytes_for(matrix: Matrix) -> int:
+    return 6 * matrix.weights.size + 12 * matrix.weights.shape[1] ** 2
+
+
+def _sample_of(each: MatrixSet) -> Sequence[Matrix]:
+    """Return the matrices whose loss is estimated, if there is a choice."""
+    return each.matrices[:: -(-len(each.matrices) // _SAMPLED_EXPERTS)] if len(each.schemes) > 1 else ()

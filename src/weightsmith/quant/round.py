@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from weightsmith.core.dtypes import Array
+from weightsmith.core.parallel import matrix_map
 from weightsmith.quant.feedback import USUAL_FLOOR, Feedback, factorise, strongest_first
 from weightsmith.quant.schemes.scheme import Quantized, Scheme
 from weightsmith.quant.stages import Stages
 from weightsmith.quant.statistics import LayerStatistics, Layout
 
 _SQUARES_AT_ONCE = 1 << 20
+# Outputs are rounded in bands, side by side. Each band reads the whole factor, and so must not be too thin.
+_FEWEST_IN_BAND, _BAND_WEIGHTS = 128, 1 << 19
 # A model in groups is run on any text, so its inputs get a higher floor than an archive's. This one did best
 # by the Hessians of prose, for weights that were fitted to a model's own samples.
 _FLOOR = 0.4
@@ -54,9 +57,24 @@ class RoundingPlan:
         feedback = factorise(statistics.hessian, statistics.count, order, _FLOOR if sizes else USUAL_FLOOR)
         return RoundingPlan(feedback, stages, importance, row_power)
 
-    def round(self, weights: Array, scheme: Scheme) -> Quantized:
-        """Round the weights to one of the schemes that the plan was made for."""
-        return self.round_by(weights, lambda _, targets: scheme.round(targets, self.feedback))
+    def round(self, weights: Array, scheme: Scheme, threads: int = 1) -> Quantized:
+        """Round the weights to one of the schemes that the plan was made for, alike with any `threads`."""
+
+        def in_bands(targets: Array) -> Quantized:
+            def round_band(rows: Array) -> Quantized:
+                return scheme.round(targets[:, rows].astype(np.float32, copy=False), self.feedback)
+
+            outputs = targets.shape[1]
+            count = max(1, min(outputs // _FEWEST_IN_BAND, targets.size // _BAND_WEIGHTS))
+            bands = np.array_split(np.arange(outputs), count)
+            parts = map(round_band, bands) if threads == 1 else matrix_map(round_band, bands, threads, 0)
+            return Quantized.joined(list(parts), bands)
+
+        return (
+            self.round_by(weights, lambda _, each: in_bands(each))
+            if self.stages.shares
+            else in_bands(weights)
+        )
 
     def round_by(
         self, weights: Array, rounder: Callable[[Array, Array], Quantized], gains: Array | float = 1

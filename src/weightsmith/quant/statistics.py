@@ -18,6 +18,7 @@ UNSEEN_VECTORS = 4
 _SENSITIVITY_FLOOR = 0.1  # a share of the mean in the layer
 _LONGEST = 5  # times the usual lengths
 _PEAKED = 6  # a vector's largest value over its RMS
+RARE = 0.02
 CAPPED_TOGETHER = 512  # vectors at least, so that it shows which are rare
 _LEAST_BAND, _MOST_PENDING = 192, 1024
 
@@ -79,6 +80,10 @@ class LayerStatistics:
     coupling: Array | None = None  # [outputs, outputs]: the correlation of the outputs' gradients
 
     @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(np.einsum("gii->gi", self.hessian)).all())
+
+    @property
     def dead_inputs(self) -> int:
         """How many inputs were zero throughout."""
         return int(np.count_nonzero(np.einsum("gii->gi", self.hessian) <= 0))
@@ -100,7 +105,7 @@ class LayerStatistics:
 
     def of_rows(self, group: int, rows: Array) -> "LayerStatistics":
         """Return the statistics of a matrix [outputs, inputs] that holds these outputs of one group."""
-        alone = self.layout.groups == 1
+        alone = len(self.hessian) == 1
         return LayerStatistics(
             Layout((len(rows), self.layout.inputs)),
             self.hessian if alone else self.hessian[group, None],
@@ -156,7 +161,7 @@ class ModelStatistics(Protocol):
         """Return those of one matrix of a weight, without reading the others'."""
 
 
-def capped(vectors: Any, library: ModuleType = np, rare: float = 0.02) -> Any:
+def capped(vectors: Any, library: ModuleType = np, rare: float = RARE) -> Any:
     """Return a batch of inputs, [groups, count, inputs], with its massive activations shortened.
 
     A token that attention rests on can be thousands of times as long as the others, all in a few channels.

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from weightsmith.core.errors import UsageError
 from weightsmith.core.extras import require_extra
-from weightsmith.core.parallel import thread_count
+from weightsmith.core.parallel import core_count
 from weightsmith.formats.statistics import Statistics, open_statistics, statistics_in
 from weightsmith.formats.table import GGUF
 from weightsmith.shrink.coverage import Calibrated
 from weightsmith.sources.pretrained import Pretrained
 from weightsmith.steps.evaluate import Runner, require_llama, require_runs_on_text
 from weightsmith.storage.locations import Location, label_of
+from weightsmith.storage.needs import Confirm, Needs
 from weightsmith.storage.outputs import Output
 from weightsmith.text.corpus import Corpus
 
@@ -52,29 +53,35 @@ class CalibrationSource:
 
     @contextmanager
     def statistics(
-        self, pretrained: Pretrained, output: Output, runner: Runner
+        self, pretrained: Pretrained, output: Output, runner: Runner, confirm: Confirm
     ) -> Iterator[tuple[Statistics, str | None]]:
-        """Yield each layer's statistics, and a label of their source for the report."""
-        if self.calibration is not None:
-            yield open_statistics(self.calibration, pretrained.model), label_of(self.calibration)
-        elif self.calibrates:
-            with calibrated_on(self.fitted_on, pretrained, output, runner) as done:
+        """Yield each layer's statistics, and a label of their source for the report.
+
+        It calls `confirm` with what that will take, before any long work.
+        """
+        if self.calibrates:
+            with calibrated_on(self.fitted_on, pretrained, output, runner, confirm) as done:
                 yield statistics_in(done.parts, done.identities, pretrained.model), done.data
+        elif self.calibration is not None:
+            statistics = open_statistics(self.calibration, pretrained.model)
+            confirm(Needs())
+            yield statistics, label_of(self.calibration)
         else:
+            confirm(Needs())
             yield Statistics("", {}), None if self.imatrix is None else label_of(self.imatrix)
 
 
 @contextmanager
 def calibrated_on(
-    corpus: Corpus, pretrained: Pretrained, output: Output, runner: Runner
+    corpus: Corpus, pretrained: Pretrained, output: Output, runner: Runner, confirm: Confirm, copies: int = 1
 ) -> Iterator[Calibrated]:
     """Yield statistics that lie beside the `output` meanwhile. If this is cut short, the next run resumes."""
+    device, threads = runner.device, core_count(runner.threads)
     if pretrained.model.format is GGUF:
         require_llama("Calibrating a GGUF file", runner)
         from weightsmith.llama.calibration import calibrate_gguf
 
-        threads = thread_count(runner.threads)
-        with calibrate_gguf(pretrained.model, corpus, output.path, runner.device, threads) as done:
+        with calibrate_gguf(pretrained.model, corpus, output.path, device, threads, confirm, copies) as done:
             yield done
         return
     require_runs_on_text(pretrained)
@@ -84,6 +91,6 @@ def calibrated_on(
 
     with (
         builder_for(pretrained, runner.trust_remote_code) as builder,
-        calibrate_pretrained(builder, corpus, output.path, runner.device, runner.threads) as done,
+        calibrate_pretrained(builder, corpus, output.path, device, threads, confirm, copies) as done,
     ):
         yield done

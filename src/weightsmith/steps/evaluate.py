@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from weightsmith.core.context import setting
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import require_extra
-from weightsmith.core.parallel import thread_count
+from weightsmith.core.parallel import core_count, thread_count
 from weightsmith.evaluation.budget import Rule
 from weightsmith.evaluation.evaluator import Evaluator
 from weightsmith.formats.configs import CONFIG, WEIGHTS
@@ -128,7 +128,7 @@ def _llama_evaluator(
 
     known, key = _shared.get({}), (original.model.label, corpus)
     if key not in known:
-        known[key] = LlamaEvaluator(original, corpus, runner.device, thread_count(runner.threads))
+        known[key] = LlamaEvaluator(original, corpus, runner.device, core_count(runner.threads))
     return known[key]
 
 

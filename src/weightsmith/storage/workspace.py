@@ -13,7 +13,6 @@ from filelock import FileLock, Timeout
 
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError, OutputError, UsageError
-from weightsmith.core.units import format_bytes
 from weightsmith.storage.locations import Place
 from weightsmith.storage.outputs import Output
 from weightsmith.storage.rules import Chunks
@@ -49,14 +48,11 @@ class Workspace:
         for path in self.folder.glob(pattern):
             path.unlink()
 
-    def require_room(self, size: float) -> None:
-        """Refuse now if the folder cannot grow to `size` bytes."""
-        used = sum(path.stat().st_size for path in self.folder.iterdir())
-        if size - used > (free := shutil.disk_usage(self.folder).free):
-            raise OutputError(
-                f"This needs about {format_bytes(size - used)} of disk in {self.folder.parent.parent}, and "
-                f"{format_bytes(free)} is free. Make room, or use fewer --tokens."
-            )
+    def growth(self, size: float) -> tuple[Path, float]:
+        """Return where the folder lies, and the bytes that it lacks of `size`."""
+        return self.folder.parent.parent, max(
+            0, size - sum(each.stat().st_size for each in self.folder.iterdir())
+        )
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from weightsmith.text.tokenizer import WINDOW
 _LEAST_CALIBRATED = 8192
 _TOKENS_PER_INPUT = 2  # of the widest layer. With fewer vectors than inputs, a Hessian is singular.
 _OWN_TEXT_FACTOR = 2  # a model's own samples say less for each token than real text does
-_EVALUATED_TOKENS = 4096
+EVALUATED_TOKENS = 4096
 _EVALUATION_SEED = 1  # calibration's samples have 0, so the two share none
 _RUN = 8  # tokens in a row, which seldom come twice by chance
 # These count tokens that are not repeats.
@@ -34,6 +34,10 @@ class Mix:
     corpus: Corpus
     read: list[Array]
     own_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return self.own_tokens + sum(each.size for each in self.read)
 
     def windows(self, writer: Writer, seed: int = 0) -> list[Array]:
         return self.read + (as_windows(writer.write(self.own_tokens, seed)) if self.own_tokens else [])
@@ -80,12 +84,12 @@ def evaluation_windows(corpus: Corpus, writer: Writer) -> tuple[Corpus, list[Arr
 
 def _evaluation_mix(corpus: Corpus, writer: Writer) -> Mix:
     if corpus.file is None:
-        return calibration_mix(corpus, writer, _EVALUATED_TOKENS)
+        return calibration_mix(corpus, writer, EVALUATED_TOKENS)
     file, least = TextFile.open(corpus.file), _LEAST_NAMED
-    _require_text(file, ids := _tokens_of(file, WHOLE, writer, _EVALUATED_TOKENS))
+    _require_text(file, ids := _tokens_of(file, WHOLE, writer, EVALUATED_TOKENS))
     if corpus.span != WHOLE:
         is_seen = file.fingerprint(corpus.span).is_in(file.fingerprint((0.0, corpus.span[0])))
-        ids = [] if is_seen else _tokens_of(file, corpus.span, writer, _EVALUATED_TOKENS)
+        ids = [] if is_seen else _tokens_of(file, corpus.span, writer, EVALUATED_TOKENS)
         least = _LEAST_HELD_OUT
     distinct = _count_distinct(ids)
     if distinct >= least or not writer.can_write:
@@ -94,11 +98,11 @@ def _evaluation_mix(corpus: Corpus, writer: Writer) -> Mix:
                 f"Nothing is left to evaluate on: {corpus} is too short, or repeats the rest, and "
                 f"{writer.label} cannot write its own text. Give more text, and varied."
             )
-        return Mix(corpus, _cut(ids, writer, _EVALUATED_TOKENS), 0)
+        return Mix(corpus, _cut(ids, writer, EVALUATED_TOKENS), 0)
     if distinct < _LEAST_TOKENS:
-        return Mix(Corpus(), [], _EVALUATED_TOKENS)
+        return Mix(Corpus(), [], EVALUATED_TOKENS)
     read = _cut(ids, writer, distinct)
-    return Mix(replace(corpus, blend=True), read, _EVALUATED_TOKENS - sum(each.size for each in read))
+    return Mix(replace(corpus, blend=True), read, EVALUATED_TOKENS - sum(each.size for each in read))
 
 
 def _tokens_of(file: TextFile, span: Span, writer: Writer, tokens: int) -> list[int]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from weightsmith.core.errors import InputError, MissingExtraError, WeightsmithError, first_line
 
 _ASIDE = re.compile(r"Please feel free|\[Caused by")  # torch appends whole graphs to some messages
+_NO_MEMORY = re.compile(r"(?i)can(no|')t allocate memory|bad_alloc")
 
 
 def cause_of(error: Exception) -> str:
@@ -28,6 +29,8 @@ def explained(what: str, remedy: str, kind: type[WeightsmithError] = InputError)
     except ImportError as error:
         raise MissingExtraError(f"{what}: {cause_of(error).partition('. ')[0]}. Install it.") from error
     except Exception as error:
+        if _NO_MEMORY.search(str(error)):
+            raise MemoryError from error
         raise kind(f"{what}: {cause_of(error)}. {remedy}") from error
 
 

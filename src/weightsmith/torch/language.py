@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
+from weightsmith.core import machine
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Model
@@ -100,6 +100,4 @@ def device_named(name: str | None) -> torch.device:
 
 
 def free_memory(device: torch.device) -> int:
-    return int(
-        torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    )
+    return int(torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory())

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_all_only, tree_map_only
 
 from weightsmith.core.errors import InputError, UsageError
-from weightsmith.core.parallel import thread_count
+from weightsmith.core.parallel import core_count
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -83,7 +83,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def using_threads(threads: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
-    torch.set_num_threads(thread_count(threads))
+    torch.set_num_threads(core_count(threads))
     try:
         yield
     finally:

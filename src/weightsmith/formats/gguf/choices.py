@@ -176,11 +176,15 @@ class TypeChoices:
         return (kept + sum(self.sets[name].size * each.bits for name, each in schemes.items())) / self.weights
 
     def _time(self, name: str, scheme: Scheme) -> float:
-        """Return the time for a token, which meets only some experts, and only looks up a table."""
-        if name in TABLES[HEAD not in self.conversion.tensors :]:
-            return 0
-        used = self.conversion.setting("expert_used_count") if "exps" in name else None
-        return sum(each.weights.size for each in self.sets[name].matrices[:used]) * TYPE_OF[scheme].time
+        return weights_met(self.conversion, name) * TYPE_OF[scheme].time
+
+
+def weights_met(conversion: Conversion, name: str) -> int:
+    """Return how many of a tensor's weights a token meets: only some experts, and none of a table."""
+    if name in TABLES[HEAD not in conversion.tensors :]:
+        return 0
+    tensor, used = conversion.tensors[name].tensor, conversion.setting("expert_used_count")
+    return tensor.size // tensor.shape[0] * used if "exps" in name and used else tensor.size
 
 
 def _from(least: GgufType, width: int) -> list[GgufType]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import CheckError, InputError, UsageError
 from weightsmith.core.notes import note
-from weightsmith.core.parallel import thread_count
+from weightsmith.core.parallel import core_count
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import ArrayTensor
 from weightsmith.evaluation.budget import Budget
@@ -19,7 +19,8 @@ from weightsmith.evaluation.outputs import Run
 from weightsmith.evaluation.search import by_secant, search_budget
 from weightsmith.evaluation.usability import hurt_by_rounding, unusable
 from weightsmith.formats.table import GGUF
-from weightsmith.jobs.quantize.gguf_evaluation import engine_for, evaluation_in, late_engine
+from weightsmith.jobs.quantize.gguf_evaluation import TORCH, engine_for, evaluation_in, late_engine
+from weightsmith.jobs.quantize.gguf_needs import later_needs
 from weightsmith.jobs.quantize.gguf_refit import Refitter
 from weightsmith.jobs.quantize.target import LayersReport, Options, Target
 from weightsmith.quant.allocate import LayerChoice
@@ -35,6 +36,7 @@ from weightsmith.steps.names import beside, mirrored, model_name
 from weightsmith.steps.results import output_for, write_result
 from weightsmith.steps.selection.select import REBUILD, select_tensors
 from weightsmith.storage.locations import label_of
+from weightsmith.storage.needs import Needs
 from weightsmith.storage.rules import Chunks
 
 if TYPE_CHECKING:
@@ -68,7 +70,7 @@ def _write(options: Options, tag: str) -> GgufReport:
     data = CalibrationSource(
         options.text, options.blend, options.calibration, options.no_calibration, options.imatrix
     )
-    runner = Runner(options.trust_remote_code, options.device, threads := thread_count(options.threads))
+    runner = Runner(options.trust_remote_code, options.device, threads := core_count(options.threads))
     source = options.source()
     original = open_pretrained(source, options.member)
     model = original.model
@@ -85,16 +87,28 @@ def _write(options: Options, tag: str) -> GgufReport:
     left |= {alias: left[first] for alias, first in model.checkpoint.aliases.items() if first in left}
     powers = {} if data.imatrix is None else read_imatrix(data.imatrix, conversion, model.label)
     choices = TypeChoices.of(conversion, precision, left, powers)
-    choices.bits_for(precision, options.bits)  # so that a size that is out of reach is refused at once
+    asked_bits = choices.bits_for(precision, options.bits)
     try:
         require_held_out(data.held_out, data.calibration, model, threads)
     except InputError as error:
         if budget:
             raise
         note(str(error))
-    evaluate = evaluation_in(engine, original, conversion, data, runner, has_budget=bool(budget))
+    evaluation = cache(partial(evaluation_in, original, conversion, data, runner, bool(budget)))
+    later = later_needs(
+        choices,
+        None if budget else asked_bits,
+        output.path,
+        runs=engine is not None,
+        refits=refitter.is_wanted(asked_bits),
+        copies=model.format is not GGUF and engine != TORCH,
+    )
 
-    with data.statistics(original, output, runner) as (statistics, calibration):
+    def confirm(calibrating: Needs) -> None:
+        calibrating.then(later).confirm("Quantising", threads, runner.device)
+        evaluation(engine)  # a model that cannot be run is refused before it is calibrated
+
+    with data.statistics(original, output, runner, confirm) as (statistics, calibration):
         lacking = _lacking(choices, statistics, powers) if calibration else []
         choices = choices.sparing(lacking)
         quantizer = Quantizer(choices.sets, statistics, threads)
@@ -106,16 +120,14 @@ def _write(options: Options, tag: str) -> GgufReport:
         def attempt(bits: float) -> tuple[QuantizedModel, Run | None]:
             schemes = choices.choose(candidates, bits, precision)
             quantized = refitter.quantize(quantizer, schemes)
-            return quantized, evaluate(quantized, chunks(quantized))
+            return quantized, evaluation(engine)(quantized, chunks(quantized))
 
         if budget:
             best, run = _smallest_within(budget, attempt, *choices.extent())
         else:
             best, run = attempt(choices.bits_for(precision, options.bits))
         if engine is None and (engine := late_engine(best)):
-            run = evaluation_in(engine, original, conversion, data, runner, has_budget=False)(
-                best, chunks(best)
-            )
+            run = evaluation(engine)(best, chunks(best))
         hurt = {} if run else _hurt(model.checkpoint, conversion, best, statistics)
         hurt |= {} if run or calibration else _blindly_rounded(best)
         stored = choices.stored(best)

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 Evaluation: TypeAlias = Callable[[QuantizedModel, Chunks], Run | None]  # given the model, and its file
 
-_LLAMA, _TORCH = "llama.cpp", "torch"
-_RISKY_BITS = 4  # for the whole model, and one fewer for any one matrix
+LLAMA, TORCH = "llama.cpp", "torch"
+RISKY_BITS = 4  # for the whole model, and one fewer for any one matrix
 _WITHOUT = (
     "Without it, give --calibration from a machine that has it, --imatrix, or --no-calibration to round by "
     "the weights alone, and neither --text nor --budget."
@@ -42,36 +42,36 @@ def engine_for(original: Pretrained, data: CalibrationSource, runner: Runner, ha
             raise UsageError(f"With {flag} the model is not run, so --device has no use. Drop it.")
         return None
     if not has_extra("llama") and not is_gguf and has_extra("torch"):
-        return _TORCH
+        return TORCH
     if has_extra("llama") or is_asked or runner.device:
         require_llama("Running the model on --text or for --budget", runner, _WITHOUT)
-        return _LLAMA
+        return LLAMA
     return None  # with a statistics file, the run is only a check and changes no byte
 
 
 def late_engine(result: QuantizedModel) -> str | None:
     """Return an engine for a result that was not to be run, if it is so small that it may be ruined."""
-    if result.bits >= _RISKY_BITS and min(each.bits for each in result.schemes.values()) >= _RISKY_BITS - 1:
+    if result.bits >= RISKY_BITS and min(each.bits for each in result.schemes.values()) >= RISKY_BITS - 1:
         return None
     if not has_extra("llama"):
         note("At this size a model may be ruined, which only a run would show. Try the file before use.")
-    return _LLAMA if has_extra("llama") else None
+    return LLAMA if has_extra("llama") else None
 
 
 def evaluation_in(
-    engine: str | None,
     original: Pretrained,
     conversion: "Conversion",
     data: CalibrationSource,
     runner: Runner,
     has_budget: bool,
+    engine: str | None,
 ) -> Evaluation:
-    """Run the original now, so that a model that cannot be run is refused before the long work."""
+    """Run the original, and return a function that compares a result with it."""
     model, given = original.model, EvaluationData(data.held_out, runner)
     if engine is None:
         return lambda quantized, file: None
     try:
-        with nullcontext(original) if engine == _TORCH else as_gguf(original, conversion) as floats:
+        with nullcontext(original) if engine == TORCH else as_gguf(original, conversion) as floats:
             evaluator = evaluator_for(floats, given)
     except InputError as error:
         if has_budget or data.text is not None or data.calibrates:
@@ -80,7 +80,7 @@ def evaluation_in(
         return lambda quantized, file: None
 
     def evaluate(quantized: QuantizedModel, file: Chunks) -> Run:
-        if engine == _TORCH:
+        if engine == TORCH:
             rounded = replace(model, checkpoint=quantized.dequantized(model.checkpoint))
             return evaluator.evaluate(replace(original, model=rounded))
         with _written(file, f"the quantised {original.label}") as result:

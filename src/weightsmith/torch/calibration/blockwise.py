@@ -14,6 +14,8 @@ from weightsmith.torch.live import named_tensors
 
 Layers = dict[str, LayerStatistics]
 
+GRADIENT_TOKENS = 1 << 30
+
 
 class BackwardSweep:
     """Reruns the stages from last to first, collecting statistics and backpropagating through each."""

@@ -13,11 +13,12 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from weightsmith.quant.merging import merge_tied, stack_experts
+from weightsmith.quant.merging import merge_tied
 from weightsmith.quant.statistics import LayerStatistics, Layout
 from weightsmith.shrink.patches import ConvWindow
 from weightsmith.torch.calibration.sums import (
     EmbeddingSums,
+    ExpertSums,
     InputSums,
     LayerSums,
     float32_copy,
@@ -50,7 +51,8 @@ class StatisticsCollector(TorchFunctionMode):
         self.names = {id(weight): name for name, weight in reversed(list(weights.items()))}
         # Slices of stacked experts, by their ids. Holding them keeps those ids from being reused.
         self._experts: dict[int, tuple[str, int, torch.Tensor]] = {}
-        self._products: dict[tuple[str, int | None], LayerSums] = {}
+        self._products: dict[str, LayerSums] = {}
+        self._stacks: dict[str, ExpertSums] = {}
         self._tables: dict[str, EmbeddingSums] = {}
         self._rng = np.random.default_rng(0)
 
@@ -74,8 +76,10 @@ class StatisticsCollector(TorchFunctionMode):
             return output
         if func is functional.embedding:
             accumulate = self._look_up(name, call)
+        elif expert is not None:
+            accumulate = self._route(name, expert, func, call)
         else:
-            accumulate = self._multiply(name, expert, func, call)
+            accumulate = self._multiply(name, func, call)
         if accumulate is not None:
             self.used.add(name)
             output = output + self.anchor
@@ -87,13 +91,8 @@ class StatisticsCollector(TorchFunctionMode):
         """Return the statistics of those named weights that saw finite values, and free their sums."""
         layers = {}
         for name in names:
-            own = {
-                key[1]: self._products.pop(key).statistics(predictions)
-                for key in list(self._products)
-                if key[0] == name
-            }
-            experts = {number: each for number, each in own.items() if number is not None}
-            layer = stack_experts(experts, len(self._weights[name])) if experts else own.get(None)
+            sums = self._stacks.pop(name, None) or self._products.pop(name, None)
+            layer = sums.statistics(predictions) if sums else None
             if layer and layer.sensitivity is None and self.has_gradients:
                 layer = None  # it feeds another output, as a pooler does, so its sensitivity is unknown
             if name in self._tables:
@@ -102,7 +101,7 @@ class StatisticsCollector(TorchFunctionMode):
                     layer = table
                 elif layer.layout == table.layout:
                     layer = merge_tied(layer, table)
-            if layer and layer.count and np.isfinite(np.einsum("gii->gi", layer.hessian)).all():
+            if layer and layer.count and layer.is_finite:
                 layers[name] = layer
         return layers
 
@@ -115,9 +114,18 @@ class StatisticsCollector(TorchFunctionMode):
             self._tables[name] = EmbeddingSums(Layout(tuple(call["weight"].shape)))
         return partial(self._tables[name].add, call["input"].cpu().numpy().copy())
 
-    def _multiply(
-        self, name: str, expert: int | None, func: Any, call: dict[str, Any]
-    ) -> Callable[[torch.Tensor], None] | None:
+    def _route(
+        self, name: str, expert: int, func: Any, call: dict[str, Any]
+    ) -> Callable[[torch.Tensor], None]:
+        if name not in self._stacks:
+            shape = tuple(self._weights[name].shape)
+            self._stacks[name] = ExpertSums(
+                Layout(shape, shape[0], func is not functional.linear, stacked=True)
+            )
+        self._stacks[name].add(expert, call["input"])
+        return partial(self._stacks[name].add_gradients, expert)
+
+    def _multiply(self, name: str, func: Any, call: dict[str, Any]) -> Callable[[torch.Tensor], None] | None:
         given, shape = call["input"], tuple(call["weight"].shape)
         if func in _CONVOLUTIONS:
             window, pads = _geometry(call, shape[2:])
@@ -126,12 +134,12 @@ class StatisticsCollector(TorchFunctionMode):
             window, pads, layout = None, [], Layout(shape, transposed=func is not functional.linear)
         else:
             return None
-        if (name, expert) not in self._products:
+        if name not in self._products:
             known = (product.inputs for product in self._products.values())
             shared = (each for each in known if each.just_saw(given) and each.geometry == (window, pads))
             inputs = next(shared, None) or InputSums(layout, (window, pads))
-            self._products[name, expert] = LayerSums(layout, inputs, is_expert=expert is not None)
-        product = self._products[name, expert]
+            self._products[name] = LayerSums(layout, inputs)
+        product = self._products[name]
         if product.layout != layout:
             return None
         if not product.inputs.just_saw(given):

@@ -10,14 +10,15 @@ import torch
 import xxhash
 
 from weightsmith.core.dtypes import Array, as_float32, is_float
-from weightsmith.core.progress import progress, tell
-from weightsmith.formats.statistics import digest_of
+from weightsmith.core.errors import InputError
+from weightsmith.core.progress import progress
+from weightsmith.core.units import format_bytes
+from weightsmith.formats.identities import digest_of
 from weightsmith.formats.statistics_parts import calibrated_in, keep_part, note_resumed, runnable_identities
 from weightsmith.quant.statistics import LayerStatistics
-from weightsmith.shrink.coverage import (
-    Calibrated,
-)
+from weightsmith.shrink.coverage import Calibrated
 from weightsmith.storage.locations import Place
+from weightsmith.storage.needs import Confirm, Needs
 from weightsmith.storage.workspace import workspace_for
 from weightsmith.text.corpus import Corpus
 from weightsmith.text.sampler import as_windows
@@ -26,7 +27,7 @@ from weightsmith.torch.blocks import BlockRunner
 from weightsmith.torch.calibration.blockwise import BackwardSweep
 from weightsmith.torch.calibration.resources import Resources, widest_input
 from weightsmith.torch.errors import explained, quietly
-from weightsmith.torch.language import LanguageModel, device_named
+from weightsmith.torch.language import LanguageModel, device_named, free_memory
 from weightsmith.torch.lazy import LazyTensor
 from weightsmith.torch.live import using_threads
 from weightsmith.torch.pretrained import ModelBuilder
@@ -37,22 +38,32 @@ _BACKWARD_WORK = 3  # of a stage, over its work on the way forward
 
 @contextmanager
 def calibrate_pretrained(
-    builder: ModelBuilder, text: Corpus, output: Place, device: str | None, threads: int | None
+    builder: ModelBuilder,
+    text: Corpus,
+    output: Place,
+    device: str | None,
+    threads: int | None,
+    confirm: Confirm,
+    copies: int,
 ) -> Iterator[Calibrated]:
-    """Yield the statistics, under the weight file's names. They are kept beside `output` meanwhile."""
+    """Yield the statistics, by the weight file's names. They lie beside `output`, where `copies` must fit."""
     model = LanguageModel.of(builder, device_named(device))
     weights = model.weights
     writer = ModuleWriter(model, builder.tokenizer())
     with using_threads(threads):
         mix = default_mix(writer, text, widest_input(model))
     windows = list(mix.read)
-    needs = Resources.of(model, mix.own_tokens + sum(each.size for each in windows))
-    needs.require_memory(model.device)
+    own, is_local = Resources.of(model, mix), model.device.type == "cpu"
+    if not is_local and own.memory > (free := free_memory(model.device)):
+        raise InputError(
+            f"Calibrating needs about {format_bytes(own.memory)} of memory on {model.device} for the widest "
+            f"block, and {format_bytes(free)} is free. Close other programs, or leave out --device."
+        )
     identities = runnable_identities(weights.checkpoint, weights.label)
     key = _resume_key(builder, model, identities, mix)
     with workspace_for(output, key) as workspace, using_threads(threads):
-        workspace.require_room(needs.disk)
-        tell(str(needs))
+        disk = workspace.growth(own.states + copies * own.statistics)
+        confirm(Needs(own.operations, own.memory * is_local, (disk,)))
         note_resumed(workspace)
         if mix.own_tokens:
             if not workspace.has("text.npy"):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from weightsmith.core.dtypes import Array
+from weightsmith.quant.stacks import StackSums, with_unseen
 from weightsmith.quant.statistics import LayerStatistics, Layout, Moments
 
 # The correlations of a layer's gradients take the square of its outputs in memory.
@@ -46,9 +47,9 @@ class InputSums:
 class LayerSums:
     """The sums of inputs and output gradients for a linear or convolutional layer."""
 
-    def __init__(self, layout: Layout, inputs: InputSums, is_expert: bool = False) -> None:
+    def __init__(self, layout: Layout, inputs: InputSums) -> None:
         self.layout = layout
-        is_coupled = layout.groups == 1 and layout.outputs <= MOST_COUPLED_OUTPUTS and not is_expert
+        is_coupled = layout.groups == 1 and layout.outputs <= MOST_COUPLED_OUTPUTS
         self.inputs = inputs
         self._squares: Any = 0  # on the device of the gradients
         self._directions = Moments(1, layout.outputs, torch) if is_coupled else None
@@ -83,6 +84,30 @@ class LayerSums:
         products /= scales[:, None]
         np.fill_diagonal(products, 1)
         return np.asarray(products, np.float16)
+
+
+class ExpertSums:
+    """The sums of inputs and output gradients for a stack of experts."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self._inputs = layout, StackSums(layout, torch)
+        self._squares, self._gradients = torch.zeros((layout.groups, layout.outputs), dtype=torch.float64), 0
+
+    def add(self, expert: int, given: torch.Tensor) -> None:
+        vectors = float32_copy(given).reshape(-1, self.layout.inputs)
+        self._inputs.add(vectors, np.full((len(vectors), 1), expert))
+
+    def add_gradients(self, expert: int, gradients: torch.Tensor) -> None:
+        gradients = gradients.reshape(-1, self.layout.outputs)
+        self._squares = self._squares.to(gradients.device)
+        self._squares[expert] += torch.linalg.vector_norm(gradients, dim=0).double().square()
+        self._gradients += len(gradients)
+
+    def statistics(self, predictions: int) -> LayerStatistics:
+        layer, squares = self._inputs.statistics(), self._squares.cpu().numpy()
+        if not 0 < squares.sum() < np.inf:
+            return layer
+        return replace(layer, sensitivity=with_unseen(squares / predictions, self._gradients))
 
 
 class EmbeddingSums:

@@ -1,0 +1,43 @@
+"""What the steps after calibrating will take, when a GGUF file is written."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from weightsmith.quant.quantizer import needs_of
+from weightsmith.storage.locations import Place
+from weightsmith.storage.needs import Needs
+from weightsmith.text.windows import EVALUATED_TOKENS
+
+if TYPE_CHECKING:
+    from weightsmith.formats.gguf.choices import TypeChoices
+
+# The operations for each weight that a token meets, over all the tokens.
+_RUN, _REFIT = 3 * EVALUATED_TOKENS, 15 * 8192
+_TRIES = 4  # that a budget usually takes
+
+
+def later_needs(
+    choices: "TypeChoices", bits: float | None, output: Place, *, runs: bool, refits: bool, copies: bool
+) -> Needs:
+    """Give no `bits` for a budget. It `copies` a source that llama.cpp cannot load as it is."""
+    from weightsmith.formats.gguf.choices import weights_met
+
+    tensors, tries = choices.conversion.tensors, 1 if bits else _TRIES
+    size = (bits or choices.extent()[1]) * choices.weights / 8
+    floats = sum(each.tensor.nbytes for each in tensors.values())
+    met = sum(weights_met(choices.conversion, name) for name in choices.sets)
+    rounding = needs_of(choices.sets)
+    vocabulary = max(
+        (each.tensor.shape[0] for name, each in tensors.items() if "token_embd." in name), default=0
+    )
+    logits = 2 * EVALUATED_TOKENS * vocabulary
+    scratch = (logits + max(size, floats * copies)) * runs + floats * copies * refits
+    folder = Path(tempfile.gettempdir())
+    return rounding.then(
+        Needs(
+            (tries - 1) * rounding.operations / 2
+            + met * (runs * _RUN * (2 + tries) + refits * _REFIT * tries),
+            disk=((folder, scratch), (output.parent if isinstance(output, Path) else folder, size)),
+        )
+    )
