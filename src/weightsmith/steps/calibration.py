@@ -16,6 +16,7 @@ from weightsmith.storage.locations import Location, label_of
 from weightsmith.storage.needs import Confirm, Needs
 from weightsmith.storage.outputs import Output
 from weightsmith.text.corpus import Corpus
+from weightsmith.text.windows import EVALUATED_TOKENS
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class CalibrationSource:
     @property
     def held_out(self) -> Corpus:
         return Corpus(self.text).split()[1] if self.calibrates or self.text is None else Corpus(self.text)
+
+    def to_evaluate(self, has_budget: bool) -> Corpus:
+        """Return what a result is run on. Samples are slow to write, so a mere report takes fewer."""
+        return self.held_out if has_budget or self.text else Corpus(tokens=EVALUATED_TOKENS // 2)
 
     @contextmanager
     def statistics(

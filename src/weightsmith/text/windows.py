@@ -17,7 +17,6 @@ from weightsmith.text.tokenizer import WINDOW
 
 _LEAST_CALIBRATED = 8192
 _TOKENS_PER_INPUT = 2  # of the widest layer. With fewer vectors than inputs, a Hessian is singular.
-_OWN_TEXT_FACTOR = 2  # a model's own samples say less for each token than real text does
 EVALUATED_TOKENS = 4096
 _EVALUATION_SEED = 1  # calibration's samples have 0, so the two share none
 _RUN = 8  # tokens in a row, which seldom come twice by chance
@@ -56,8 +55,7 @@ def _writes_own(corpus: Corpus, writer: Writer) -> bool:
 def default_mix(writer: Writer, corpus: Corpus, widest: int) -> Mix:
     """Return the corpus's `tokens`, or else enough for a model whose widest layer has so many inputs."""
     enough = max(_LEAST_CALIBRATED, -(-_TOKENS_PER_INPUT * widest // WINDOW) * WINDOW)
-    factor = _OWN_TEXT_FACTOR if _writes_own(corpus, writer) else 1
-    return calibration_mix(corpus, writer, corpus.tokens or factor * enough)
+    return calibration_mix(corpus, writer, corpus.tokens or enough)
 
 
 def calibration_mix(corpus: Corpus, writer: Writer, tokens: int) -> Mix:
@@ -84,7 +82,7 @@ def evaluation_windows(corpus: Corpus, writer: Writer) -> tuple[Corpus, list[Arr
 
 def _evaluation_mix(corpus: Corpus, writer: Writer) -> Mix:
     if corpus.file is None:
-        return calibration_mix(corpus, writer, EVALUATED_TOKENS)
+        return calibration_mix(corpus, writer, corpus.tokens or EVALUATED_TOKENS)
     file, least = TextFile.open(corpus.file), _LEAST_NAMED
     _require_text(file, ids := _tokens_of(file, WHOLE, writer, EVALUATED_TOKENS))
     if corpus.span != WHOLE:

@@ -67,7 +67,7 @@ def evaluation_in(
     engine: str | None,
 ) -> Evaluation:
     """Run the original, and return a function that compares a result with it."""
-    model, given = original.model, EvaluationData(data.held_out, runner)
+    model, given = original.model, EvaluationData(data.to_evaluate(has_budget), runner)
     if engine is None:
         return lambda quantized, file: None
     try:

@@ -1,5 +1,6 @@
 """The statistics of a model that runs one block at a time: forwards, and then backwards."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -14,14 +15,21 @@ from weightsmith.torch.live import named_tensors
 
 Layers = dict[str, LayerStatistics]
 
-GRADIENT_TOKENS = 1 << 30
+_FEWEST_GRADIENTS, _MOST_GRADIENTS = 4096, 16384
+
+
+def gradient_share(tokens: int) -> float:
+    """Return the share of the tokens that is run backwards too. Hessians need more of them."""
+    return min(1, max(_FEWEST_GRADIENTS, min(tokens / 2, _MOST_GRADIENTS)) / tokens)
 
 
 class BackwardSweep:
     """Reruns the stages from last to first, collecting statistics and backpropagating through each."""
 
-    def __init__(self, runner: BlockRunner, last: int) -> None:
+    def __init__(self, runner: BlockRunner, last: int, tokens: int) -> None:
         self._runner, self._last = runner, last
+        count = math.ceil(gradient_share(tokens) * len(runner.batches))
+        self._differentiated = {index * len(runner.batches) // count for index in range(count)}
         self.weights = named_tensors(runner.model)
         self._collector = StatisticsCollector(self.weights)
         self._predictions = 0
@@ -62,9 +70,11 @@ class BackwardSweep:
 
         for batch in range(len(runner.batches)):
             collector.is_paused = True
-            with collector:
+            with collector, torch.set_grad_enabled(batch in self._differentiated):
                 call = runner.run(stage, batch, start)
-            if stage == self._last:
+            if batch not in self._differentiated:
+                seeds = []
+            elif stage == self._last:
                 seeds = [output_and_probe(call.result, generator)]
                 self._predictions += predictions_in(seeds[0][0])
             else:

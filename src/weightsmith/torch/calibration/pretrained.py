@@ -69,7 +69,7 @@ def calibrate_pretrained(
             if not workspace.has("text.npy"):
                 workspace.save("text", writer.write(mix.own_tokens))
             windows += as_windows(workspace.load("text"))
-        _sweep(model, model.runner(list(map(torch.from_numpy, windows)), workspace), identities)
+        _sweep(model, model.runner(list(map(torch.from_numpy, windows)), workspace), identities, mix.tokens)
         yield calibrated_in(
             workspace, weights.checkpoint, weights.label, identities, str(mix.corpus), windows
         )
@@ -93,7 +93,7 @@ def _resume_key(
     return json.dumps(work, sort_keys=True)
 
 
-def _sweep(model: LanguageModel, runner: BlockRunner, identities: Mapping[str, object]) -> None:
+def _sweep(model: LanguageModel, runner: BlockRunner, identities: Mapping[str, object], tokens: int) -> None:
     """Run the model forwards and backwards, and keep the statistics in the workspace."""
     workspace, label = runner.workspace, model.weights.label
     remedy = "If it needs more than text, export it and use --inputs, or use weightsmith.torch.calibrate."
@@ -129,7 +129,7 @@ def _sweep(model: LanguageModel, runner: BlockRunner, identities: Mapping[str, o
         quietly(),
         progress("Calibrating", total) as advance,
     ):
-        sweep = BackwardSweep(runner, runner.forward(lambda module: advance(size_of(module))))
+        sweep = BackwardSweep(runner, runner.forward(lambda module: advance(size_of(module))), tokens)
         sweep.run(keep, lambda module: advance(_BACKWARD_WORK * size_of(module)))
 
 

@@ -10,7 +10,7 @@ from weightsmith.quant.stacks import StackSums
 from weightsmith.quant.statistics import Layout
 from weightsmith.text.tokenizer import WINDOW
 from weightsmith.text.windows import Mix
-from weightsmith.torch.calibration.blockwise import GRADIENT_TOKENS
+from weightsmith.torch.calibration.blockwise import gradient_share
 from weightsmith.torch.calibration.sums import MOST_COUPLED_OUTPUTS
 from weightsmith.torch.language import LanguageModel
 
@@ -47,8 +47,7 @@ class Resources:
             blocks.append(memory)
         head = rows * (6 * width + 4 * _COPIES_OF_LOGITS * WINDOW)
         return Resources(
-            met
-            * (_WRITING * mix.own_tokens + _FORWARDS * tokens + _BACKWARDS * min(tokens, GRADIENT_TOKENS)),
+            met * (_WRITING * mix.own_tokens + (_FORWARDS + _BACKWARDS * gradient_share(tokens)) * tokens),
             max(*blocks, head) if model.blocks else blocks[0] + head,
             4 * tokens * width * (len(model.blocks) + 4),
             statistics,
