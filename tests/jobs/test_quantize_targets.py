@@ -23,10 +23,15 @@ def test_options_are_the_arguments_and_targets_list_only_those():
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"scale": 256, "precision": "int8"}, "--precision is for GGUF and ONNX. This asks for fixed point"),
-        ({"scale": 256, "bits": 0}, "--bits is for GGUF."),
+        ({"scale": 256, "precision": "int8"}, "--precision is for .*, GGUF and ONNX. This asks for fixed"),
+        ({"scale": 256, "bits": 0}, "--bits is for compressed-tensors, MLX and GGUF."),
         ({"precision": "q4_0", "symmetric": True}, "--symmetric is for ONNX. This asks for GGUF"),
         ({"precision": "int8", "also": ["bias"]}, "--also is for fixed point. This asks for ONNX"),
+        ({"format": "mlx", "refit": True}, "--refit is for GGUF. This asks for MLX"),
+        ({"format": "awq"}, "--format is one of compressed-tensors, mlx, gguf, onnx, not 'awq'"),
+        ({"format": "mlx", "precision": "int7"}, "For MLX, --precision is one of int2,"),
+        ({"precision": "fp8", "group_size": 64}, "The groups of fp8 are fixed"),
+        ({"format": "mlx", "group_size": 48}, "--group-size is one of 32, 64, 128"),
         ({"integers": True}, "Say how to round"),
     ],
 )

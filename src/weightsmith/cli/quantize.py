@@ -24,6 +24,7 @@ from weightsmith.cli.options import (
     examples={
         "A GGUF file for llama.cpp, with no data": "my-model/ --precision q4_k_m -o model.gguf",
         "The same from a GGUF file of floats, of any architecture": "model-f16.gguf -o model.gguf",
+        "A folder for vLLM, in 4 bits": "my-model/ --format compressed-tensors -o my-model-w4a16/",
         "An int8 ONNX model, calibrated on real inputs": "model.onnx --precision int8 --inputs samples.npz",
     },
 )
@@ -32,15 +33,19 @@ def quantize(
     dst: Dst = None,
     scale: float | None = option("S", "Write round(x * S) / S: 256 means steps of 1/256."),
     integers: bool = flag("Write round(x * S) as int32 instead, and record the scale."),
+    format: str | None = option("NAME", "gguf, onnx, mlx, or compressed-tensors for vLLM and SGLang."),
     precision: str | None = option(
-        "TYPE", "For GGUF, a size such as q4_k_m or a type such as iq4_nl. For ONNX, float16, int8 or int4."
+        "TYPE",
+        "For GGUF, a size such as q4_k_m or a type such as iq4_nl. For ONNX, float16, int8 or int4. For "
+        "compressed-tensors, w4a16, w8a16, fp8 or nvfp4. For MLX, int2 to int6, or int8.",
     ),
+    group_size: int | None = option("32|64|128", "For compressed-tensors and MLX: the weights to a scale."),
     symmetric: bool = flag("For int8 in TensorRT: zero points of 0, placed as its manual advises."),
     npu: bool = flag("With --symmetric: quantise every operator's inputs and outputs, as NPUs need."),
     shape: list[str] | None = option("NAME=1x3x224x224", "Fix the shape of an ONNX input. May be repeated."),
-    bits: float | None = option("B", "For GGUF: choose each tensor's type, for this many bits a weight."),
+    bits: float | None = option("B", "Choose each matrix's type, for this many bits a weight."),
     text: str | None = option(
-        "FILE", "Text or JSONL to calibrate on. For GGUF, the model writes its own by default."
+        "FILE", "Text or JSONL to calibrate on. A language model writes its own by default."
     ),
     blend: bool | None = Option(
         None,
@@ -48,14 +53,16 @@ def quantize(
         help="Calibrate on the model's own samples as well as on --text. By default, if it can write.",
         show_default=False,
     ),
-    device: str | None = option("cpu|cuda", "For GGUF: where the model runs."),
+    device: str | None = option("cpu|cuda", "Where a language model runs."),
     inputs: str | None = option("X.npz|DIR", "Real inputs by name, or a folder of them, to calibrate on."),
     image_size: ImageSize = None,
     image_mean: ImageMean = None,
     image_std: ImageStd = None,
     calibration: str | None = option("STATS", "From `calibrate`: round by these statistics."),
     imatrix: str | None = option("FILE", "For GGUF: round by llama-imatrix's file, and do not calibrate."),
-    no_calibration: bool = flag("For GGUF: round by the weights alone, which needs no extra but loses more."),
+    no_calibration: bool = flag(
+        "Round a language model by its weights alone, which needs no extra but loses more."
+    ),
     refit: bool | None = Option(
         None,
         "--refit/--no-refit",
@@ -71,4 +78,4 @@ def quantize(
     also: Also = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Write a GGUF file for llama.cpp, an ONNX model in low precision, or fixed-point values."""
+    """Quantise for llama.cpp, vLLM, MLX or onnxruntime, or to fixed-point values."""

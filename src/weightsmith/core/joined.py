@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightsmith.core.dtypes import Array
-from weightsmith.core.strided import StridedTensor, contiguous_strides
-from weightsmith.core.tensor import Tensor, Usage
+from weightsmith.core.dtypes import DTYPES, Array, as_float32
+from weightsmith.core.strided import StridedTensor, contiguous_strides, contiguous_view
+from weightsmith.core.tensor import Tensor, Usage, map_values
 
 
 class Chunk(NamedTuple):
@@ -103,6 +103,13 @@ class JoinedTensor(Tensor):
             if start < width and stop > 0:
                 yield part.read(row * width + max(start, 0), row * width + min(stop, width))
             start, stop = start - width, stop - width
+
+
+def stack(tensors: Sequence[Tensor]) -> Tensor:
+    """As `numpy.stack`. Floats of several types become float32."""
+    if len({each.dtype for each in tensors}) > 1:
+        tensors = [map_values(each, as_float32, DTYPES["float32"]) for each in tensors]
+    return contiguous_view(JoinedTensor(tensors, 0), (len(tensors), *tensors[0].shape))
 
 
 def _resized(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """Quantities as people read them."""
 
+from collections.abc import Sequence
+
 
 def format_bytes(count: float) -> str:
     """Return the count in decimal units, as disks and the Hub use."""
@@ -19,6 +21,10 @@ def format_resize(before: int, after: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def some_of(names: list[str], most: int = 8) -> str:

@@ -9,6 +9,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from weightsmith.core.blob import Blob
+from weightsmith.core.checkpoint import Checkpoint
+from weightsmith.core.dtypes import DTYPES, DType, bits_of, is_float
 from weightsmith.core.errors import InputError
 from weightsmith.core.limits import MAX_HEADER_BYTES, check_limit
 from weightsmith.formats.model import Model
@@ -135,6 +137,14 @@ def text_parts(config: Mapping[str, Any]) -> list[Any]:
 
 def text_setting(config: Mapping[str, Any], *keys: str) -> Any:
     return next((part[key] for part in text_parts(config) for key in keys if key in part), None)
+
+
+def usual_dtype(checkpoint: Checkpoint, config: Mapping[str, Any]) -> DType:
+    """Return the dtype that the config gives, or else that of the largest tensor that was not quantised."""
+    declared = DTYPES.get(str(text_setting(config, *DTYPE_KEYS)))
+    plain = sorted((each for each in checkpoint.values() if each.ndim), key=lambda each: -each.size)
+    dtypes = (declared, *(each.dtype for each in plain), DTYPES["float32"])
+    return next(each for each in dtypes if each is not None and is_float(each) and bits_of(each) >= 16)
 
 
 def stores_inputs_first(config: Mapping[str, Any], name: str) -> bool:

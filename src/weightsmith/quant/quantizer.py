@@ -9,7 +9,6 @@ from itertools import chain, filterfalse
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from weightsmith.core.dtypes import Array, as_float32
@@ -127,8 +126,10 @@ class Quantizer:
 
     def _read(self, matrix: Matrix) -> Array:
         weights = matrix.weights.numpy()
-        largest = min(float(ml_dtypes.finfo(each.scale_type).max) for each in self._schemes[matrix])
-        if not all(np.abs(as_float32(each)).max() <= largest for each in ArrayTensor(weights).chunks()):
+        largest = min(each.largest_weight for each in self._schemes[matrix])
+        if not all(
+            float(np.abs(as_float32(each)).max()) <= largest for each in ArrayTensor(weights).chunks()
+        ):
             raise InputError(
                 f"Tensor {matrix.source!r} holds NaN, or a weight beyond ±{largest:,.6g}, which a scale may "
                 "not reach. Repair it, or leave it in floats with --exclude."

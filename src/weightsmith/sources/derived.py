@@ -1,7 +1,7 @@
 """A model as it computes, and not as it is stored: with codes rebuilt as floats, and its adapter merged."""
 
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from weightsmith.formats import quantized
 from weightsmith.formats.adapters.merge import Merged, merge
 from weightsmith.formats.adapters.settings import ADAPTER_CONFIG
 from weightsmith.formats.adapters.update import share_lost
-from weightsmith.formats.configs import CONFIG, DTYPE_KEYS, ModelFiles, text_setting
+from weightsmith.formats.configs import CONFIG, ModelFiles, usual_dtype
 from weightsmith.formats.model import Files, Model
 from weightsmith.sources.adapters import Adapter
 from weightsmith.sources.overlay import overlay_for
@@ -64,6 +64,11 @@ def is_widened(model: Model) -> bool:
     return isinstance(model, DerivedModel) and model.is_widened
 
 
+def fp8_inputs(model: Model) -> Collection[str]:
+    """Return the weights whose inputs the model rounds to FP8, token by token."""
+    return model.rebuilt.fp8_inputs if isinstance(model, DerivedModel) and model.rebuilt else ()
+
+
 def paths_with(source: Source, model: Model) -> list[str]:
     """Return the source's files as the model's own tree has them, with those that come from its adapter."""
     if not isinstance(model, DerivedModel):
@@ -86,7 +91,7 @@ def derive(
     if not adapter and not rebuilt:
         return model
     if rebuilt:
-        checkpoint = rebuilt.checkpoint
+        checkpoint, config = rebuilt.checkpoint, rebuilt.config
         note(f"Read as floats: {plural(len(rebuilt.rebuilt), 'quantised weight')} of {model.label}.")
         if rebuilt.unused:
             note(
@@ -97,7 +102,7 @@ def derive(
         raise InputError(
             f"{model.label} is quantised, so an adapter cannot be added to it. Add --dequantize."
         )
-    usual, decoded = _usual_dtype(model.checkpoint, config), set(rebuilt.rebuilt if rebuilt else ())
+    usual, decoded = usual_dtype(model.checkpoint, config), set(rebuilt.rebuilt if rebuilt else ())
 
     def dtype_for(name: str, tensor: Tensor) -> DType:
         if dtype is None:
@@ -117,7 +122,7 @@ def derive(
     rounded = {name: cast(name, checkpoint[name], dtype or usual) for name in decoded & checkpoint.keys()}
     beside = ModelFiles.beside(model)
     tuned, altered = (adapter.files, merged.config) if adapter and merged else (None, {})
-    overlay = overlay_for(files, beside, tuned, altered, bool(rebuilt))
+    overlay = overlay_for(files, beside, tuned, config, altered)
     blobs = {posixpath.join(beside.path, name): blob for name, blob in overlay.items()}
     return DerivedModel(
         format=model.format,
@@ -146,14 +151,6 @@ def _rebuilt(model: Model, files: ModelFiles, config: Mapping[str, Any]) -> quan
     with naming(model.label):
         found = quantized.dequantize(model.checkpoint, config, settings)
     return found if found.rebuilt else None
-
-
-def _usual_dtype(checkpoint: Checkpoint, config: Mapping[str, Any]) -> DType:
-    """Return the dtype that the config gives, or else that of the largest tensor that was not quantised."""
-    declared = DTYPES.get(str(text_setting(config, *DTYPE_KEYS)))
-    plain = sorted((each for each in checkpoint.values() if each.ndim), key=lambda each: -each.size)
-    dtypes = (declared, *(each.dtype for each in plain), _FLOAT32)
-    return next(each for each in dtypes if each is not None and is_float(each) and bits_of(each) >= 16)
 
 
 def _would_be_lost(before: Checkpoint, exact: Merged, dtype_for: Callable[[str, Tensor], DType]) -> bool:

@@ -1,6 +1,7 @@
 """The small files of a derived model, as they differ from those of its base."""
 
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from typing import Any
 
 from weightsmith.core.blob import Blob, BytesBlob
@@ -13,7 +14,6 @@ from weightsmith.formats.configs import (
     CONFIG,
     GENERATION_CONFIG,
     PROCESSOR_FILES,
-    QUANTIZATION_KEYS,
     TOKENIZER,
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
@@ -34,17 +34,17 @@ def overlay_for(
     files: ModelFiles,
     beside: ModelFiles,
     tuned: ModelFiles | None,
+    config: dict[str, Any],
     altered: Mapping[str, Any],
-    is_rebuilt: bool,
 ) -> Overlay:
     """Return the files `beside` the weights that change or go. The model's own `files` may lie elsewhere.
 
-    `tuned` is an adapter's folder, and `altered` has the settings that merging it changed.
+    `tuned` is an adapter's folder, and `altered` has the settings that merging it changed in the `config`.
     """
     usual = GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES
     overlay = {} if files == beside else _blobs(files, [CONFIG, *usual, *files.template_files()])
     overlay |= dict.fromkeys((ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *quantized.SIDECARS))
-    configs = {CONFIG: _renewed(files.fields(CONFIG), altered, is_rebuilt)}
+    configs = {CONFIG: _renewed(deepcopy(config), altered)}
     if tuned and tuned != files and (own := _blobs(tuned, [*usual, *tuned.template_files()])):
         # A loader would mix the base's leftovers with these, and may prefer them.
         overlay |= dict.fromkeys(() if own.keys().isdisjoint(VOCABULARIES) else TOKENIZER_FILES)
@@ -71,10 +71,8 @@ def _blobs(place: ModelFiles, names: Iterable[str]) -> Overlay:
     return {name: place.blob(name) for name in names if place.has(name)}
 
 
-def _renewed(config: dict[str, Any], altered: Mapping[str, Any], is_rebuilt: bool) -> dict[str, Any]:
+def _renewed(config: dict[str, Any], altered: Mapping[str, Any]) -> dict[str, Any]:
     for part in text_parts(config):
-        for key in QUANTIZATION_KEYS if is_rebuilt else ():
-            part.pop(key, None)
         is_text = part is text_parts(config)[0]
         part |= {
             key: value for key, value in altered.items() if key != "vocab_size" or is_text or key in part

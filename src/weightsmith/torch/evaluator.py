@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from weightsmith.core.dtypes import Array
 from weightsmith.core.progress import progress
 from weightsmith.evaluation.outputs import Run
 from weightsmith.evaluation.passes import Pass, Reference
+from weightsmith.sources.derived import fp8_inputs
 from weightsmith.sources.pretrained import Pretrained
 from weightsmith.storage.workspace import temporary_workspace
 from weightsmith.text.corpus import Corpus
 from weightsmith.text.windows import evaluation_windows
+from weightsmith.torch.activations import Fp8Inputs
 from weightsmith.torch.errors import explained, quietly
 from weightsmith.torch.language import LanguageModel, device_named
 from weightsmith.torch.live import using_threads
@@ -64,7 +66,9 @@ class _Pass(Pass):
     def _running(self) -> Iterator[None]:
         started, label = time.perf_counter(), self._model.weights.label
         failure = explained(f"{label} does not run on text alone", "Export it, and use --inputs.")
-        with failure, quietly(), torch.no_grad(), using_threads(self._threads):
+        rounded = fp8_inputs(self._model.weights)
+        inputs = Fp8Inputs(rounded) if rounded else nullcontext()
+        with failure, quietly(), torch.no_grad(), using_threads(self._threads), inputs:
             yield
         self.seconds += time.perf_counter() - started
 

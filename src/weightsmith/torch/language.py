@@ -11,12 +11,13 @@ from weightsmith.core import machine
 from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Model
+from weightsmith.sources.pretrained import Pretrained
 from weightsmith.storage.workspace import Workspace
 from weightsmith.torch.blocks import BlockRunner, find_blocks
 from weightsmith.torch.errors import quietly
 from weightsmith.torch.lazy import LazyTensor, lazy_state
 from weightsmith.torch.live import named_tensors
-from weightsmith.torch.pretrained import ModelBuilder
+from weightsmith.torch.pretrained import ModelBuilder, builder_for
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,17 @@ class LanguageModel:
         if not self.module.can_generate():
             return None
         return window.tensor_split(2, dim=1)[1] if self.is_encoder_decoder else window[:, 1:]
+
+
+def linear_layers(pretrained: Pretrained, trust_remote_code: bool) -> dict[str, str | None]:
+    """Return for each linear module the stored tensor that is its weight, or None if it is made otherwise."""
+    with builder_for(pretrained, trust_remote_code) as builder:
+        modules = LanguageModel.of(builder, torch.device("cpu")).module.named_modules()
+    weights = {name: each.weight for name, each in modules if isinstance(each, nn.Linear)}
+    return {
+        name: each.sources[0] if isinstance(each, LazyTensor) and each.as_stored().is_read_as_is else None
+        for name, each in weights.items()
+    }
 
 
 def device_named(name: str | None) -> torch.device:

@@ -12,32 +12,29 @@ from gguf import LlamaFileType
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
 from weightsmith.core.strided import StridedTensor
-from weightsmith.core.units import format_bytes
 from weightsmith.formats.gguf.conversion import Conversion
 from weightsmith.formats.gguf.parts import Converted, Stored
 from weightsmith.formats.gguf.presets import HEAD, PACERS, PRESETS, SMALL_PRESETS, TABLES, preset_types
 from weightsmith.formats.gguf.types import SUPER_BLOCK, TYPE_OF, TYPES, GgufType
 from weightsmith.formats.gguf.writer import header_bytes, unrounded
 from weightsmith.quant.allocate import Candidates, least_loss_in_time
+from weightsmith.quant.choices import LEFT_OUT, Choices
 from weightsmith.quant.model import Matrix, MatrixSet, QuantizedModel
 from weightsmith.quant.schemes.scheme import Scheme
 from weightsmith.shrink.data_free_grid import relative_steps
 
 _MOST_SLOWDOWN = 1.1
-# On people's text, a block's errors cost more than on the model's own samples, and the vocabulary's do not.
-_VOCABULARY_SHARE = 0.5
 _LEAST_UNMEASURED = TYPES["Q5_K"]
 _STEERING = "per_layer_model_proj.weight"
-_LEFT_OUT = "left out"
-UNMEASURED = "it never ran, or had no effect"
 
 
-@dataclass(frozen=True)
-class TypeChoices:
+@dataclass(frozen=True, kw_only=True)
+class TypeChoices(Choices):
+    """A set is one tensor."""
+
     conversion: Conversion
-    sets: dict[str, MatrixSet]  # for each tensor that is rounded
-    kept: dict[str, Stored]  # the others
-    reasons: dict[str, str]  # why a matrix may not be as was asked
+    kept: dict[str, Stored]  # the tensors that are not rounded
+    precision: str | None
 
     @staticmethod
     def of(
@@ -57,7 +54,7 @@ class TypeChoices:
             width = each.tensor.shape[-1]
             fitting = [type for type in TYPES.values() if width % type.length == 0]
             if any(source in excluded for source in each.sources):
-                reasons[name] = _LEFT_OUT
+                reasons[name] = LEFT_OUT
             elif name == _STEERING:
                 reasons[name] = "llama-quantize leaves it too"
             elif not fitting:
@@ -81,59 +78,41 @@ class TypeChoices:
             for (name, own), step in zip(types.items(), steps, strict=True)
         }
         kept = {name: unrounded(each) for name, each in tensors.items() if name not in sets}
-        return TypeChoices(conversion, sets, kept, reasons)
+        return TypeChoices(
+            conversion=conversion,
+            precision=precision,
+            sets=sets,
+            kept=kept,
+            reasons=reasons,
+            weights=sum(each.tensor.size for each in tensors.values()),
+            kept_bytes=sum(each.nbytes for each in kept.values()),
+            vocabulary=(*TABLES, HEAD),
+        )
 
     def sparing(self, unmeasured: Iterable[str]) -> "TypeChoices":
         """Allow only safe types for matrices that no data reached, though it reached the others."""
-        sets, reasons = dict(self.sets), dict(self.reasons)
+        limited = {}
         for name in unmeasured:
-            safe = [each.scheme for each in _from(_LEAST_UNMEASURED, sets[name].matrices[0].weights.shape[1])]
-            schemes = [each for each in sets[name].schemes if each in safe] or safe[:1]
-            sets[name], reasons[name] = replace(sets[name], schemes=schemes, is_unmeasured=True), UNMEASURED
-        return replace(self, sets=sets, reasons=reasons)
+            own = self.sets[name]
+            safe = [each.scheme for each in _from(_LEAST_UNMEASURED, own.matrices[0].weights.shape[1])]
+            limited[name] = replace(own, schemes=[each for each in own.schemes if each in safe] or safe[:1])
+        return Choices.sparing(replace(self, sets=self.sets | limited), limited)
 
-    @property
-    def weights(self) -> int:
-        return sum(each.tensor.size for each in self.conversion.tensors.values())
-
-    def extent(self) -> tuple[float, float]:
-        """Return the fewest and the most bits that each weight of the model can take."""
-        fewest, most = (
-            self._bits({n: each.schemes[end] for n, each in self.sets.items()}) for end in (0, -1)
-        )
-        return fewest, most
-
-    def bits_for(self, precision: str | None, bits: float | None) -> float:
+    def bits_for(self, bits: float | None) -> float:
         """Return the size that was asked for, in bits a weight. Raises if that cannot be reached."""
-        fewest, most = self.extent()
-        if precision in PRESETS:
-            return self._bits(self._preset(precision))
-        if bits is not None and bits < fewest:
-            size = format_bytes(fewest * self.weights / 8 + header_bytes(self.conversion))
-            is_narrow = any(TYPE_OF[each.schemes[0]].length < SUPER_BLOCK for each in self.sets.values())
-            cause = " Types under 4.5 bits need rows that are a multiple of 256, and some here are not."
-            left_out = " The matrices that are left out count too." * (_LEFT_OUT in self.reasons.values())
-            raise InputError(
-                f"--bits {bits:g} cannot be reached. The smallest file has --bits "
-                f"{math.ceil(fewest * 100) / 100:g}, and takes {size}.{cause * is_narrow}{left_out}"
-            )
-        return most if bits is None else bits
+        if self.precision in PRESETS:
+            return self.bits_of(self._preset(self.precision))
+        is_narrow = any(TYPE_OF[each.schemes[0]].length < SUPER_BLOCK for each in self.sets.values())
+        cause = " Types under 4.5 bits need rows that are a multiple of 256, and some here are not."
+        return self.reachable(bits, header_bytes(self.conversion), cause * is_narrow)
 
-    def choose(
-        self, candidates: Mapping[str, Candidates[Scheme]], bits: float, precision: str | None
-    ) -> dict[str, Scheme]:
+    def choose(self, candidates: Mapping[str, Candidates[Scheme]], bits: float) -> dict[str, Scheme]:
         """Return the schemes of least loss in so many bits, about as fast as llama-quantize's mixes."""
-        mixes = map(self._preset, [precision] if precision in PRESETS else PACERS)
-        costs = ((self._bits(mix), sum(map(self._time, mix, mix.values()))) for mix in mixes)
+        mixes = map(self._preset, [self.precision] if self.precision in PRESETS else PACERS)
+        costs = ((self.bits_of(mix), sum(map(self._time, mix, mix.values()))) for mix in mixes)
         sizes, times = zip(*sorted(costs), strict=True)
-        candidates = {
-            name: each.scaled(_VOCABULARY_SHARE) if name in (*TABLES, HEAD) else each
-            for name, each in candidates.items()
-        }
-        room = round((bits - self._bits({})) * self.weights)
-        return least_loss_in_time(
-            candidates, room, self._time, _MOST_SLOWDOWN * float(np.interp(bits, sizes, times))
-        )
+        most = _MOST_SLOWDOWN * float(np.interp(bits, sizes, times))
+        return least_loss_in_time(self._weighed(candidates), self._room(bits), self._time, most)
 
     def stored(self, model: QuantizedModel) -> dict[str, Stored]:
         """Return every tensor as the writer takes it."""
@@ -155,9 +134,9 @@ class TypeChoices:
             if (old := each.stored) and old.type == stored[name].type and name not in model.refitted
         }
 
-    def file_type(self, precision: str | None, model: QuantizedModel) -> LlamaFileType:
+    def file_type(self, model: QuantizedModel) -> LlamaFileType:
         """Return the label that programs show: the one asked for, or else the type with the most bytes."""
-        if precision in TYPES:
+        if (precision := self.precision) in TYPES:
             return TYPES[precision].file_type
         if precision in PRESETS:
             return LlamaFileType[f"MOSTLY_{precision}"]
@@ -169,11 +148,6 @@ class TypeChoices:
     def _preset(self, preset: str) -> dict[str, Scheme]:
         types = preset_types(preset, self.conversion)
         return {name: types[name].scheme for name in self.sets}
-
-    def _bits(self, schemes: Mapping[str, Scheme]) -> float:
-        """Return the bits for each weight of the whole model: those that are kept, and of these schemes."""
-        kept = sum(8 * each.nbytes for each in self.kept.values())
-        return (kept + sum(self.sets[name].size * each.bits for name, each in schemes.items())) / self.weights
 
     def _time(self, name: str, scheme: Scheme) -> float:
         return weights_met(self.conversion, name) * TYPE_OF[scheme].time

@@ -17,6 +17,7 @@ class Config:
 
     label: str
     fields: Mapping[str, Any]
+    goal: str = "GGUF"  # what is being written
 
     @staticmethod
     def read(files: ModelFiles, name: str) -> "Config":
@@ -60,4 +61,4 @@ class Config:
 
     def refusal(self, key: str, wanted: str) -> InputError:
         found = json.dumps(self.get(key), ensure_ascii=False)[:200] if key in self.fields else "missing"
-        return InputError(f"{self.label}: {key} is {found}. To write GGUF, it must be {wanted}.")
+        return InputError(f"{self.label}: {key} is {found}. To write {self.goal}, it must be {wanted}.")

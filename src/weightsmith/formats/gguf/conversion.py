@@ -10,6 +10,7 @@ from gguf import TENSOR_NAMES, GGUFWriter, WriterState
 from weightsmith.core.blob import BytesBlob
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import InputError
+from weightsmith.core.notes import note
 from weightsmith.core.tensor import ArrayTensor
 from weightsmith.formats.configs import CONFIG, ModelFiles
 from weightsmith.formats.gguf.config import Config
@@ -20,6 +21,7 @@ from weightsmith.formats.gguf.parts import Converted
 from weightsmith.formats.gguf.pooling import pooling_of
 from weightsmith.formats.gguf.tensors import TensorMapper
 from weightsmith.formats.gguf.tokenizers.vocabulary import add_tokenizer
+from weightsmith.formats.modules import TOWER
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ def convert_to_gguf(checkpoint: Checkpoint, files: ModelFiles, label: str, name:
     tensors = mapper.tensors(needs_head=not pooling)
     for target, values in computed.items():
         tensors[f"{TENSOR_NAMES[target]}.weight"] = Converted(ArrayTensor(values), ())
-    left_out = mapper.left_out()
+    if any(map(TOWER.match, left_out := mapper.left_out())):
+        note("Only the language model was written. For images or sound, add the model's --mmproj file.")
     rules = add_tokenizer(writer, files, family, label, is_embedder=bool(pooling))
     add_name(writer, name, rules.strips_as_phi3)
     return Conversion(tensors, left_out, writer.header())

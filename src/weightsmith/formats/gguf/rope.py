@@ -13,23 +13,29 @@ from weightsmith.formats.gguf.family import Family
 _TRAINED_LENGTH, _SHARE = "original_max_position_embeddings", "partial_rotary_factor"
 
 
-def add_rope(
-    writer: GGUFWriter, family: Family, new: Config, types: tuple[str, ...], rotates_part: bool
-) -> dict[MODEL_TENSOR, Array]:
-    """Write the rope that the `new` section gives, or else the old, and return any tensor of its scaling."""
-    config, old = family.config, family.config.section("rope_scaling")
+def rope_of(config: Config, new: Config, types: tuple[str, ...], rotates_part: bool) -> Config:
+    """Return the rope that the `new` section gives, or else the old."""
+    old = config.section("rope_scaling")
     if any(isinstance(value, dict) for value in new.fields.values()):
         raise config.refusal("rope_parameters", "the same for all layers")
     if old.fields and new.fields and old != new:  # versions of transformers disagree on which counts
         raise config.refusal("rope_scaling", "moved into rope_parameters, which the config has too")
-    rope = complete_rope(new if new.fields else old, config, "rope_theta", types, rotates_part)
+    return complete_rope(new if new.fields else old, config, "rope_theta", types, rotates_part)
+
+
+def trained_length_of(family: Family, rope: Config) -> int:
+    return family.config.count(_TRAINED_LENGTH, rope.count(_TRAINED_LENGTH, family.context))
+
+
+def add_rope(writer: GGUFWriter, family: Family, rope: Config) -> dict[MODEL_TENSOR, Array]:
+    """Write the rope, and return any tensor of its scaling."""
     rotated = int(family.head_size * rope.number(_SHARE, 1))
     if rotated % 2 or not 0 < rotated <= family.head_size:
-        raise config.refusal("head_dim", "such that an even part of it is rotated")
+        raise family.config.refusal("head_dim", "such that an even part of it is rotated")
 
     writer.add_rope_dimension_count(rotated)
     writer.add_rope_freq_base(rope.number("rope_theta"))
-    trained_length = config.count(_TRAINED_LENGTH, rope.count(_TRAINED_LENGTH, family.context))
+    trained_length = trained_length_of(family, rope)
     match rope.get("rope_type"):
         case "dynamic":
             note(

@@ -1,19 +1,16 @@
 """A checkpoint's tensors under llama.cpp's names, and in its layouts."""
 
-import re
-
 from gguf import MODEL_TENSOR, TENSOR_NAMES
 
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.dtypes import DTYPES, as_float32, bits_of, is_float, name_of
+from weightsmith.core.dtypes import bits_of, is_float, name_of
 from weightsmith.core.errors import InputError
-from weightsmith.core.joined import JoinedTensor
-from weightsmith.core.notes import note
-from weightsmith.core.strided import contiguous_view
-from weightsmith.core.tensor import Tensor, map_values, same_values
+from weightsmith.core.joined import stack
+from weightsmith.core.tensor import Tensor, same_values
 from weightsmith.core.units import plural, some_of
 from weightsmith.formats.gguf.family import Family
 from weightsmith.formats.gguf.parts import Converted, Part
+from weightsmith.formats.modules import TOWER
 
 # llama.cpp runs these in no other type.
 _ONLY_FLOAT32 = (
@@ -21,9 +18,6 @@ _ONLY_FLOAT32 = (
     MODEL_TENSOR.FFN_GATE_INP,
     MODEL_TENSOR.FFN_GATE_INP_SHEXP,
     MODEL_TENSOR.SSM_CONV1D,
-)
-_SEES_OR_HEARS = re.compile(
-    r"(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|vision_embedder)\."
 )
 _HEADS = ("lm_head.weight", "language_model.lm_head.weight")
 
@@ -38,7 +32,7 @@ class TensorMapper:
         self._untaken = dict.fromkeys(checkpoint)
         # What comes before the names depends on the class that saved the model.
         first = f"{family.blocks_name}.0.{next(family.block(0)).source}"
-        own = (name for name in checkpoint if not _SEES_OR_HEARS.match(name) and "mtp." not in name)
+        own = (name for name in checkpoint if not TOWER.match(name) and "mtp." not in name)
         self._prefix = next((n.removesuffix(first) for n in own if f".{n}".endswith(f".{first}")), "")
 
     def tensors(self, *, needs_head: bool) -> dict[str, Converted]:
@@ -56,16 +50,14 @@ class TensorMapper:
     def left_out(self) -> list[str]:
         """Return the names that `tensors` did not take. Raises if the language model may need any."""
         family = self._family
-        vision = set(filter(_SEES_OR_HEARS.match, self._untaken))
+        vision = set(filter(TOWER.match, self._untaken))
         buffers = tuple(f".{name}" for name in family.buffers)
         if unknown := [name for name in self._untaken if name not in vision and not name.endswith(buffers)]:
             raise InputError(
-                f"{self._label} has {plural(len(unknown), 'tensor')} with no place in llama.cpp's "
-                f"{family.architecture}, as its config describes it: {some_of(unknown, 4)}. "
+                f"{self._label} has {plural(len(unknown), 'tensor')} with no place in a "
+                f"{family.architecture} model, as its config describes it: {some_of(unknown, 4)}. "
                 "If the model runs without them, leave them out with convert --exclude."
             )
-        if vision:
-            note("Only the language model was written. For images or sound, add the model's --mmproj file.")
         return list(self._untaken)
 
     def _embedding_and_head(self, needs_head: bool) -> tuple[Converted, Converted | None]:
@@ -95,7 +87,7 @@ class TensorMapper:
             return self._convert(part.otherwise, prefix)
         names = tuple(prefix + part.source.format(expert) for expert in range(part.experts or 1))
         tensors = [self._take(name, part.shape) for name in names]
-        tensor = _stack(tensors) if part.experts else tensors[0]
+        tensor = stack(tensors) if part.experts else tensors[0]
         converted = Converted(tensor, names, is_matrix=tensor.ndim > 1 and part.target not in _ONLY_FLOAT32)
         return part.transform(converted) if part.transform else converted
 
@@ -103,7 +95,8 @@ class TensorMapper:
         if name not in self._checkpoint:
             raise InputError(
                 f"{self._label} has no tensor {name!r}, which its config calls for. "
-                "GGUF needs the whole model, under transformers' names, with any adapter merged."
+                f"{self._family.config.goal} needs the whole model, under transformers' names, with any "
+                "adapter merged."
             )
         tensor = self._checkpoint[name]
         if not is_float(tensor.dtype) or bits_of(tensor.dtype) < 16:
@@ -121,9 +114,3 @@ class TensorMapper:
 
 def _name(part: Part, block: int | None = None) -> str:
     return TENSOR_NAMES[part.target].format(bid=block) + part.suffix
-
-
-def _stack(matrices: list[Tensor]) -> Tensor:
-    if len({matrix.dtype for matrix in matrices}) > 1:
-        matrices = [map_values(matrix, as_float32, DTYPES["float32"]) for matrix in matrices]
-    return contiguous_view(JoinedTensor(matrices, 0), (len(matrices), *matrices[0].shape))

@@ -17,9 +17,12 @@ from weightsmith.core.roles import role_of
 from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import Role, Tensor
 from weightsmith.formats.configs import stores_inputs_first
+from weightsmith.formats.mlx.names import mlp_splits, text_config
+from weightsmith.formats.modules import loads_only_stacks, rejoined, stacks_in
 from weightsmith.formats.quantized.biases import added_biases
 from weightsmith.formats.quantized.bnb import STATES, four_bit_codes, int8_codes
 from weightsmith.formats.quantized.layer import QuantizedLayer
+from weightsmith.formats.quantized.mlx import affine_codes, from_mlx, require_known_family
 from weightsmith.formats.quantized.scaled import SCALES, packed_codes, plain_codes
 from weightsmith.formats.quantized.settings import (
     METHODS,
@@ -28,6 +31,8 @@ from weightsmith.formats.quantized.settings import (
     group_sizes_in,
     packing_of,
     rounds_activations,
+    rounds_tokens_to_fp8,
+    without_settings,
 )
 from weightsmith.formats.quantized.words import awq_codes, gptq_codes
 
@@ -42,14 +47,18 @@ _REPLACING = ("gptq", "awq", "auto-round", "bitsandbytes")
 @dataclass(frozen=True)
 class Dequantized:
     checkpoint: Checkpoint
+    config: dict[str, Any]  # that goes with it
     rebuilt: list[str]  # which are float32
     unused: dict[str, Tensor]  # the scales of activations
+    fp8_inputs: list[str]  # the weights whose inputs it rounds to FP8, token by token
 
 
 def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Settings) -> Dequantized:
     """Return the checkpoint as floats, or raise `UnfamiliarError`. FP8 and bitsandbytes need no settings."""
     settings = checked(settings, config)
     method, group_sizes = settings.get("quant_method"), group_sizes_in(settings)
+    if method == "mlx":
+        require_known_family(config)
     recall = lru_cache(_RECALLED)(lambda make: make())
     rebuilt: dict[str, tuple[str, Tensor]] = {}
     taken: set[str] = set()
@@ -59,7 +68,10 @@ def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Sett
         layer = QuantizedLayer(name.removesuffix(leaf), checkpoint, settings, group_sizes, recall, taken)
         if decode := _decoder_for(layer, leaf, tensor):
             is_turned = stores_inputs_first(config, name) and _has_outputs_first(decode, settings)
-            rebuilt[name] = f"{layer.prefix}weight", transpose(decode(layer), (1, 0) if is_turned else (0, 1))
+            rebuilt[name] = (
+                f"{layer.prefix}weight",
+                transpose(decode(layer), (1, 0)) if is_turned else decode(layer),
+            )
             layers.append(layer.prefix)
     if method in ("gptq", "auto-round"):
         taken |= added_biases(checkpoint, layers, config)
@@ -68,12 +80,33 @@ def dequantize(checkpoint: Checkpoint, config: Mapping[str, Any], settings: Sett
     }
     kept = {name: tensor for name, tensor in checkpoint.items() if name not in taken and name not in unused}
     _require_only_floats(kept, set(layers), method)
-    if rebuilt and not unused and rounds_activations(settings):
+    if is_fp8 := bool(rebuilt) and rounds_tokens_to_fp8(settings):
+        note("The release also rounds its activations to FP8. A run here does so too, but its floats do not.")
+    elif rebuilt and not unused and rounds_activations(settings):
         note("The release also rounds its activations as it runs, which floats do not.")
     tensors = dict(rebuilt.get(n, (n, t)) for n, t in checkpoint.items() if n in rebuilt or n in kept)
-    aliases = {alias: first for alias, first in checkpoint.aliases.items() if alias in kept and first in kept}
+    config = without_settings(config)
+    if method == "mlx":
+        tensors, config = rejoined(from_mlx(tensors, config), mlp_splits(config)), text_config(config)
+    if rebuilt and loads_only_stacks(config):
+        tensors = rejoined(tensors, stacks_in(config))
+    stored = set(map(id, kept.values()))
+    names = [name for name, each in tensors.items() if id(each) not in stored and each.dtype == np.float32]
+    aliases = {
+        alias: first
+        for alias, first in checkpoint.aliases.items()
+        if {alias, first} <= kept.keys() & tensors.keys()
+    }
     return Dequantized(
-        Checkpoint(tensors, checkpoint.metadata, aliases), [name for name, _ in rebuilt.values()], unused
+        Checkpoint(
+            tensors,
+            {**checkpoint.metadata, "format": "pt"} if method == "mlx" else checkpoint.metadata,
+            aliases,
+        ),
+        config,
+        names,
+        unused,
+        names * is_fp8,
     )
 
 
@@ -87,6 +120,8 @@ def _decoder_for(
         return packed_codes
     if leaf != "weight":
         return None
+    if method == "mlx":
+        return affine_codes if layer.has("scales") else None
     if layer.has(*STATES):
         return four_bit_codes
     if tensor.dtype == np.int8:
@@ -117,7 +152,7 @@ def _require_only_floats(kept: Mapping[str, Tensor], layers: Collection[str], me
                 f"{name!r} is a part of a quantised layer that Weightsmith does not know, and without which "
                 "the layer may compute something else."
             )
-    if not layers and method in ("auto-round", "bitsandbytes"):
+    if not layers and method in ("auto-round", "bitsandbytes", "mlx"):
         raise UnfamiliarError(
             f"Its config says that it is quantised by {method}, but it holds no codes. If its weights are "
             "floats already, delete quantization_config from config.json."

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from copy import deepcopy
+from itertools import product
 from typing import Any, TypeAlias
 
 from weightsmith.core.errors import UnfamiliarError
@@ -29,6 +31,7 @@ METHODS: dict[str, dict[str, str]] = {
         "transform_config": _UNSET,
     },
     "bitsandbytes": {},
+    "mlx": {"mode": "affine"},
     "gptq": {
         **dict.fromkeys(("checkpoint_format", "format"), "gptq|gptq_v2"),
         **dict.fromkeys(("is_marlin_format", "rotation", "adapter"), _UNSET),
@@ -51,12 +54,20 @@ def settings_in(config: Mapping[str, Any]) -> Settings:
     return next((each for each in found if each and isinstance(each, dict)), {})
 
 
+def without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    floats = deepcopy(dict(config))
+    for part, key in product(text_parts(floats), QUANTIZATION_KEYS):
+        part.pop(key, None)
+    return floats
+
+
 def checked(settings: Settings, config: Mapping[str, Any]) -> Settings:
     """Return the settings under today's names, or raise `UnfamiliarError` for one that cannot be honoured."""
     if not settings:
         return {}
     is_bnb = settings.get("load_in_8bit") or settings.get("load_in_4bit")
-    method = str(settings.get("quant_method", "bitsandbytes" if is_bnb else "an unnamed method")).lower()
+    unnamed = "bitsandbytes" if is_bnb else "mlx" if config.get("quantization") else "an unnamed method"
+    method = str(settings.get("quant_method", unnamed)).lower()
     if method == "intel/auto-round":  # before AutoRound 0.5
         method, settings = "auto-round", {"packing_format": settings.get("backend"), **settings}
     if method not in METHODS:
@@ -116,6 +127,12 @@ def packing_of(settings: Settings) -> str:
 
 def is_from_auto_round(settings: Settings) -> bool:
     return "autoround_version" in settings or "auto-round" in map(settings.get, ("quant_method", "provider"))
+
+
+def rounds_tokens_to_fp8(settings: Settings) -> bool:
+    wanted = {"type": "float", "num_bits": 8, "strategy": "token", "dynamic": True}
+    found = [group.get("input_activations") for group in groups_in(settings)]
+    return bool(found) and all(isinstance(each, dict) and wanted.items() <= each.items() for each in found)
 
 
 def rounds_activations(settings: Settings) -> bool:

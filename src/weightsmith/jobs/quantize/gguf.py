@@ -1,37 +1,39 @@
 """The GGUF target: calibrate a model, choose types, round, evaluate and write."""
 
-import math
-from collections.abc import Callable, Container
-from dataclasses import dataclass
+from collections.abc import Container
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.errors import CheckError, InputError, UsageError
-from weightsmith.core.notes import note
+from weightsmith.core.errors import UsageError
 from weightsmith.core.parallel import core_count
-from weightsmith.core.progress import announced
-from weightsmith.core.tensor import ArrayTensor
 from weightsmith.evaluation.budget import Budget
 from weightsmith.evaluation.outputs import Run
-from weightsmith.evaluation.search import by_secant, search_budget
-from weightsmith.evaluation.usability import hurt_by_rounding, unusable
+from weightsmith.evaluation.usability import unusable
 from weightsmith.formats.table import GGUF
 from weightsmith.jobs.quantize.gguf_evaluation import TORCH, engine_for, evaluation_in, late_engine
 from weightsmith.jobs.quantize.gguf_needs import later_needs
 from weightsmith.jobs.quantize.gguf_refit import Refitter
-from weightsmith.jobs.quantize.target import LayersReport, Options, Target
+from weightsmith.jobs.quantize.language import (
+    LANGUAGE_OPTIONS,
+    REMEDY,
+    LanguageReport,
+    blindly_rounded,
+    check_held_out,
+    hurt_in,
+    precision_in,
+    size_tag,
+    smallest_within,
+    unmeasured,
+)
+from weightsmith.jobs.quantize.target import Options, Target
 from weightsmith.quant.allocate import LayerChoice
+from weightsmith.quant.choices import UNMEASURED
 from weightsmith.quant.model import QuantizedModel
 from weightsmith.quant.quantizer import Quantizer
-from weightsmith.shrink.error import tensor_error
 from weightsmith.sources.pretrained import Pretrained, open_pretrained
 from weightsmith.sources.source import Source
 from weightsmith.steps.calibration import CalibrationSource
 from weightsmith.steps.evaluate import Runner
-from weightsmith.steps.held_out import require_held_out
 from weightsmith.steps.names import beside, mirrored, model_name
 from weightsmith.steps.results import output_for, write_result
 from weightsmith.steps.selection.select import REBUILD, select_tensors
@@ -44,24 +46,10 @@ if TYPE_CHECKING:
     from weightsmith.formats.gguf.conversion import Conversion
 
 _DEFAULT_PRECISION = "Q4_K_M"
-_FIRST_BITS = 5.0
-_LEAST_BLIND_BITS = 2.6
-_REMEDY = "Use more bits, or leave sensitive tensors in floats with --exclude."
 
 
-@dataclass(frozen=True, kw_only=True)
-class GgufReport(LayersReport):
-    """Its layers are the matrices, by llama.cpp's names and with GGUF's types."""
-
-    adapter: str | None  # that was merged into it
-    bits_per_weight: float  # all the tensors' bytes, over all the weights
-    refitted: str | None  # the text on which layers made up for the errors of those before them
-    engine: str | None  # that made the run: llama.cpp on the file, or torch on its weights
-    hurt: dict[str, str]  # without a run, what happened to each tensor that was badly hurt
-
-
-def _write(options: Options, tag: str) -> GgufReport:
-    from weightsmith.formats.gguf.choices import UNMEASURED, TypeChoices
+def _write(options: Options, tag: str) -> LanguageReport:
+    from weightsmith.formats.gguf.choices import TypeChoices
     from weightsmith.formats.gguf.imatrix import read_imatrix
     from weightsmith.formats.gguf.writer import write_gguf
 
@@ -87,13 +75,8 @@ def _write(options: Options, tag: str) -> GgufReport:
     left |= {alias: left[first] for alias, first in model.checkpoint.aliases.items() if first in left}
     powers = {} if data.imatrix is None else read_imatrix(data.imatrix, conversion, model.label)
     choices = TypeChoices.of(conversion, precision, left, powers)
-    asked_bits = choices.bits_for(precision, options.bits)
-    try:
-        require_held_out(data.held_out, data.calibration, model, threads)
-    except InputError as error:
-        if budget:
-            raise
-        note(str(error))
+    asked_bits = choices.bits_for(options.bits)
+    check_held_out(data, model, threads, budget)
     evaluation = cache(partial(evaluation_in, original, conversion, data, runner, bool(budget)))
     later = later_needs(
         choices,
@@ -115,26 +98,27 @@ def _write(options: Options, tag: str) -> GgufReport:
         candidates = quantizer.candidates()
 
         def chunks(quantized: QuantizedModel) -> Chunks:
-            return write_gguf(conversion, choices.stored(quantized), choices.file_type(precision, quantized))
+            return write_gguf(conversion, choices.stored(quantized), choices.file_type(quantized))
 
         def attempt(bits: float) -> tuple[QuantizedModel, Run | None]:
-            schemes = choices.choose(candidates, bits, precision)
+            schemes = choices.choose(candidates, bits)
             quantized = refitter.quantize(quantizer, schemes)
             return quantized, evaluation(engine)(quantized, chunks(quantized))
 
         if budget:
-            best, run = _smallest_within(budget, attempt, *choices.extent())
+            best, run = smallest_within(budget, attempt, *choices.extent())
         else:
-            best, run = attempt(choices.bits_for(precision, options.bits))
+            best, run = attempt(choices.bits_for(options.bits))
         if engine is None and (engine := late_engine(best)):
             run = evaluation(engine)(best, chunks(best))
-        hurt = {} if run else _hurt(model.checkpoint, conversion, best, statistics)
-        hurt |= {} if run or calibration else _blindly_rounded(best)
+        vectors = {name: each.tensor for name, each in conversion.tensors.items() if not each.is_matrix}
+        hurt = {} if run else hurt_in(best, model.checkpoint, vectors, statistics)
+        hurt |= {} if run or calibration else blindly_rounded(best)
         stored = choices.stored(best)
         size = sum(each.nbytes for each in stored.values())
         output_bytes = write_result(output, {output.path.name: chunks(best)}, size=size, as_folder=False)
 
-    return GgufReport(
+    return LanguageReport(
         source=source.label,
         adapter=source.adapter.label if source.adapter else None,
         output=output.location,
@@ -160,7 +144,7 @@ def _write(options: Options, tag: str) -> GgufReport:
         engine=engine if run else None,
         hurt=hurt,
         # The bits are those of the rounded tensors, since floats beside them make the loss no smaller.
-        unusable=[] if budget else unusable(hurt, run.outputs if run else [], best.bits, _REMEDY),
+        unusable=[] if budget else unusable(hurt, run.outputs if run else [], best.bits, REMEDY),
         passed=True if budget else None,
     )
 
@@ -170,14 +154,9 @@ def _precision(options: Options) -> str | None:
     from weightsmith.formats.gguf.presets import PRESETS
     from weightsmith.formats.gguf.types import TYPES
 
-    precision, bits = options.precision, options.bits
-    if sum(each is not None for each in (precision, bits, options.budget)) > 1:
-        raise UsageError("Give one of --precision, --bits and --budget: each sets the size.")
-    if bits is not None and not 0 < bits < math.inf:
-        raise UsageError(f"--bits must be a positive number such as 4.5, not {bits}.")
-    if bits is not None or options.budget is not None:
+    if (precision := precision_in(options, _DEFAULT_PRECISION)) is None:
         return None
-    if (name := _DEFAULT_PRECISION if precision is None else precision.upper()) not in (*TYPES, *PRESETS):
+    if (name := precision.upper()) not in (*TYPES, *PRESETS):
         raise UsageError(
             "--precision is float16, int8 or int4 for ONNX, and for GGUF a type "
             f"({', '.join(TYPES).lower()}) or a size ({', '.join(PRESETS).lower()}), not {precision!r}."
@@ -200,52 +179,7 @@ def _lacking(choices: "TypeChoices", statistics: Container[str], powers: Contain
     from weightsmith.formats.gguf.presets import HEAD, TABLES
 
     known = {*TABLES, HEAD} if powers else ()
-    return [
-        name
-        for name, each in choices.sets.items()
-        if name not in known and name not in powers and any(m.source not in statistics for m in each.matrices)
-    ]
-
-
-def _smallest_within(
-    budget: Budget, attempt: Callable[[float], tuple[QuantizedModel, Run | None]], fewest: float, most: float
-) -> tuple[QuantizedModel, Run | None]:
-    def measured(log_step: float) -> tuple[QuantizedModel, Run]:
-        quantized, run = attempt(-log_step)  # a step more is a bit fewer for each weight, as in an archive
-        assert run
-        return quantized, run
-
-    explore = partial(by_secant, -_FIRST_BITS, -most, -fewest)
-    search = search_budget(budget, explore, measured)
-    if not search.is_met:
-        raise CheckError(
-            f"No quantised file meets {budget}: the nearest spends {search.best.spent:.3g} times that. "
-            "Nothing was written. Allow more, or stay with floats, which `convert` writes."
-        )
-    return search.best.result, search.best.run
-
-
-def _hurt(
-    original: Checkpoint, conversion: "Conversion", model: QuantizedModel, calibrated: Container[str]
-) -> dict[str, str]:
-    """Say what the weights alone show to be wrong, such as values too small for a float16 scale."""
-    tensors, rounded, errors = conversion.tensors, model.dequantized(original), {}
-    sources = list(dict.fromkeys(matrix.source for matrix in model.codes))
-    for name in announced("Checking", sources, len(sources)):
-        values = rounded[name].numpy()
-        if name not in calibrated or not values.any():  # error feedback makes large errors on purpose
-            errors[name] = tensor_error(original[name], ArrayTensor(values), quick=True)
-    return hurt_by_rounding(errors) | {
-        name: "NaN or infinity, as in the source"
-        for name, each in tensors.items()
-        if not each.is_matrix and not all(np.isfinite(chunk).all() for chunk in each.tensor.chunks())
-    }
-
-
-def _blindly_rounded(model: QuantizedModel) -> dict[str, str]:
-    """Name the tensors in types that llama-quantize, too, will not write with no data."""
-    coarse = (name for name, scheme in model.schemes.items() if scheme.bits < _LEAST_BLIND_BITS)
-    return dict.fromkeys(coarse, "two bits with no calibration")
+    return [name for name in unmeasured(choices, statistics) if name not in known and name not in powers]
 
 
 def _claims(options: Options) -> bool:
@@ -255,30 +189,13 @@ def _claims(options: Options) -> bool:
     return is_named or is_asked or (options.precision or "").lower().startswith(("q", "iq"))
 
 
-def _tag(options: Options) -> str:
-    """Name the size as it was asked for, such as Q4_K_M, 4.5bit or kl0.02."""
-    if options.budget is not None:
-        return str(Budget.parse(options.budget)).replace("=", "")
-    return f"{options.bits:g}bit" if options.bits else (options.precision or _DEFAULT_PRECISION).upper()
-
-
 TARGET = Target(
     name="GGUF",
+    format="gguf",
     hint="-o model.gguf is for llama.cpp",
-    options=(
-        "precision",
-        "bits",
-        "budget",
-        "text",
-        "blend",
-        "calibration",
-        "imatrix",
-        "no_calibration",
-        "refit",
-        "device",
-    ),
+    options=(*LANGUAGE_OPTIONS, "imatrix", "refit"),
     claims=_claims,
-    tag=_tag,
+    tag=lambda options: size_tag(options) or (options.precision or _DEFAULT_PRECISION).upper(),
     mirrored=lambda name, options: mirrored(name, GGUF.suffix),
     write=_write,
 )

@@ -10,6 +10,7 @@ from weightsmith.core.extras import has_extra, require_extra
 from weightsmith.core.notes import note
 from weightsmith.evaluation.outputs import Run
 from weightsmith.formats.table import GGUF
+from weightsmith.jobs.quantize.language import WITHOUT_ENGINE
 from weightsmith.quant.model import QuantizedModel
 from weightsmith.sources.pretrained import Pretrained, open_pretrained
 from weightsmith.sources.source import open_source
@@ -25,10 +26,7 @@ Evaluation: TypeAlias = Callable[[QuantizedModel, Chunks], Run | None]  # given 
 
 LLAMA, TORCH = "llama.cpp", "torch"
 RISKY_BITS = 4  # for the whole model, and one fewer for any one matrix
-_WITHOUT = (
-    "Without it, give --calibration from a machine that has it, --imatrix, or --no-calibration to round by "
-    "the weights alone, and neither --text nor --budget."
-)
+_WITHOUT = WITHOUT_ENGINE.format("--imatrix, ")
 
 
 def engine_for(original: Pretrained, data: CalibrationSource, runner: Runner, has_budget: bool) -> str | None:

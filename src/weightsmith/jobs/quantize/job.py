@@ -8,19 +8,20 @@ from typing import Any, TypeAlias
 from weightsmith.core.errors import UsageError
 from weightsmith.core.patterns import Patterns
 from weightsmith.core.report import reporting
+from weightsmith.core.units import listed
 from weightsmith.evaluation.budget import Rule
 from weightsmith.jobs.quantize.fixed_point import QuantizeReport
-from weightsmith.jobs.quantize.gguf import GgufReport
+from weightsmith.jobs.quantize.language import LanguageReport
 from weightsmith.jobs.quantize.onnx import PrecisionReport
-from weightsmith.jobs.quantize.target import LayersReport, Options, Target
+from weightsmith.jobs.quantize.target import Options, Target
 from weightsmith.sources.inputs import Numbers
 from weightsmith.steps.names import mirrored
 from weightsmith.steps.shapes import Shapes
 from weightsmith.storage.locations import Location
 
-AnyReport: TypeAlias = QuantizeReport | GgufReport | PrecisionReport | LayersReport
+AnyReport: TypeAlias = QuantizeReport | LanguageReport | PrecisionReport
 # Each is a module of this package. The first that claims a request has it.
-_MODULES = ("fixed_point", "gguf", "onnx")
+_MODULES = ("fixed_point", "compressed_tensors", "mlx", "gguf", "onnx")
 TARGETS: list[Target[AnyReport]] = [import_module(f"{__package__}.{name}").TARGET for name in _MODULES]
 
 
@@ -31,7 +32,9 @@ def quantize(
     *,
     scale: float | None = None,
     integers: bool = False,
+    format: str | None = None,
     precision: str | None = None,
+    group_size: int | None = None,
     symmetric: bool = False,
     npu: bool = False,
     shape: Shapes | None = None,
@@ -75,6 +78,9 @@ def quantize(
     `calibration` or llama-imatrix's file `imatrix`. With `no_calibration` it rounds by the weights alone.
     To `refit` is to make up for earlier layers' errors as llama.cpp runs them, by default under 4 bits.
 
+    With a `format` of "compressed-tensors", for vLLM, or "mlx", write a transformers model as a folder, by
+    the same calibration. `precision` is then "w4a16", "w8a16", "fp8" or "nvfp4", or for MLX "int2" to "int8".
+
     A model that can write blends `text` with as much of its own, unless `blend` is false. An `adapter` is
     merged in first.
     """
@@ -94,7 +100,12 @@ def mirrored_name(name: str, given: Mapping[str, Any]) -> str:
 
 
 def _target_for(options: Options) -> Target[AnyReport] | None:
-    return next((target for target in TARGETS if target.claims(options)), None)
+    if options.format is None:
+        return next((target for target in TARGETS if target.claims(options)), None)
+    named = {each.format: each for each in TARGETS if each.format}
+    if options.format.lower() not in named:
+        raise UsageError(f"--format is one of {', '.join(named)}, not {options.format!r}.")
+    return named[options.format.lower()]
 
 
 def _check_options(target: Target[AnyReport], options: Options) -> None:
@@ -103,7 +114,7 @@ def _check_options(target: Target[AnyReport], options: Options) -> None:
         takers = [each.name for each in TARGETS if name in each.options]
         if is_given and takers and name not in target.options:
             raise UsageError(
-                f"{_flag(name)} is for {' and '.join(takers)}. This asks for {target.name}, which takes "
+                f"{_flag(name)} is for {listed(takers)}. This asks for {target.name}, which takes "
                 f"{', '.join(map(_flag, target.options))}."
             )
 

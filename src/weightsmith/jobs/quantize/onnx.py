@@ -199,6 +199,7 @@ def _note_outcome(request: "Request", options: Options, run: Run | None) -> None
 
 TARGET = Target(
     name="ONNX",
+    format="onnx",
     hint="--precision int8 lowers an ONNX model",
     options=(
         *("precision", "symmetric", "npu", "shape", "budget", "text", "blend", "calibration"),

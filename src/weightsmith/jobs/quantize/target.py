@@ -25,7 +25,9 @@ class Options:
     dst: Location | None = None
     scale: float | None = None
     integers: bool = False
+    format: str | None = None
     precision: str | None = None
+    group_size: int | None = None
     symmetric: bool = False
     npu: bool = False
     shape: Shapes | None = None
@@ -65,6 +67,7 @@ class Target(Generic[Report]):
     """A kind of result. Its file imports a library that is slow to load, or optional, only in `write`."""
 
     name: str
+    format: str | None = None  # by which --format asks for it
     hint: str  # how to ask for it
     options: Collection[str]  # that it takes. One that no target lists is taken by all.
     claims: Callable[[Options], bool]

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 
 from weightsmith.codecs import _native
 from weightsmith.core.dtypes import Array, bits_of
 from weightsmith.quant.feedback import Feedback, round_with_feedback
 from weightsmith.quant.schemes.scheme import Quantized, Scheme
-from weightsmith.quant.schemes.search import least_unit, search_scales, stored_units
+from weightsmith.quant.schemes.search import least_unit, search_scales, storable_floats, stored_units
 
 # How far past the last code a trial puts a group's largest weight, and how far short of it, in steps. The
 # finer the codes, the less it costs to leave some unused, so the second grows as the root of their number.
@@ -110,9 +109,7 @@ def _grid_of(scheme: IntegerScheme) -> _native.BlockGrid:
     if scheme.super_block:
         storable = _native.Storable(scheme.super_block.low, scheme.super_block.high, 24)
     else:
-        facts = ml_dtypes.finfo(scheme.scale_type)
-        most = min(float(facts.max) / least_unit(scheme), 2.0**126)
-        storable = _native.Storable(-most, most, facts.nmant + 1)
+        storable = storable_floats(scheme)
     firsts, seconds = _trials(scheme)
     codes = list(map(float, scheme.table or (scheme.low, scheme.high)))
     return _native.BlockGrid(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import ml_dtypes
 import numpy as np
 
 from weightsmith.core.dtypes import DTYPES, Array, DType, bits_of
@@ -19,6 +20,7 @@ class Scheme(ABC):
 
     group_size: int | None = None  # up to 128 for rounding; None for a whole row
     scale_type: DType = DTYPES["float32"]
+    global_scale: float = 1.0  # a stored scale is this times the true one
     together: ClassVar[int] = 1  # neighbouring inputs that are rounded at once, and so keep their order
 
     @property
@@ -29,6 +31,11 @@ class Scheme(ABC):
     def bits(self) -> float:
         """The bits for each weight, with its share of a group's scale."""
         return self.code_bits + (bits_of(self.scale_type) / self.group_size if self.group_size else 0)
+
+    @property
+    def largest_weight(self) -> float:
+        """Any weight up to this is within the reach of a scale."""
+        return float(ml_dtypes.finfo(self.scale_type).max) / self.global_scale
 
     @abstractmethod
     def round(self, targets: Array, feedback: Feedback) -> "Quantized":

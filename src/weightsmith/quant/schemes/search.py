@@ -43,7 +43,14 @@ def search_scales(
 
 def least_unit(scheme: Scheme) -> float:
     """Return the number of which every useful scale is a multiple."""
-    return max(float(ml_dtypes.finfo(scheme.scale_type).smallest_subnormal), 2.0**-64)
+    return max(float(ml_dtypes.finfo(scheme.scale_type).smallest_subnormal), 2.0**-64) / scheme.global_scale
+
+
+def storable_floats(scheme: Scheme) -> _native.Storable:
+    """Return what a scale of the scheme's own type can be, in its least units."""
+    facts = ml_dtypes.finfo(scheme.scale_type)
+    most = min(float(facts.max) / scheme.global_scale / least_unit(scheme), 2.0**126)
+    return _native.Storable(-most, most, facts.nmant + 1)
 
 
 def stored_units(scheme: Scheme, wanted: Array) -> Array:

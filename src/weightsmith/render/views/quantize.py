@@ -4,10 +4,9 @@ from collections import Counter, defaultdict
 from weightsmith.core.units import format_resize, plural
 from weightsmith.formats.table import ONNX
 from weightsmith.jobs.quantize.fixed_point import QuantizeReport
-from weightsmith.jobs.quantize.gguf import GgufReport
 from weightsmith.jobs.quantize.job import AnyReport
+from weightsmith.jobs.quantize.language import LanguageReport
 from weightsmith.jobs.quantize.onnx import PrecisionReport
-from weightsmith.jobs.quantize.target import LayersReport
 from weightsmith.quant.allocate import LayerChoice
 from weightsmith.render.view import Table, View
 from weightsmith.render.views.evaluation import by_comparing, evaluation_facts
@@ -17,7 +16,7 @@ from weightsmith.render.views.losses import describe_loss, left_table, loss_tabl
 def view(report: AnyReport) -> View:
     if isinstance(report, QuantizeReport):
         return _scale_view(report)
-    return _onnx_view(report) if isinstance(report, PrecisionReport) else _layers_view(report)
+    return _onnx_view(report) if isinstance(report, PrecisionReport) else _language_view(report)
 
 
 def _scale_view(report: QuantizeReport) -> View:
@@ -63,28 +62,20 @@ def _onnx_view(report: PrecisionReport) -> View:
     )
 
 
-def _layers_view(report: LayersReport) -> View:
-    size, adapter, engine, refitted = (
-        format_resize(report.source_bytes, report.output_bytes),
-        None,
-        None,
-        None,
-    )
-    if isinstance(report, GgufReport):
-        size = f"{size}, {report.bits_per_weight:.2f} bits a weight"
-        adapter, engine, refitted = report.adapter, report.engine, report.refitted
+def _language_view(report: LanguageReport) -> View:
+    size = format_resize(report.source_bytes, report.output_bytes)
     facts = [
-        ("size", size),
-        *([("adapter", f"{adapter}, merged")] if adapter else []),
+        ("size", f"{size}, {report.bits_per_weight:.2f} bits a weight"),
+        *([("adapter", f"{report.adapter}, merged")] if report.adapter else []),
         ("calibrated", f"on {report.calibration}" if report.calibration else "no"),
-        *([("refitted", f"on {refitted}")] if refitted else []),
-        *evaluation_facts(report.run, "To measure it in llama.cpp, quantise with --text FILE.", timed=False),
-        *([("measured in", engine)] if engine else []),
+        *([("refitted", f"on {report.refitted}")] if report.refitted else []),
+        *evaluation_facts(report.run, "To measure it, quantise with --text FILE.", timed=False),
+        *([("measured in", report.engine)] if report.engine else []),
         *([("budget", f"{report.budget}, met")] if report.budget else []),
     ]
     alike = defaultdict(list)
     for layer in report.layers:
-        kind = re.sub(r"^blk\.\d+\.|\.weight$", "", layer.name)
+        kind = re.sub(r"^.*?\.\d+\.|\.weight$", "", layer.name)
         alike[kind, layer.reason or ""].append(layer)
     rows = [
         [kind, _describe_types(layers), reason, f"{sum(each.weights for each in layers):,}"]

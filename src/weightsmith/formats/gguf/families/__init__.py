@@ -46,9 +46,9 @@ def family_of(config: Config, names: Container[str]) -> Family:
     for auto, name in config.section("auto_map").fields.items():
         if auto.startswith("AutoModel") and not _PLAIN_CLASS.fullmatch(str(name)):
             raise InputError(
-                f"{config.label}: the model is {name}, which is code of its own, and llama.cpp would run it "
-                f"as a plain {family.architecture}. If that computes the same, remove auto_map from the "
-                "config."
+                f"{config.label}: the model is {name}, which is code of its own, and in {config.goal} it "
+                f"would run as a plain {family.architecture}. If that computes the same, remove auto_map "
+                "from the config."
             )
     return family(config, names)
 

@@ -36,11 +36,14 @@ class Gemma3(Gemma2):
 
     def add_metadata(self, writer: GGUFWriter) -> None:
         super().add_metadata(writer)
+        writer.add_rope_freq_base_swa(self.local_rope_base())
+
+    def local_rope_base(self) -> float:
         ropes = self.config.section("rope_parameters")
         if ropes.fields.keys() - {SLIDING, FULL}:
             raise self.config.refusal("rope_parameters", f"given for {SLIDING} and {FULL}")
         local = complete_rope(ropes.section(SLIDING), self.config, "rope_local_base_freq", ("default",))
-        writer.add_rope_freq_base_swa(local.number("rope_theta"))
+        return local.number("rope_theta")
 
     def rope_parameters(self) -> Config:
         return super().rope_parameters().section(FULL)

@@ -55,7 +55,7 @@ class Gemma4(Llama):
         own = self.blocks - config.count_or_zero("num_kv_shared_layers")
         if own < 2 or (own < self.blocks and kinds[own - 2 : own] != [SLIDING, FULL]):
             raise config.refusal("num_kv_shared_layers", f"the layers after a {SLIDING} and a {FULL} one")
-        self._layers = [
+        self.layers = [
             _Layer(
                 kind == SLIDING,
                 number >= own,
@@ -65,7 +65,7 @@ class Gemma4(Llama):
             )
             for number, (kind, each) in enumerate(zip(kinds, self._overrides(kinds), strict=True))
         ]
-        if len(sizes := {(each.slides, each.head_size) for each in self._layers}) != len(set(kinds)):
+        if len(sizes := {(each.slides, each.head_size) for each in self.layers}) != len(set(kinds)):
             raise config.refusal("per_layer_config", "such that the layers of a kind have one head_dim")
         self._sliding_head, self._full_head = (dict(sizes).get(x, self.head_size) for x in (True, False))
         self.buffers = tuple(f"{n}.self_attn.{x}.weight" for n in range(own, self.blocks) for x in _OF_KEYS)
@@ -94,7 +94,7 @@ class Gemma4(Llama):
         return Experts.of(self.config, *keys) if self.config.get("enable_moe_block") else None
 
     def block(self, number: int) -> Iterator[Part]:
-        own, width = self._layers[number], self.width
+        own, width = self.layers[number], self.width
         yield self.norm("input_layernorm", T.ATTN_NORM)
         yield from self._attention(own)
         yield self.norm("post_attention_layernorm", T.ATTN_POST_NORM)
@@ -137,8 +137,8 @@ class Gemma4(Llama):
         yield from super().outside_blocks()
 
     def add_sizes(self, writer: GGUFWriter) -> None:
-        writer.add_feed_forward_length(_one_or_each([each.inner for each in self._layers]))
-        writer.add_head_count_kv(_one_or_each([each.key_value_heads for each in self._layers]))
+        writer.add_feed_forward_length(_one_or_each([each.inner for each in self.layers]))
+        writer.add_head_count_kv(_one_or_each([each.key_value_heads for each in self.layers]))
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
             writer.add_uint32(f"{self.architecture}.{key}", self._full_head)
             writer.add_uint32(f"{self.architecture}.{key}_swa", self._sliding_head)
@@ -148,8 +148,8 @@ class Gemma4(Llama):
         cap = "final_logit_softcapping"  # which is 30 if the file has none
         writer.add_final_logit_softcapping(self.config.number(cap) if self.config.get(cap) else 0.0)
         writer.add_sliding_window(self.config.count("sliding_window"))
-        writer.add_sliding_window_pattern([each.slides for each in self._layers])
-        writer.add_shared_kv_layers(sum(each.shares_keys for each in self._layers))
+        writer.add_sliding_window_pattern([each.slides for each in self.layers])
+        writer.add_shared_kv_layers(sum(each.shares_keys for each in self.layers))
         writer.add_embedding_length_per_layer_input(self._per_layer)
 
     def add_rope(self, writer: GGUFWriter) -> dict[T, Array]:

@@ -8,10 +8,10 @@ from gguf import MODEL_TENSOR as T
 from gguf import GGUFWriter
 
 from weightsmith.core.dtypes import Array
-from weightsmith.formats.gguf import rope
 from weightsmith.formats.gguf.config import Config
 from weightsmith.formats.gguf.family import Family
 from weightsmith.formats.gguf.parts import Converted, Part, Transform, layer, permute_rows
+from weightsmith.formats.gguf.rope import add_rope, rope_of
 
 
 class Llama(Family):
@@ -76,5 +76,8 @@ class Llama(Family):
     def rope_parameters(self) -> Config:
         return self.config.section("rope_parameters")
 
+    def rope(self) -> Config:
+        return rope_of(self.config, self.rope_parameters(), self.rope_types, self.rotates_part)
+
     def add_rope(self, writer: GGUFWriter) -> dict[T, Array]:
-        return rope.add_rope(writer, self, self.rope_parameters(), self.rope_types, self.rotates_part)
+        return add_rope(writer, self, self.rope())

@@ -22,10 +22,12 @@ class Mistral(Llama):
         yield self.norm("post_attention_layernorm", T.FFN_NORM)
         yield from self.mlp()
 
+    def window(self) -> int:
+        return self.config.count("sliding_window", self.context)
+
     def context_length(self) -> int:
         """Return at most one window, since llama.cpp does not slide it."""
-        window = self.config.count("sliding_window", self.context)
-        if window < self.context:
+        if (window := self.window()) < self.context:
             note(
                 f"llama.cpp ignores this model's sliding_window, so the file's context is {window:,} tokens "
                 f"and not {self.context:,}. Up to there the outputs are the same."

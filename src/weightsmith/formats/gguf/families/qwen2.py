@@ -21,5 +21,5 @@ class Qwen2(Mistral):
         yield self.norm("post_attention_layernorm", T.FFN_NORM)
         yield from self.mlp()
 
-    def context_length(self) -> int:
-        return super().context_length() if self.config.get("use_sliding_window") else self.context
+    def window(self) -> int:
+        return super().window() if self.config.get("use_sliding_window") else self.context

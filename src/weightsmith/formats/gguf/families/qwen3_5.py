@@ -43,11 +43,11 @@ class Qwen35(Llama):
     norm_change = staticmethod(plus_one)
 
     @cached_property
-    def _period(self) -> int:
+    def attention_period(self) -> int:
         return self.period(_LINEAR, "full_attention_interval", 4)
 
     def block(self, number: int) -> Iterator[Part]:
-        if (number + 1) % self._period:
+        if (number + 1) % self.attention_period:
             return self._block(part.within("linear_attn.") for part in self._delta_net())
         return self._block(self._gated_attention())
 
@@ -116,7 +116,7 @@ class Qwen35(Llama):
         writer.add_ssm_group_count(keys)
         writer.add_ssm_time_step_rank(values)
         writer.add_ssm_inner_size(values * size)
-        writer.add_full_attention_interval(self._period)
+        writer.add_full_attention_interval(self.attention_period)
         writer.add_rope_dimension_sections([*self._rope_sections(), 0])
 
     def _rope_sections(self) -> list[int]:

@@ -1,0 +1,1 @@
+"""Folders for mlx-lm, in affine groups. `formats.quantized` reads them."""
