@@ -1,8 +1,10 @@
-"""Time, memory and disk to calibrate and pack a random Llama with the widths and vocabulary of an 8B model.
+"""Time, memory and disk for a few random blocks of a real model's width, on one thread.
 
     python benchmarks/wide_model.py TOKENIZER text.txt --work FOLDER
+    python benchmarks/wide_model.py TOKENIZER --mixture --blocks 1 2 --work FOLDER
 
-TOKENIZER is a Hub name or a folder, with at most 128,256 tokens. Two depths give the cost of each block.
+The first calibrates and packs a Llama of 8B's widths. The second quantises a Qwen3 mixture's GGUF file.
+TOKENIZER is a Hub name or a folder, with at most 49,152 tokens. Two depths give the cost of each block.
 """
 
 import argparse
@@ -10,6 +12,7 @@ import json
 import sys
 import zlib
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -19,7 +22,7 @@ from measuring import print_table, run_measured
 import weightsmith as ws
 from weightsmith.core.tensor import ComputedTensor
 
-WIDTH, HIDDEN, VOCABULARY, HEADS, KEY_HEADS = 4096, 14336, 128256, 32, 8
+Shapes = dict[str, tuple[int, ...]]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
@@ -33,48 +36,74 @@ def random_tensor(name: str, *shape: int) -> ComputedTensor:
     return ComputedTensor(BFLOAT16, shape, read)
 
 
-def save_model(folder: Path, blocks: int, tokenizer: str) -> None:
-    keys = WIDTH * KEY_HEADS // HEADS
-    block = {
-        "input_layernorm": (WIDTH,),
-        "post_attention_layernorm": (WIDTH,),
-        "mlp.down_proj": (WIDTH, HIDDEN),
+def llama_8b() -> tuple[Shapes, dict[str, Any]]:
+    width, inner = 4096, 14336
+    block = {f"self_attn.{name}_proj": (1024 if name in "kv" else width, width) for name in "qkvo"}
+    block |= {f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")} | {
+        "mlp.down_proj": (width, inner)
     }
-    block |= {f"self_attn.{name}_proj": (keys if name in "kv" else WIDTH, WIDTH) for name in "qkvo"}
-    block |= {f"mlp.{name}_proj": (HIDDEN, WIDTH) for name in ("gate", "up")}
-    shapes = {
-        "model.embed_tokens": (VOCABULARY, WIDTH),
-        "lm_head": (VOCABULARY, WIDTH),
-        "model.norm": (WIDTH,),
-    }
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 128256}
+    return block, config | {"hidden_size": width, "intermediate_size": inner, "num_key_value_heads": 8}
+
+
+def qwen3_mixture() -> tuple[Shapes, dict[str, Any]]:
+    """The blocks are those of Qwen3-30B-A3B. The vocabulary is a third of its own."""
+    width, inner, experts = 2048, 768, 128
+    block: Shapes = {"mlp.gate": (experts, width), "self_attn.o_proj": (width, 4096)}
+    block |= {f"self_attn.{name}_proj": (4096 if name == "q" else 512, width) for name in "qkv"}
+    block |= {f"self_attn.{name}_norm": (128,) for name in "qk"}
+    for expert in (f"mlp.experts.{number}" for number in range(experts)):
+        block |= {f"{expert}.{name}_proj": (inner, width) for name in ("gate", "up")}
+        block[f"{expert}.down_proj"] = width, inner
+    config = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "vocab_size": 49152}
+    config |= {"hidden_size": width, "intermediate_size": 6144, "head_dim": 128, "norm_topk_prob": True}
+    return block, config | {"num_experts": experts, "moe_intermediate_size": inner}
+
+
+def save_model(folder: Path, blocks: int, args: argparse.Namespace) -> None:
+    block, config = qwen3_mixture() if args.mixture else llama_8b()
+    width, table = config["hidden_size"], (config["vocab_size"], config["hidden_size"])
+    block |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (width,))
+    shapes = {"model.embed_tokens": table, "lm_head": table, "model.norm": (width,)}
     shapes |= {f"model.layers.{n}.{name}": shape for n in range(blocks) for name, shape in block.items()}
     ws.save({f"{name}.weight": random_tensor(name, *shape) for name, shape in shapes.items()}, f"{folder}/")
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": blocks}
-    config |= {"hidden_size": WIDTH, "intermediate_size": HIDDEN, "vocab_size": VOCABULARY}
-    config |= {"num_attention_heads": HEADS, "num_key_value_heads": KEY_HEADS, "tie_word_embeddings": False}
+    config |= {"num_hidden_layers": blocks, "num_attention_heads": 32, "tie_word_embeddings": False}
     (folder / "config.json").write_text(json.dumps(config))
-    transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(args.tokenizer).save_pretrained(folder)
+
+
+def steps(folder: Path, args: argparse.Namespace) -> list[tuple[Any, ...]]:
+    """Each is a verb, its source, its output and its options."""
+    statistics, floats = folder.with_suffix(".stats"), folder.with_suffix(".f16.gguf")
+    if args.mixture:
+        return [
+            ("convert", folder, floats, "--dtype", "float16"),
+            ("calibrate", floats, statistics),
+            ("quantize", floats, folder.with_suffix(".gguf"), "--calibration", statistics),
+        ]
+    return [
+        ("calibrate", folder, statistics, "--text", args.text, "--no-blend", "--tokens", args.tokens),
+        ("pack", folder, folder.with_suffix(".wsz"), "--bits", 4.5, "--calibration", statistics),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tokenizer")
-    parser.add_argument("text", type=Path)
+    parser.add_argument("text", type=Path, nargs="?")
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--mixture", action="store_true")
     parser.add_argument("--blocks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--tokens", type=int, default=2048)
     args = parser.parse_args()
     command, rows = Path(sys.executable).with_name("weightsmith"), []
     for blocks in args.blocks:
-        folder = args.work / f"blocks-{blocks}"
-        if not folder.exists():
-            save_model(folder, blocks, args.tokenizer)
-        statistics, archive = folder.with_suffix(".stats"), folder.with_suffix(".wsz")
-        for verb, output, *options in (
-            ("calibrate", statistics, "--text", args.text, "--no-blend", "--tokens", args.tokens),
-            ("pack", archive, "--bits", 4.5, "--calibration", statistics),
-        ):
-            seconds, peak = run_measured([command, verb, folder, "-o", output, "--force", *options])
+        if not (folder := args.work / f"blocks-{blocks}").exists():
+            save_model(folder, blocks, args)
+        for verb, source, output, *options in steps(folder, args):
+            seconds, peak = run_measured(
+                [command, verb, source, "-o", output, "--force", "--threads", 1, *options]
+            )
             rows.append(
                 [blocks, verb, f"{seconds:.0f}", f"{peak / 1e9:.2f}", f"{output.stat().st_size / 1e9:.2f}"]
             )
