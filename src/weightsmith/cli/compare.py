@@ -39,7 +39,7 @@ def compare(
         "FILE", "Run two language models on this text: both transformers, GGUF or ONNX."
     ),
     budget: str | None = option(
-        "kl=X|error=X", "Exit with status 3 if the output error is larger than this."
+        "kl=X|top1=X", "Exit with status 3 if the loss is larger than this, or than error=X."
     ),
     device: str | None = option("cpu|cuda", "Where language models run."),
     trust_remote_code: TrustRemoteCode = False,

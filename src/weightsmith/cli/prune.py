@@ -79,7 +79,9 @@ def prune(
     image_size: ImageSize = None,
     image_mean: ImageMean = None,
     image_std: ImageStd = None,
-    budget: str | None = option("kl=X|error=X", "Prune as much as keeps to this, or exit with 3."),
+    budget: str | None = option(
+        "kl=X|top1=X", "Prune as much as keeps to this or to error=X, or exit with 3."
+    ),
     ops: list[str] | None = option(
         "OP,OP", "ONNX operators to prune. By default Conv,ConvTranspose,Gemm,MatMul."
     ),

@@ -69,7 +69,9 @@ def quantize(
         help="For GGUF: have each layer make up for the errors of those before it. By default, under 4 bits.",
         show_default=False,
     ),
-    budget: str | None = option("kl=X|error=X", "Find the smallest result that meets this, or exit with 3."),
+    budget: str | None = option(
+        "kl=X|top1=X", "Find the smallest result that meets this or error=X, or exit with 3."
+    ),
     adapter: Adapter = None,
     any_base: AnyBase = False,
     member: Member = None,

@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -12,10 +14,19 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from weightsmith.core.errors import InputError
-from weightsmith.core.units import format_bytes
+from weightsmith.core.units import format_bytes, plural
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CPUS = Path("/proc/cpuinfo")
 _TIMED_SIZE = 512
+
+
+def describe_machine(threads: int, device: str | None = None) -> str:
+    """Name what a time was measured on."""
+    if device not in (None, "cpu"):
+        return str(device)
+    names = re.findall(r"model name\s*: (.+)", _CPUS.read_text()) if _CPUS.exists() else []
+    return f"{plural(threads, 'thread')} of {names[0] if names else platform.machine()}"
 
 
 @cache

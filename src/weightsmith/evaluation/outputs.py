@@ -1,6 +1,7 @@
 """Output error: how far a changed model's outputs lie from the original's, from pairs of arrays."""
 
 import math
+import re
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from weightsmith.core.dtypes import Array, is_float, is_integer
 from weightsmith.core.notes import note
 from weightsmith.core.units import plural
+from weightsmith.evaluation.accuracy import Accuracy
 from weightsmith.shrink.error import Error, array_error
 
 _BLOCK = 1 << 16  # the float64 temporaries of a block stay in the cache
@@ -17,7 +19,10 @@ _LEAST_PROBABILITY = 1e-12  # one that was rounded to zero would make the diverg
 _KL_BINS = np.append(0, np.geomspace(1e-9, 1e3, 2778))  # 1% apart
 _ENOUGH_ROWS = 8  # to tell how an output varies
 _ENOUGH_SAMPLES = 30
+_NAMED_AS_LOGITS = re.compile("logit", re.I)
+_NAMED_AS_FEATURES = re.compile("embed|hidden|pool|feat|box|state|latent|audio|wav", re.I)
 NOT_FINITE = "one model gives NaN or infinity where the other does not"
+CHECK_LABELS = "Check their labels, and how they are prepared."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +51,11 @@ class Run:
     missing: list[str]  # outputs of A that pair with none of B
     perplexity_a: float | None = None
     perplexity_b: float | None = None
+    accuracy: Accuracy | None = None  # if the samples have labels
     seconds_a: float
     seconds_b: float
+    shapes: dict[str, list[int]]  # of the inputs, in the first run that was timed
+    machine: str
     per_token: bool = False  # the seconds are for one generated token
     per_batch: bool = False  # or else the median for one batch, and not the total
     accepted: bool | None = None  # by the user's own function, if that is the budget
@@ -59,6 +67,8 @@ class Run:
         elif self.tokens is None and self.samples < _ENOUGH_SAMPLES:
             few = plural(self.samples, "sample")
             note(f"The output error is from only {few}, and may be well off. Give more.")
+        if self.accuracy and self.accuracy.is_near_chance:
+            note(f"The original is right on only {self.accuracy.top1.a:.1%} of the samples. {CHECK_LABELS}")
 
     def is_within(self, atol: float) -> bool:
         errors = [output.max_error for output in self.outputs]
@@ -172,6 +182,12 @@ class Perplexity:
     def result(self) -> float | None:
         mean = self._surprise / self._predictions if self._predictions else math.nan
         return math.exp(mean) if mean < math.log(sys.float_info.max) else None
+
+
+def looks_like_logits(name: str, values: Any) -> bool:
+    """Values cannot tell logits from embeddings, so go by the name, and then by being one row a sample."""
+    is_row = isinstance(values, np.ndarray) and values.ndim == 2
+    return bool(_NAMED_AS_LOGITS.search(name)) or (is_row and not _NAMED_AS_FEATURES.search(name))
 
 
 def _are_probabilities(rows: Array) -> bool:

@@ -28,8 +28,8 @@ class Pass(ABC):
 class Reference:
     """Keeps the original's outputs on disk."""
 
-    def __init__(self, first: Pass, label: str, data: str) -> None:
-        self._first, self._data, spill = first, data, Spill()
+    def __init__(self, first: Pass, label: str, data: str, machine: str) -> None:
+        self._first, self._data, self._machine, spill = first, data, machine, Spill()
         self._outputs: list[Tensor] = []
         for values in first:
             if not np.isfinite(values).all():
@@ -51,4 +51,6 @@ class Reference:
             perplexity_b=second.perplexity.result(),
             seconds_a=first.seconds,
             seconds_b=second.seconds,
+            shapes={"input_ids": list(first.windows[0].shape)},
+            machine=self._machine,
         )

@@ -98,8 +98,9 @@ def compare(
     if atol is not None and not atol >= 0:
         raise UsageError(f"--atol must be zero or more, not {atol}.")
     limits = Budget.of(budget)
-    if limits and limits.rule and text is not None:
-        raise UsageError("A function can be the budget only of ONNX models, with `inputs`.")
+    if limits and (limits.rule or limits.top1) and inputs is None:
+        kind = "A function" if limits.rule else "top1"
+        raise UsageError(f"{kind} can be the budget only of ONNX models, with `inputs`.")
     samples = Inputs.of(inputs, image_size, image_mean, image_std)
     data = EvaluationData.of(samples, text, trust_remote_code, threads)
     source_a, source_b = open_source(a, base, adapter, any_base), open_source(b, base)
@@ -148,6 +149,8 @@ def compare(
         note("No name is in both. `convert` with --key, --strip or --rename can align them.")
 
     checks = [] if limits is None or run is None else [limits.is_met(run)]
+    if limits and run:
+        limits.note_doubt(run)
     if atol is not None:
         checks.append(run.is_within(atol) if run else not (missing or reshaped) and total.max_abs <= atol)
     return CompareReport(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
+from weightsmith.core.machine import describe_machine
 from weightsmith.core.notes import note
 from weightsmith.core.progress import announced
 from weightsmith.core.units import some_of
@@ -31,7 +32,9 @@ class LlamaEvaluator:
         with loaded(original.model, original.label, device, threads) as llama:
             used, self._windows = llama.call(_windows, text)
             self._kind = llama.call(_kind)
-            self._reference = Reference(self._pass(llama), original.label, str(used))
+            self._reference = Reference(
+                self._pass(llama), original.label, str(used), describe_machine(threads, device)
+            )
         text.note_shortfall(used)
         if any(name.startswith("cls.") for name in original.model.checkpoint) and not self._kind[0]:
             note("The error is that of the tokens' vectors. The scores made from them were not measured.")

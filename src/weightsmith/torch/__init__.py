@@ -1,4 +1,4 @@
-"""Live torch modules: freezing, profiling and export. Needs the `torch` extra.
+"""Live torch modules: freezing, profiling, narrowing and export. Needs the `torch` extra.
 
 The public names are those in __init__.pyi. Each is imported on first use, so that freezing a model does not
 need what exporting one does.

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from weightsmith.core.dtypes import Array
+from weightsmith.core.machine import describe_machine
+from weightsmith.core.parallel import core_count
 from weightsmith.core.progress import progress
 from weightsmith.evaluation.outputs import Run
 from weightsmith.evaluation.passes import Pass, Reference
@@ -36,7 +38,11 @@ class TextEvaluator:
             model = LanguageModel.of(builder, self._device)
             with using_threads(threads):
                 used, self._windows = evaluation_windows(text, ModuleWriter(model, builder.tokenizer()))
-            self._reference = Reference(_Pass(model, self._windows, threads), original.model.label, str(used))
+            first, machine = (
+                _Pass(model, self._windows, threads),
+                describe_machine(core_count(threads), device),
+            )
+            self._reference = Reference(first, original.model.label, str(used), machine)
         text.note_shortfall(used)
 
     def evaluate(self, other: Pretrained) -> Run:

@@ -52,6 +52,8 @@ def _write(options: Options, precision: str) -> PrecisionReport:
     inputs = Inputs.of(options.inputs, options.image_size, options.image_mean, options.image_std)
     shapes, budget = parse_shapes(options.shape or ()), Budget.of(options.budget)
     _check_options(options)
+    if budget and budget.top1 and inputs is None:
+        raise UsageError("--budget top1 needs --inputs with labels.")
     source = options.source()
     pretrained = open_pretrained(source, options.member, to_run=False, pairs=True, dequantize=False)
     model = pretrained.model

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from weightsmith.core.dtypes import Array
 from weightsmith.onnx.channels.coupling import Coupling
-from weightsmith.onnx.channels.static import StaticInfo
+from weightsmith.onnx.channels.static import RESHAPES, StaticInfo
 from weightsmith.onnx.graph.index import GraphIndex
 from weightsmith.onnx.graph.nodes import remove_where
 
@@ -59,12 +59,20 @@ def cut_channels(model: onnx.ModelProto, coupling: Coupling, kept: Array) -> Non
             edit(literal.node, literal.place).entries[literal.index] = width
 
     inputs = [each.node.input[each.position] for each in edits.values()]
-    edited = _edit_constants(model, static, edits.values())
+    edited, copies = _edit_constants(model, static, edits.values())
     narrowed = {name for name, channels in coupling.channels.items() if not kept[channels.ids].all()}
     gone = _drop_unread(graph, inputs)
     # A recorded shape that is out of date makes onnxruntime refuse the model.
     stale = narrowed | edited | gone
     remove_where(graph.value_info, lambda each: each.name in stale or static.origin(each.name) in edited)
+    # A tensor that was read through a reshape lives on in its copy, which takes its name.
+    heirs = {own[0]: name for name, own in copies.items() if name in gone and len(own) == 1}
+    for tensor in graph.initializer:
+        tensor.name = heirs.get(tensor.name, tensor.name)
+    for each in graph.input:
+        each.name = heirs.get(each.name, each.name)
+    for node in graph.node:
+        node.input[:] = [heirs.get(name, name) for name in node.input]
 
 
 def _set_attribute(node: onnx.NodeProto, name: str, index: int, value: int) -> None:
@@ -75,16 +83,18 @@ def _set_attribute(node: onnx.NodeProto, name: str, index: int, value: int) -> N
         attribute.i = value
 
 
-def _edit_constants(model: onnx.ModelProto, static: StaticInfo, edits: Iterable[_Edit]) -> set[str]:
+def _edit_constants(
+    model: onnx.ModelProto, static: StaticInfo, edits: Iterable[_Edit]
+) -> tuple[set[str], dict[str, list[str]]]:
     """Change each constant where it lies if all its readers agree, and else give them copies.
 
-    Returns the names of those that were changed where they lie.
+    Returns the names of those that were changed where they lie, and the copies of each stored tensor.
     """
     variants: defaultdict[str, dict[object, list[_Edit]]] = defaultdict(dict)
     for edit in edits:
         variants[static.origin(edit.node.input[edit.position])].setdefault(edit.key, []).append(edit)
     taken = static.names()
-    in_place = set()
+    in_place, copies = set(), defaultdict(list)
     # Copies first: one may be a reshaped view of a tensor that is about to change.
     for name, by_key in variants.items():
         for alike in by_key.values():
@@ -93,6 +103,7 @@ def _edit_constants(model: onnx.ModelProto, static: StaticInfo, edits: Iterable[
                 continue
             copy = next(each for number in count(1) if (each := f"{name}_{number}") not in taken)
             taken.add(copy)
+            copies[static.origin(name, *RESHAPES)].append(copy)
             _add_initializer(model, _edited_tensor(static, name, alike[0], copy))
             for edit in alike:
                 edit.node.input[edit.position] = copy
@@ -103,7 +114,7 @@ def _edit_constants(model: onnx.ModelProto, static: StaticInfo, edits: Iterable[
         tensor.CopyFrom(_edited_tensor(static, name, edit, tensor.name))
         if name in declared:
             declared[name].type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
-    return in_place
+    return in_place, copies
 
 
 def _edited_tensor(static: StaticInfo, name: str, edit: _Edit, new_name: str) -> onnx.TensorProto:

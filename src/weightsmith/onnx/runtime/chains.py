@@ -25,7 +25,7 @@ class Chain:
                 "Pick one with --member."
             )
         self.label, self.encoder, self.decoder = label, encoder, decoder
-        self.is_random = encoder.is_random or decoder.is_random
+        self.is_random, self.threads = encoder.is_random or decoder.is_random, encoder.threads
 
     def starts_empty(self, given: Collection[str]) -> bool:
         return True

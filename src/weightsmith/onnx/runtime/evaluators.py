@@ -28,7 +28,9 @@ class GraphEvaluator:
     ) -> None:
         self._original, self._data, self._rule, self._threads = start(original, threads), data, rule, threads
         with collecting():  # its notes are dropped, as the other model may take arrays that this does not
-            samples = Samples(inputs, self._original)  # unfit inputs are refused before any long work
+            samples = Samples(
+                inputs, self._original, labelled=True
+            )  # unfit ones are refused before long work
         if chooses:
             samples.require_variety()
         else:  # one sample may serve, however often it comes
@@ -73,7 +75,8 @@ class HeldOutEvaluator:
     ) -> None:
         self.original, self.narrowed = original, narrowed or original
         self._rule, self._whole = budget.rule if budget else None, whole
-        self.split = Split(Samples(inputs, self.narrowed), str(inputs))
+        samples, top1 = Samples(inputs, self.narrowed, labelled=True), budget.top1 if budget else None
+        self.split = Split(samples, str(inputs), holds_out_most=top1 is not None)
         if not self.split.holds_out:
             if budget:
                 raise InputError(
@@ -81,7 +84,9 @@ class HeldOutEvaluator:
                 )
             note("With one batch of inputs none is held out, so expect more error on others. Give more.")
         # This raises if the budget bounds none of the outputs, which is better known before the long work.
-        if budget and not (budget.rule or whole):
+        if budget and top1:
+            budget.require_enough(self.evaluate(original), samples.count)
+        elif budget and not (budget.rule or whole):
             budget.spent(run_both(original, original, self.split.calibration("Checking", 1), str(inputs)))
 
     def evaluate(self, other: Session) -> Run:

@@ -18,7 +18,7 @@ from weightsmith.core.progress import announced
 from weightsmith.core.tensor import ComputedTensor, Tensor
 from weightsmith.core.units import plural, some_of
 from weightsmith.formats.configs import PREPROCESSOR, PROCESSOR
-from weightsmith.onnx.pictures import SUFFIXES, UNREADABLE, read_image
+from weightsmith.onnx.pictures import UNREADABLE, read_image
 from weightsmith.onnx.runtime.sessions import ModelInput, Session
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.pretrained import folders_around
@@ -94,13 +94,10 @@ class Preparation:
         return height, width
 
 
-def image_tensors(source: Source, session: Session, inputs: Inputs) -> list[Tensor]:
-    """Return a folder's images, as a lazy tensor for each shape that they take."""
-    paths = [path for path in source.paths() if path.lower().endswith(SUFFIXES) and "/." not in f"/{path}"]
-    if not paths:
-        raise InputError(
-            f"{source.label} holds no .npz file and no image. Save inputs with numpy.savez, by input name."
-        )
+def image_tensors(
+    source: Source, paths: list[str], session: Session, inputs: Inputs
+) -> list[tuple[list[str], Tensor]]:
+    """Return a lazy tensor for each shape that the images take, with the paths of those in it."""
     preparation = _preparation_for(session, inputs)
     dtype = np.dtype(np.float32) if is_float(session.inputs[0].dtype) else np.dtype(np.uint8)
 
@@ -127,7 +124,7 @@ def image_tensors(source: Source, session: Session, inputs: Inputs) -> list[Tens
     if unreadable:
         note(f"Left out, as images that cannot be read: {some_of(unreadable, 20)}.")
     return [
-        ComputedTensor(dtype, (len(own), *shape), partial(pixels, own, math.prod(shape)))
+        (own, ComputedTensor(dtype, (len(own), *shape), partial(pixels, own, math.prod(shape))))
         for shape, own in alike.items()
     ]
 

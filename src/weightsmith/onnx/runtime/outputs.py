@@ -1,7 +1,6 @@
 """How far one model's outputs lie from another's on the same inputs."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
@@ -12,12 +11,15 @@ import numpy as np
 
 from weightsmith.core.dtypes import is_float
 from weightsmith.core.errors import InputError
+from weightsmith.core.machine import describe_machine
 from weightsmith.core.notes import note
 from weightsmith.core.progress import announced
+from weightsmith.evaluation.accuracy import AccuracyTally
 from weightsmith.evaluation.budget import Rule, is_accepted
-from weightsmith.evaluation.outputs import Perplexity, Run, Tally
+from weightsmith.evaluation.outputs import Perplexity, Run, Tally, looks_like_logits
 from weightsmith.onnx.runtime.cache import is_cache
 from weightsmith.onnx.runtime.chains import Runnable
+from weightsmith.onnx.runtime.labels import class_output
 from weightsmith.onnx.runtime.samples import Batch, Samples
 from weightsmith.sources.generators import DECODER_IDS, IDS, LOGITS
 from weightsmith.sources.inputs import Inputs
@@ -28,13 +30,11 @@ _MOST_IN_BATCH = 32
 
 # KL from fewer distributions than this says more about how sure the model was than about the noise.
 _ENOUGH_DISTRIBUTIONS = 16
-_NAMED_AS_LOGITS = re.compile("logit", re.I)
-_NAMED_AS_FEATURES = re.compile("embed|hidden|pool|feat|box|state|latent|audio|wav", re.I)
 
 
 def compare_outputs(first: Runnable, second: Runnable, inputs: Inputs, rule: Rule | None = None) -> Run:
     """Run both models on all the samples, in batches as large as memory allows."""
-    samples = Samples(inputs, first, second)
+    samples = Samples(inputs, first, second, labelled=True)
     batch = next(samples.batches())
     _pair_outputs(first, second, batch.feeds)  # which refuses two unlike models before they run
     arrays = [*batch.feeds.values(), *first.run(batch.feeds).values(), *second.run(batch.feeds).values()]
@@ -63,6 +63,7 @@ def run_both(
     seconds: tuple[list[float], list[float]] = [], []
     kept: tuple[defaultdict[str, list[Any]], ...] = defaultdict(list), defaultdict(list)  # for the rule
     perplexities, samples, tokens = (Perplexity(), Perplexity()), 0, 0
+    accuracy = None
     for batch in chain([head], rest):
         (a, seconds_a), (b, seconds_b) = (
             each.timed_by_token(batch.feeds) if per_token else each.timed(batch.feeds)
@@ -72,9 +73,12 @@ def run_both(
         seconds[1].append(seconds_b)
         for name, counterpart in pairs.items():
             both = batch.trim(a[name]), batch.trim(b[counterpart])
-            tallies.setdefault(name, Tally(name, _looks_like_logits(name, a[name]))).add(*both)
+            tallies.setdefault(name, Tally(name, looks_like_logits(name, a[name]))).add(*both)
             for outputs, values in zip(kept if rule else (), both, strict=False):
                 outputs[name].append(values)
+        if batch.labels is not None and (name := class_output(a, batch.size) or "") in pairs:
+            accuracy = accuracy or AccuracyTally(name)
+            accuracy.add(batch.trim(a[name]), batch.trim(b[pairs[name]]), batch.labels)
         if batch.is_text:
             ids = batch.feeds.get(DECODER_IDS, batch.feeds[IDS])[0]
             tokens += len(ids)
@@ -92,6 +96,9 @@ def run_both(
         perplexity_b=perplexities[1].result(),
         seconds_a=timing(seconds[0]),
         seconds_b=timing(seconds[1]),
+        accuracy=accuracy.result() if accuracy else None,
+        shapes={name: list(each.shape) for name, each in head.feeds.items()},
+        machine=describe_machine(first.threads),
         per_token=per_token,
         per_batch=per_batch and not per_token,
         accepted=is_accepted(rule, *kept) if rule else None,
@@ -110,7 +117,7 @@ def loss_of(
     for name, values in expected.items():
         if is_cache(name) or not (isinstance(values, np.ndarray) and is_float(values.dtype)):
             continue
-        tally = Tally(name, by_kl and values.ndim == 3 and _looks_like_logits(name, values))
+        tally = Tally(name, by_kl and values.ndim == 3 and looks_like_logits(name, values))
         tally.add(values, actual[name])
         error = tally.result()
         if error.relative_error is None:
@@ -138,9 +145,3 @@ def _pair_outputs(first: Runnable, second: Runnable, given: Collection[str]) -> 
         )
     note(*(f"Only one model has the output {name!r}." for name in only_first + only_second))
     return pairs
-
-
-def _looks_like_logits(name: str, values: Any) -> bool:
-    # Values cannot tell logits from embeddings, so go by the name, and then by being one row a sample.
-    is_row = isinstance(values, np.ndarray) and values.ndim == 2
-    return bool(_NAMED_AS_LOGITS.search(name)) or (is_row and not _NAMED_AS_FEATURES.search(name))

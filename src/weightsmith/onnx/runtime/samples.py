@@ -1,9 +1,11 @@
-"""`--inputs`: an npz keyed by input name, a folder of such files, or a folder of images."""
+"""`--inputs`: an npz keyed by input name, a folder of such files, or a folder of images or audio."""
 
 import math
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +18,10 @@ from weightsmith.core.notes import note
 from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import Tensor
 from weightsmith.formats.registry import read_model
+from weightsmith.onnx.runtime import audio
 from weightsmith.onnx.runtime.chains import Chain, Runnable
-from weightsmith.onnx.runtime.sessions import ModelInput
+from weightsmith.onnx.runtime.labels import LABELS, class_output, classes_in, classes_of
+from weightsmith.onnx.runtime.sessions import ModelInput, Session
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.source import open_source
 
@@ -30,6 +34,7 @@ class Batch:
     count: int
     size: int
     is_text: bool = False  # one window of it
+    labels: Array | None = None  # the class of each real sample
 
     def trim(self, values: Any) -> Any:
         """Cut from an output the part that came from filling, where its first axis follows the samples."""
@@ -41,6 +46,7 @@ class Batch:
 class _Arrays(NamedTuple):
     label: str
     tensors: Mapping[str, Tensor]
+    paths: Sequence[str] = ()  # of each sample, if it is a file of its own
 
 
 class _Taker(NamedTuple):
@@ -67,7 +73,8 @@ class _File:
 class Samples:
     """The samples at a location, checked against the models that are to run on them, and read on demand."""
 
-    def __init__(self, inputs: Inputs, *sessions: Runnable) -> None:
+    def __init__(self, inputs: Inputs, *sessions: Runnable, labelled: bool = False) -> None:
+        """If they are to be `labelled`, a classifier's batches have whatever labels the samples come with."""
         files = _open_files(inputs, sessions[0])
         given = {name for file in files for name in file.tensors}
         self._label, self._is_text, self.held_out = str(inputs), inputs.is_text, inputs.held_out
@@ -77,7 +84,13 @@ class Samples:
             raise InputError(f"{sessions[0].label} takes {other}, which --text cannot give. Use --inputs.")
         self._files = [_fit(file, takers) for file in files]
         self.count = sum(file.count for file in self._files)
-        for name in () if inputs.made else sorted(given - {each.name for each in self._inputs}):
+        self._labels: list[Array] = []
+        used = {each.name for each in self._inputs}
+        if labelled and LABELS not in used and isinstance(sessions[0], Session):
+            self._labels = self._labels_in(files, sessions[0])
+        self.has_labels = bool(self._labels)
+        used |= {LABELS} if self._labels or not labelled else set()
+        for name in () if inputs.made else sorted(given - used):
             note(f"The model has no input named {name!r}, so that array was not used.")
         if any(session.is_random for session in sessions):
             note("The model draws random numbers. Every run that was measured got the same ones.")
@@ -103,7 +116,7 @@ class Samples:
 
     def batches(self, size: int = 1) -> Iterator[Batch]:
         """Yield every sample once, `size` at a time unless a model fixes that. A batch never spans files."""
-        for file in self._files:
+        for number, file in enumerate(self._files):
             step = file.batch_size or size
             for start in range(0, file.count, step):
                 stop = min(start + step, file.count)
@@ -116,7 +129,25 @@ class Samples:
                 feeds |= {name: tensor.numpy() for name, tensor in file.settings.items()}
                 for expected in self._inputs:
                     _check_values(file.label, expected, feeds[expected.name])
-                yield Batch(feeds, stop - start, len(rows), self._is_text)
+                labels = self._labels[number][start:stop] if self._labels else None
+                yield Batch(feeds, stop - start, len(rows), self._is_text, labels)
+
+    def _labels_in(self, files: Sequence[_Arrays], session: Session) -> list[Array]:
+        folders = [[posixpath.basename(posixpath.dirname(path)) for path in file.paths] for file in files]
+        names, has_arrays = set(chain(*folders)), [LABELS in file.tensors for file in files]
+        if not any(has_arrays) and (not names or "" in names):
+            return []
+        outputs = session.run((batch := next(self.batches())).feeds)
+        if (output := class_output(outputs, batch.size)) is None:
+            return []
+        classes = outputs[output].shape[1]
+        if names:
+            known = classes_of(names, classes, session.file, self._label)
+            return [np.array([known[name] for name in own]) for own in folders] if known else []
+        if not all(has_arrays):
+            raise InputError(f"{files[has_arrays.index(False)].label} has no {LABELS!r}, as other files do.")
+        pairs = zip(files, self._files, strict=True)
+        return [classes_in(x.tensors[LABELS].numpy(), own.count, classes, x.label) for x, own in pairs]
 
 
 def _open_files(inputs: Inputs, model: Runnable) -> list[_Arrays]:
@@ -129,12 +160,22 @@ def _open_files(inputs: Inputs, model: Runnable) -> list[_Arrays]:
         if inputs.has_image_options:
             note("The --image options were not used, since the inputs are arrays.")
         return [_Arrays(file.label, file.checkpoint) for file in files]
+    session = model.encoder if isinstance(model, Chain) else model
+    visible = [path for path in source.paths() if "/." not in f"/{path}"]
+    sounds = [path for path in visible if path.lower().endswith(audio.SUFFIXES)]
     require_extra("onnx", "Reading images", "PIL")
+    from weightsmith.onnx.pictures import SUFFIXES
     from weightsmith.onnx.runtime.images import image_tensors
 
-    session = model.encoder if isinstance(model, Chain) else model
-    tensors = image_tensors(source, session, inputs)
-    return [_Arrays(source.label, {session.inputs[0].name: each}) for each in tensors]
+    pictures = [path for path in visible if path.lower().endswith(SUFFIXES)]
+    if sounds and (not pictures or audio.extractor_settings(session)):
+        return [_Arrays(path, each, [path]) for path, each in audio.audio_tensors(source, sounds, session)]
+    if not pictures:
+        raise InputError(
+            f"{source.label} holds no .npz file, image or audio. Save inputs with numpy.savez, by input name."
+        )
+    found = image_tensors(source, pictures, session, inputs)
+    return [_Arrays(source.label, {session.inputs[0].name: each}, own) for own, each in found]
 
 
 def _read(tensor: Tensor, start: int, stop: int) -> Array:

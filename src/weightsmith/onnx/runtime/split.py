@@ -15,6 +15,7 @@ from weightsmith.sources.generators import STATES, STATES_MASK
 
 _HELD_OUT_ONE_IN = 4
 _MOST_HELD_OUT = 128
+_ENOUGH_TO_CALIBRATE = 256
 _MADE_UP_LENGTH = 64
 
 
@@ -22,15 +23,18 @@ class Split:
     """Batches to calibrate on, and batches held out, evenly spaced. With only one batch, it is both.
 
     A batch that repeats earlier samples is neither, so nothing that is held out has been calibrated on.
+    Accuracy needs many samples, so for that it `holds_out_most`.
     """
 
-    def __init__(self, samples: Samples, name: str = "the inputs") -> None:
+    def __init__(self, samples: Samples, name: str = "the inputs", holds_out_most: bool = False) -> None:
         self._samples = samples
         counts = [batch.count for batch in samples.batches()]  # which finds a bad value before the long work
         samples.require_variety()
         fresh = list(_fresh_batches(counts, samples.hashes))
         if samples.held_out:
             self._held_out = list(range(len(counts) - samples.held_out, len(counts)))
+        elif holds_out_most and len(fresh) > 1:
+            self._held_out = sorted(set(fresh) - set(fresh[:: max(2, len(fresh) // _ENOUGH_TO_CALIBRATE)]))
         else:
             period = min(len(fresh), max(_HELD_OUT_ONE_IN, len(fresh) // _MOST_HELD_OUT))
             self._held_out = fresh[period - 1 :: period]

@@ -228,7 +228,9 @@ def _outcome(
     return [
         side_by_side("Size", list(zip(names, sizes, strict=True)), _BYTES),
         side_by_side("Speed", times, Measure(Axis("time", ",~r", " ms"), "{:,.2f} ms".format)),
-        side_by_side("Output error", errors, _ERROR),
+        side_by_side("Top-1 accuracy", list(zip(names, (top.a, top.b), strict=True)), _share("accuracy"))
+        if (top := run and run.accuracy and run.accuracy.top1)
+        else side_by_side("Output error", errors, _ERROR),
     ]
 
 

@@ -226,6 +226,7 @@ function addTable(parent, { title, columns, rows, text_columns }) {
 }
 
 async function addReport(parent, report) {
+  if (report.verdict) element(parent, "p", report.verdict, report.failed ? "verdict failed" : "verdict");
   element(parent, "h1", report.headline, report.failed ? "failed" : "");
   if (report.alarms.length) {
     const banner = Object.assign(element(parent, "div", "", "alarm"), { role: "alert" });

@@ -14,6 +14,7 @@ from weightsmith.core.report import Report
 from weightsmith.render.html.figures import figures_of
 from weightsmith.render.html.library import plotly_script
 from weightsmith.render.terminal import printable
+from weightsmith.render.verdict import verdict_on
 from weightsmith.render.view import Table, view_of
 from weightsmith.storage.locations import Location
 from weightsmith.storage.outputs import output_at
@@ -53,10 +54,11 @@ def _section(report: Report) -> dict[str, Any]:
     failures = [[failure.source, failure.error] for failure in getattr(report, "failures", ())]
     notes = list(report.notes)
     return {
+        "verdict": verdict_on(report),
         "headline": view.headline,
         "failed": bool(failures) or getattr(report, "passed", None) is False,
         "alarms": view.alarms,
-        "facts": view.facts,
+        "facts": sorted(view.facts, key=lambda fact: fact[0] in ("A", "B")),
         "charts": [chart for chart in figures.charts if chart],
         "failures": Table(["source", "error"], failures, "Failed", text_columns=2) if failures else None,
         "tables": [table for table in figures.tables if table.rows],

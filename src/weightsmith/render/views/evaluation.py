@@ -5,20 +5,23 @@ import shlex
 from collections.abc import Sequence
 
 from weightsmith.core.units import format_bytes, format_share, plural
+from weightsmith.evaluation.accuracy import TopK
 from weightsmith.evaluation.outputs import OutputDifference, Run
 from weightsmith.render.view import Table
 
 OUTPUT_ERROR, NOT_MEASURED = "output error", "not measured"
 _MOST_COUNTED = 1000  # a share of fewer looks surer than it is
-_MOST_OUTPUTS = 4
+_MOST_OUTPUTS = _MOST_INPUTS = 4
 _KL = ("KL", "99th percentile")
 
 
 def evaluation_facts(run: Run | None, to_measure: str = "", *, timed: bool = True) -> list[tuple[str, str]]:
     """Return the speed if it is `timed` in its own runtime, and the output error or how `to_measure` it."""
-    facts = [("speed", _describe_speed(run))] if run and timed and run.seconds_a and run.seconds_b else []
+    facts = _speed_facts(run) if run and timed and run.seconds_a and run.seconds_b else []
     if not (run and run.outputs):
         return [*facts, (OUTPUT_ERROR, f"{NOT_MEASURED}. {to_measure}")]
+    if run.accuracy:
+        facts += [_describe_accuracy(each) for each in (run.accuracy.top1, run.accuracy.top5) if each]
     outputs = run.outputs
     if len(outputs) > _MOST_OUTPUTS:  # as with a cache
         worst = max(outputs[1:], key=lambda each: math.inf if each.problem else each.relative_error or 0)
@@ -41,10 +44,22 @@ def by_comparing(source: str, output: str, is_graph: bool) -> str:
     )
 
 
-def _describe_speed(run: Run) -> str:
+def _speed_facts(run: Run) -> list[tuple[str, str]]:
     before, after = 1e3 * run.seconds_a, 1e3 * run.seconds_b
     unit = "a token" if run.per_token else "a run" if run.per_batch else f"for {_amount(run)}"
-    return f"{after:,.2f} ms {unit}, from {before:,.2f} ms ({before / after:.2f} times the speed)"
+    shapes = [f"{name} {'x'.join(map(str, shape))}" for name, shape in run.shapes.items() if shape]
+    return [
+        ("speed", f"{after:,.2f} ms {unit}, from {before:,.2f} ms ({before / after:.2f} times the speed)"),
+        ("timed with", f"{', '.join(shapes[:_MOST_INPUTS]) or 'no inputs'}, on {run.machine}"),
+    ]
+
+
+def _describe_accuracy(top: TopK) -> tuple[str, str]:
+    change, low, high = (f"{100 * each:+.1f}" for each in (top.b - top.a, top.low, top.high))
+    return (
+        f"top-{top.k}",
+        f"{top.b:.1%}, from {top.a:.1%} ({change} points; {low} to {high} with 95% confidence)",
+    )
 
 
 def _amount(run: Run) -> str:
