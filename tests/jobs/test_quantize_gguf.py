@@ -25,6 +25,8 @@ from tests.formats.test_adapters import adapted, edit
 from tests.llama.models import make_gguf
 from weightsmith.formats.gguf.presets import PRESETS
 from weightsmith.formats.gguf.types import TYPES
+from weightsmith.formats.statistics import open_statistics
+from weightsmith.sources.source import open_source
 
 
 def kl(expected, found):
@@ -90,6 +92,37 @@ def test_each_family_runs_and_loses_what_the_report_says(tmp_path, text, family)
     tokens, logits = llama_logits(tmp_path / "coarse.gguf", unseen)
     found = kl(*(each[len(tokens) // 2 :] for each in (transformers_logits(model, tokens), logits)))
     assert found == pytest.approx(coarse.run.outputs[0].kl, rel=0.1)
+
+
+def test_a_model_whose_layers_differ_in_their_heads_writes_its_own_text(tmp_path):
+    make_model(tmp_path / "model", "gemma4_unified_text")
+    assert "own samples" in ws.calibrate(tmp_path / "model", tokens=256).data
+
+
+def test_statistics_follow_a_matrix_whose_inputs_are_reordered(tmp_path, text):
+    make_model(tmp_path / "model", "qwen3_5_text")
+    floats, name = ws.convert(tmp_path / "model", tmp_path / "floats.gguf").output, "blk.0.ssm_out.weight"
+    own, other = (
+        ws.calibrate(x, f"{x}.stats", text=text, blend=False).output for x in (tmp_path / "model", floats)
+    )
+    hessian = open_statistics(other, open_source(floats).model())[name].hessian[0]  # in llama.cpp's order
+
+    def loss(output, **options):
+        ws.quantize(tmp_path / "model", tmp_path / output, precision="q4_0", **options)
+        error = ws.load(tmp_path / output)[name] - ws.load(floats)[name]
+        return np.trace(error @ hessian @ error.T)
+
+    assert loss("fitted.gguf", calibration=own, text=text) < 0.9 * loss("blind.gguf", no_calibration=True)
+
+
+def test_a_huge_table_is_rounded_in_bands_that_make_one_matrix(wide, tmp_path, monkeypatch):
+    folder, model, options = wide
+    ws.quantize(folder, tmp_path / "whole.gguf", bits=5, **options)
+    monkeypatch.setattr("weightsmith.quant.quantizer._MOST_AT_ONCE", 70_000)
+    ws.quantize(folder, tmp_path / "bands.gguf", bits=5, **options)
+    assert llama_kl(tmp_path / "bands.gguf", model) == pytest.approx(
+        llama_kl(tmp_path / "whole.gguf", model), rel=0.25
+    )
 
 
 def test_every_type_is_used_throughout_and_more_bits_lose_less(wide, tmp_path):

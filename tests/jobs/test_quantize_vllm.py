@@ -12,7 +12,7 @@ from compressed_tensors.quantization import QuantizationScheme
 from safetensors.torch import load_file, save_file
 
 import weightsmith as ws
-from tests.formats.llama_cpp import TEXT, randomised, transformers_logits, with_predictor
+from tests.formats.llama_cpp import FULL, SLIDING, TEXT, randomised, transformers_logits, with_predictor
 from tests.jobs.folders import (
     GEMMA_EXPERTS,
     TOKENS,
@@ -162,6 +162,7 @@ def test_towers_predictors_and_narrow_layers_are_ignored(tmp_path):
     ("family", "settings", "expert"),
     [
         ("granitemoe", {}, "block_sparse_moe.experts.3.w3"),
+        ("granitemoehybrid", {"num_local_experts": 4}, "block_sparse_moe.experts.3.up_proj"),
         ("gemma4_text", GEMMA_EXPERTS, "experts.3.up_proj"),
     ],
 )
@@ -202,12 +203,41 @@ def test_what_vllm_cannot_load_is_refused_before_calibrating(tmp_path, monkeypat
 
 
 def test_a_matrix_that_is_no_linear_layer_in_transformers_is_refused(tmp_path):
-    make(tmp_path / "model", "llama")
-    weights = load_file(path := tmp_path / "model" / "model.safetensors")
-    save_file(weights | {"model.layers.0.mixer.weight": torch.randn(64, 64)}, path)
-    with pytest.raises(ws.WeightsmithError, match=r"loads these in another way: .*layers.0.mixer.weight"):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.IBertModel(transformers.IBertConfig(vocab_size=50, **sizes)).save_pretrained(
+        tmp_path / "model"
+    )
+    with pytest.raises(ws.WeightsmithError, match=r"loads these in another way.*dense\.weight"):
         quantized(tmp_path / "model")
-    quantized(tmp_path / "model", exclude="*.mixer.*")
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "floats"),
+    [
+        ("nemotron_h", {"layers_block_type": ["attention", "mlp"] * 2, "layers": 4, "head_dim": 32}, ""),
+        ("phimoe", {"num_local_experts": 2}, "gate.weight"),
+        ("jamba", {"num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1}, "mamba.in_proj.weight"),
+    ],
+)
+def test_modules_that_transformers_renames_or_vllm_cannot_take(tmp_path, family, settings, floats):
+    make(tmp_path / "model", family, tokenizer="gpt-2", **settings)
+    most = quantized(tmp_path / "model", "eight", precision="w8a16")[0].bits_per_weight
+    report, folder = quantized(tmp_path / "model", bits=most - 0.5)
+    assert {"w4a16", "w8a16"} <= {each.precision for each in report.layers}
+    assert error(logits_in(folder), meant_logits(folder)) < 1e-4
+    assert any(name.endswith(floats) for name in load_file(folder / "model.safetensors"))
+
+
+def test_keys_that_a_layer_holds_but_never_reads_are_rounded_with_its_queries(tmp_path):
+    sharing = {"layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2, "head_dim": 32}
+    make(tmp_path / "model", "gemma4_text", **sharing)
+    weights = load_file(path := tmp_path / "model" / "model.safetensors")
+    idle = {x.replace(".0.", ".2."): -weights[x] for x in weights if re.search(r"\.0\..*[kv]_proj", x)}
+    save_file(weights | idle, path)
+    (text := tmp_path / "text.txt").write_text(TEXT * 3)
+    ws.calibrate(tmp_path / "model", tmp_path / "stats", text=text, blend=False)
+    _, folder = quantized(tmp_path / "model", calibration=tmp_path / "stats", text=text)
+    assert scheme_in_vllm(folder, *(f"model.layers.2.self_attn.{x}_proj" for x in "qkv"))["num_bits"] == 4
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "mlx"])

@@ -44,6 +44,14 @@ FAMILIES = {
         tf.Gemma2Config(**SIZES, head_dim=8, sliding_window=16, final_logit_softcapping=2.0)
     ),
     "gemma3": lambda: tf.Gemma3ForCausalLM(tf.Gemma3TextConfig(**SIZES, head_dim=8, sliding_window=16)),
+    "gemma4": lambda: tf.Gemma4ForCausalLM(
+        tf.Gemma4TextConfig(
+            **SIZES | {"num_hidden_layers": 4, "head_dim": 8, "global_head_dim": 16, "sliding_window": 16},
+            layer_types=["sliding_attention", "full_attention"] * 2,
+            num_kv_shared_layers=2,
+            hidden_size_per_layer_input=0,
+        )
+    ),
     "mixtral": lambda: tf.MixtralForCausalLM(tf.MixtralConfig(**SIZES, num_local_experts=4)),
     "t5": lambda: tf.T5ForConditionalGeneration(
         tf.T5Config(vocab_size=len(WORDS), d_model=32, d_ff=32, d_kv=4, num_layers=2, n_positions=64)

@@ -21,7 +21,7 @@ from weightsmith.core.dtypes import DTYPES, Array, DType, as_bytes
 _SIZE = struct.Struct("<I")
 _MOST_BYTES = 1024
 _MOST_SCALE_BYTES = 4  # in a field of packed scales, which follows a float16
-# A record whose scale is large for its row holds an outlier, and so its other codes are small.
+# Records fall into classes, as one whose scale is large for its row has an outlier and small other codes.
 _FEWEST_FOR_CLASSES = 2048  # records, to repay a table for each class
 _MOST_CODES_FOR_CLASSES = 32  # a longer record has scales within it
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,8 +46,8 @@ _JOINED = (
     ("fused_qkv_a_proj", "q_a_proj", "kv_a_proj_with_mqa"),
 )
 _EXPERTS = "experts"  # the one set of them all, since transformers reads one scheme for all
-_IN_BLOCK = re.compile(r"(?:(?:model|language_model|transformer)\.)*(.+?)\.(\d+)\.(.+)")
-_ROUTER = re.compile(r".*\.(gate|gate\.wg|router(\.\w+)?|shared_expert_gate)")
+_IN_BLOCK = re.compile(r"(?:(?:model|language_model|transformer|backbone)\.)*(.+?)\.(\d+)\.(.+)")
+_ROUTER = re.compile(r".*\.(gate|gate\.wg|router(\.\w+)?|shared_expert_gate)$")
 _PREDICTOR = re.compile(r"(?:model\.)?(mtp\w*)\.")
 _OUTSIDE_BLOCKS = r"re:(?!.*\.\d+\.)"
 
@@ -90,9 +90,13 @@ class CompressedTensors(FolderChoices):
         )
 
     def sparing(self, unmeasured: Iterable[str]) -> "CompressedTensors":
-        """Keep them in floats, since they may serve other inputs than text. vLLM needs every expert."""
+        """Keep them in floats, since they may serve other inputs than text.
+
+        vLLM needs every expert, and the keys and values that a layer holds though it reads another's.
+        """
         names = set(unmeasured)
-        return FolderChoices.sparing(self.of(self.request, names - {_EXPERTS}), names & {_EXPERTS})
+        needed = {name for name in names if name == _EXPERTS or _shares_keys(self.request, name)}
+        return FolderChoices.sparing(self.of(self.request, names - needed), needed)
 
     def name_of(self, scheme: Scheme) -> str:
         return self.request.precision or f"w{scheme.code_bits}a16"
@@ -131,24 +135,33 @@ class CompressedTensors(FolderChoices):
                 aside[rf"re:(.*\.)?{found[1]}\..*"] = None
             elif (found := _IN_BLOCK.fullmatch(name)) and int(found[2]) >= depth:
                 aside[rf"re:(.*\.)?{re.escape(found[1])}\.{found[2]}\..*"] = None
-        kept = sorted(set(map(_joined_name, self.modules)) - self.sets.keys())
+        kept = sorted({_joined_name(x) for x in self.modules if not _ROUTER.match(x)} - self.sets.keys())
+        aside |= {f"re:{_ROUTER.pattern}": None for name in self.modules if _ROUTER.match(name)}
         return ["lm_head", _OUTSIDE_BLOCKS, *aside, *_patterns(kept)]
 
-    def require_linear(self, linears: Mapping[str, str | None]) -> None:
-        """Refuse a model that transformers would load wrongly. `linears` has each of its layers' tensor."""
-        ignored = [each.removeprefix("re:") for each in self.ignored()]
-        found = {
-            source or name
-            for name, source in linears.items()
-            if not any(re.match(each, name) for each in ignored)
-        }
-        meant = {x.source for name, each in self.sets.items() if name != _EXPERTS for x in each.matrices}
-        experts = {x.source for x in self.sets[_EXPERTS].matrices} if _EXPERTS in self.sets else set()
-        if odd := sorted((found - experts) ^ meant):
+    def require_linear(self, layers: Mapping[str, str | None], loaded: Container[str]) -> None:
+        """Refuse a model that transformers would load wrongly, given its linear `layers`' tensors."""
+
+        def matches(patterns: Iterable[str], name: str) -> bool:
+            return any(re.match(each.removeprefix("re:"), name) for each in patterns)
+
+        ignored, owners = (
+            self.ignored(),
+            {x.source: n for n, each in self.sets.items() for x in each.matrices},
+        )
+        packed = {name: source or name for name, source in layers.items() if not matches(ignored, name)}
+        meant = {source for source, owner in owners.items() if owner != _EXPERTS and source in loaded}
+        odd = meant - set(packed.values())
+        for name, source in packed.items():
+            is_named = source in owners and (
+                self.request.precision or matches(_patterns([owners[source]]), name)
+            )
+            odd |= set() if is_named else {source}
+        if odd:
             raise InputError(
                 f"{self.request.label}: compressed-tensors is for plain linear layers, and transformers "
-                f"loads these in another way: {some_of(odd, 3)}. Leave them in floats with --exclude, or "
-                "write GGUF."
+                f"loads these in another way, or under other names: {some_of(sorted(odd), 3)}. Leave them in "
+                "floats with --exclude, or write GGUF."
             )
 
     def _packed(self, matrix: Matrix, scheme: Scheme, model: QuantizedModel) -> dict[str, Tensor]:
@@ -180,7 +193,7 @@ def _modules(request: Request) -> dict[str, Matrix]:
     """Return the matrices of the language model's blocks. Raises if some cannot be made linear modules."""
     modules: dict[str, Matrix] = {}
     for name, tensor in request.checkpoint.items():
-        found = _IN_BLOCK.fullmatch(name)
+        found = _IN_BLOCK.fullmatch(name.removesuffix(".weight"))
         if not found or int(found[2]) >= _depth(request) or TOWER.match(name) or _PREDICTOR.match(name):
             continue
         if not is_float(tensor.dtype) or role_of(name, tensor) is not Role.WEIGHT:
@@ -202,6 +215,13 @@ def _depth(request: Request) -> float:
     return (predicts and text_setting(request.config, "num_hidden_layers")) or math.inf
 
 
+def _shares_keys(request: Request, joined_name: str) -> bool:
+    shared, found = text_setting(request.config, "num_kv_shared_layers"), _IN_BLOCK.fullmatch(joined_name)
+    if not (shared and found and joined_name.endswith("qkv_proj")):
+        return False
+    return bool(int(found[2]) >= text_setting(request.config, "num_hidden_layers") - shared)
+
+
 def _joined_name(module: str) -> str:
     parent, _, leaf = module.rpartition(".")
     whole = next((names[0] for names in _JOINED if leaf in names), leaf)
@@ -221,6 +241,8 @@ def _why_kept(request: Request, joined: Mapping[str, Matrix], is_unreached: bool
         outputs, inputs = matrix.weights.shape
         if _ROUTER.fullmatch(name):
             return "a router"
+        if ".indexer." in name or f"{name.rpartition('.')[0]}.dt_proj.weight" in request.checkpoint:
+            return "vLLM runs it only in floats"
         if outputs < _FEWEST_OUTPUTS or outputs % LEAST_GROUP or inputs % LEAST_GROUP:
             return f"vLLM's kernels do not take {outputs:,} by {inputs:,}"
     return None
@@ -231,9 +253,8 @@ def _fault_in_transformers(request: Request, rounds_experts: bool) -> str | None
         return "cannot load this family's experts once they are quantised" if rounds_experts else None
     if not rounds_experts:
         return "cannot load experts in floats beside quantised layers"
-    return "drops the global scales of NVFP4 experts, and so runs them wrongly" * (
-        request.precision == "nvfp4"
-    )
+    is_nvfp4 = request.precision == "nvfp4"
+    return "drops the global scales of NVFP4 experts, and so runs them wrongly" if is_nvfp4 else None
 
 
 def _schemes(request: Request, group_size: int, matrices: Iterable[Matrix]) -> list[Scheme]:

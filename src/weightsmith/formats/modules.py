@@ -32,13 +32,20 @@ _EXPERTS = (
     Split("experts.gate_up_proj", ("experts.{}.gate_proj", "experts.{}.up_proj")),
     Split("experts.down_proj", ("experts.{}.down_proj",)),
 )
-_GRANITE_EXPERTS = (
-    Split("moe.input_linear.weight", ("moe.experts.{}.w1", "moe.experts.{}.w3")),
-    Split("moe.output_linear.weight", ("moe.experts.{}.w2",)),
-)
+
+
+def _granite_experts(gate: str, up: str, down: str) -> tuple[Split, ...]:
+    return (
+        Split("moe.input_linear.weight", (f"moe.experts.{{}}.{gate}", f"moe.experts.{{}}.{up}")),
+        Split("moe.output_linear.weight", (f"moe.experts.{{}}.{down}",)),
+    )
+
+
+# Each takes the names that vLLM's loader for the family maps.
 _STACKS = {
     **dict.fromkeys(("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "gemma4"), _EXPERTS),
-    **dict.fromkeys(("granitemoe", "granitemoeshared", "granitemoehybrid"), _GRANITE_EXPERTS),
+    **dict.fromkeys(("granitemoe", "granitemoeshared"), _granite_experts("w1", "w3", "w2")),
+    "granitemoehybrid": _granite_experts("gate_proj", "up_proj", "down_proj"),
 }
 
 

@@ -4,7 +4,8 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from itertools import chain, filterfalse
 from pathlib import Path
 from typing import TypeAlias, TypeVar
@@ -13,8 +14,10 @@ import numpy as np
 
 from weightsmith.core.dtypes import Array, as_float32
 from weightsmith.core.errors import InputError
+from weightsmith.core.machine import free_memory
 from weightsmith.core.parallel import matrix_map
 from weightsmith.core.progress import announced
+from weightsmith.core.strided import contiguous_view
 from weightsmith.core.tensor import ArrayTensor
 from weightsmith.quant.allocate import Candidate, Candidates, with_guesses
 from weightsmith.quant.drift import Correction
@@ -34,6 +37,7 @@ Codes: TypeAlias = Callable[[], Quantized]
 
 _SAMPLED_EXPERTS = 16
 _BYTES_PER_THREAD = 256 << 20  # a matrix that needs more has all the threads to itself
+_MOST_AT_ONCE = 1 << 28  # weights
 _CODE_BYTES = 1.5  # for each weight, with its scales, as they wait on disk
 _SEARCH_OPERATIONS = 15_000  # for each weight
 
@@ -43,7 +47,13 @@ class Quantizer:
 
     def __init__(self, sets: Mapping[str, MatrixSet], statistics: ModelStatistics, threads: int) -> None:
         self._sets, self._statistics, self._threads = sets, statistics, threads
-        self._schemes = {matrix: each.schemes for each in sets.values() for matrix in each.matrices}
+        self._bands = {matrix: _bands_of(matrix) for each in sets.values() for matrix in each.matrices}
+        self._schemes = {
+            part: each.schemes
+            for each in sets.values()
+            for matrix in each.matrices
+            for part in (matrix, *self._bands[matrix])
+        }
         self._plans: dict[Matrix, Callable[[], RoundingPlan]] = {}
         self._codes: dict[tuple[Matrix, Scheme], Codes] = {}
         self._spill = Spill()
@@ -52,6 +62,8 @@ class Quantizer:
         """Estimate the loss of each set of matrices in each of its schemes, where it has a choice."""
 
         def estimate(matrix: Matrix, threads: int) -> Array:
+            if bands := self._bands.get(matrix):
+                return reduce(np.add, (estimate(band, threads) for band in bands))
             plan = self._plan(matrix, weights := self._read(matrix))
             if matrix in kept:
                 self._plans[matrix] = self._spill.keep_object(plan)
@@ -110,6 +122,10 @@ class Quantizer:
             return self._spill.keep_object(
                 self._plan(matrix, weights, correction).round(weights[None], scheme, threads)
             )
+        if bands := self._bands.get(matrix):
+            parts = [self._round(band, scheme, threads, None) for band in bands]
+            rows = np.array_split(np.arange(matrix.weights.shape[0]), len(bands))
+            return lambda: Quantized.joined((each() for each in parts), rows)
         if (matrix, scheme) not in self._codes:
             weights = self._read(matrix)
             plan = self._plans[matrix]() if matrix in self._plans else self._plan(matrix, weights)
@@ -145,8 +161,9 @@ class Quantizer:
             each for each in matrices if _bytes_for(each) <= _BYTES_PER_THREAD and len(matrices) >= threads
         ]
         large = list(filterfalse(set(small).__contains__, matrices))
+        workers = max(1, min(threads, free_memory() // (2 * max(map(_bytes_for, small), default=1))))
         done = chain(
-            matrix_map(lambda each: (each, work(each, 1)), small, threads, 0),
+            matrix_map(lambda each: (each, work(each, 1)), small, workers, 0),
             matrix_map(lambda each: (each, work(each, threads)), large, threads, sys.maxsize),
         )
         total = sum(each.weights.size for each in matrices)
@@ -165,7 +182,21 @@ def needs_of(sets: Mapping[str, MatrixSet]) -> Needs:
 
 
 def _bytes_for(matrix: Matrix) -> int:
-    return 6 * matrix.weights.size + 12 * matrix.weights.shape[1] ** 2
+    size = matrix.weights.size
+    return max(6 * min(size, _MOST_AT_ONCE), 2 * size) + 12 * matrix.weights.shape[1] ** 2
+
+
+def _bands_of(matrix: Matrix) -> list[Matrix]:
+    """Return the runs of rows in which a huge matrix is rounded, such as an embedding for every layer."""
+    (outputs, inputs), count = matrix.weights.shape, -(-matrix.weights.size // _MOST_AT_ONCE)
+    return [
+        replace(
+            matrix,
+            weights=contiguous_view(matrix.weights, (len(rows), inputs), int(rows[0]) * inputs),
+            rows=matrix.source_rows[rows],
+        )
+        for rows in (np.array_split(np.arange(outputs), count) if 1 < count <= outputs else ())
+    ]
 
 
 def _sample_of(each: MatrixSet) -> Sequence[Matrix]:

@@ -68,7 +68,7 @@ class RoundingPlan:
             count = max(1, min(outputs // _FEWEST_IN_BAND, targets.size // _BAND_WEIGHTS))
             bands = np.array_split(np.arange(outputs), count)
             parts = map(round_band, bands) if threads == 1 else matrix_map(round_band, bands, threads, 0)
-            return Quantized.joined(list(parts), bands)
+            return Quantized.joined(parts, bands)
 
         return (
             self.round_by(weights, lambda _, each: in_bands(each))

@@ -6,10 +6,11 @@ whatever else passes between blocks are the model's own.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import islice
 from typing import Any, TypeAlias
 
 import torch
@@ -47,13 +48,24 @@ class StageCall:
     module: nn.Module | None = None  # None for the last stage, which is all that follows the last block
     result: Any = None
     inputs: dict[Slot, torch.Tensor] = field(default_factory=dict)  # the earlier outputs that it read
+    # What it left for later blocks in a mapping, by the keyword and the key, as Gemma 4 does its keys.
+    shared: dict[tuple[str, Any], Any] = field(default_factory=dict)
 
     @property
     def outputs(self) -> list[torch.Tensor | None]:
-        outputs = list(self.result) if isinstance(self.result, tuple | list) else [self.result]
+        outputs = [each for value in (self.result, *self.shared.values()) for each in _listed(value)]
         if not all(each is None or isinstance(each, torch.Tensor) for each in outputs):
             raise UnsupportedBlockError(f"a {type(self.module).__name__} gives more than tensors")
         return outputs
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def _entries(kwargs: Mapping[str, Any]) -> dict[tuple[str, Any], Any]:
+    mappings = {keyword: each for keyword, each in kwargs.items() if isinstance(each, MutableMapping)}
+    return {(keyword, key): value for keyword, each in mappings.items() for key, value in each.items()}
 
 
 class BlockRunner:
@@ -120,9 +132,11 @@ class BlockRunner:
                     raise UnsupportedBlockError("it calls its blocks in another order for each text")
                 if count == stage:
                     on_start()
-                return self._replay(count - 1, batch, call)
+                return self._replay(count - 1, batch, call, kwargs)
             args, kwargs = tree_map_only(LazyTensor, self.weight_cache.value, (args, kwargs))
+            before = _entries(kwargs)
             call.module, call.result = self._units[number], own(*args, **kwargs)
+            call.shared = {at: each for at, each in _entries(kwargs).items() if before.get(at) is not each}
             raise _StageDone
 
         inputs = tree_map_only(
@@ -151,9 +165,12 @@ class BlockRunner:
                     if tensor is not None:
                         self.workspace.save(f"state-{stage}-{place}-{batch}", tensor.cpu().numpy())
         number = next(n for n, unit in enumerate(self._units) if unit is call.module)
-        return {"unit": number, "is_tuple": isinstance(call.result, tuple | list), "shapes": shapes}
+        lengths = [
+            len(x) if isinstance(x, tuple | list) else None for x in (call.result, *call.shared.values())
+        ]
+        return {"unit": number, "lengths": lengths, "shared": list(call.shared), "shapes": shapes}
 
-    def _replay(self, stage: int, batch: int, call: StageCall) -> Any:
+    def _replay(self, stage: int, batch: int, call: StageCall, kwargs: Mapping[str, Any]) -> Any:
         """Return a stage's recorded outputs as lazy tensors, since most are never read."""
 
         def read(place: int) -> torch.Tensor:
@@ -170,8 +187,11 @@ class BlockRunner:
             )
 
         kept = self._stages[stage]
-        outputs = [shape and lazy(place, shape) for place, shape in enumerate(kept["shapes"][batch])]
-        return tuple(outputs) if kept["is_tuple"] else outputs[0]
+        outputs = (shape and lazy(place, shape) for place, shape in enumerate(kept["shapes"][batch]))
+        result, *shared = (next(outputs) if n is None else tuple(islice(outputs, n)) for n in kept["lengths"])
+        for (keyword, key), value in zip(kept["shared"], shared, strict=True):
+            kwargs[keyword][key] = value
+        return result
 
     @contextmanager
     def _replacing(self, forward: Callable[..., Any]) -> Iterator[None]:

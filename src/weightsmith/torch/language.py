@@ -86,15 +86,16 @@ class LanguageModel:
         return window.tensor_split(2, dim=1)[1] if self.is_encoder_decoder else window[:, 1:]
 
 
-def linear_layers(pretrained: Pretrained, trust_remote_code: bool) -> dict[str, str | None]:
-    """Return for each linear module the stored tensor that is its weight, or None if it is made otherwise."""
+def linear_layers(pretrained: Pretrained, trust_remote_code: bool) -> tuple[dict[str, str | None], set[str]]:
+    """Return the stored tensor of each linear module, if it is one as it is, and all that are loaded."""
     with builder_for(pretrained, trust_remote_code) as builder:
-        modules = LanguageModel.of(builder, torch.device("cpu")).module.named_modules()
-    weights = {name: each.weight for name, each in modules if isinstance(each, nn.Linear)}
-    return {
+        model = LanguageModel.of(builder, torch.device("cpu")).module
+    weights = {name: each.weight for name, each in model.named_modules() if isinstance(each, nn.Linear)}
+    layers = {
         name: each.sources[0] if isinstance(each, LazyTensor) and each.as_stored().is_read_as_is else None
         for name, each in weights.items()
     }
+    return layers, {x for each in model.parameters() if isinstance(each, LazyTensor) for x in each.sources}
 
 
 def device_named(name: str | None) -> torch.device:

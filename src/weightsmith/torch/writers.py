@@ -117,6 +117,7 @@ def _adapted(tokenizer: Any, config: Any, ends: Any) -> Tokenizer:
 
 def _texts_within(cache_bytes: float, config: Any) -> int:
     """Return the number of texts whose keys and values fit."""
+    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
     heads = getattr(config, "num_attention_heads", 1)
     width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads

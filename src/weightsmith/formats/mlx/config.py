@@ -21,7 +21,11 @@ def mlx_config(family: Llama, name: str, is_tied: bool) -> dict[str, Any]:
     if name in _SQUARE:
         family.require_square_attention()
     config = {
-        **{key: value for key, value in family.config.fields.items() if key != "rope_scaling"},
+        **{
+            key: value
+            for key, value in family.config.fields.items()
+            if key not in ("rope_scaling", "rope_traditional")
+        },
         "max_position_embeddings": _context(family),
         "num_key_value_heads": family.key_value_heads,
         "head_dim": family.head_size,

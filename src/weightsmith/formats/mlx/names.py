@@ -67,9 +67,11 @@ def mlx_name(module: str, family: str) -> str:
     return f"{found[1]}.{stack}.{_PROJECTIONS.get(found[3], found[3])}"
 
 
-def expert_name(stack: str, expert: int) -> str | None:
+def expert_name(stack: str, expert: int, family: str) -> str | None:
     """Return transformers' name for one expert of a stack, or None if the module is no such stack."""
     if not (found := _STACK.fullmatch(stack)):
         return None
-    short = {long: short for short, long in _PROJECTIONS.items()} if found[1].endswith("_moe") else {}
+    short = (
+        {long: short for short, long in _PROJECTIONS.items()} if family in ("mixtral", "granitemoe") else {}
+    )
     return f"{found[1]}.experts.{expert}.{short.get(found[2], found[2])}"

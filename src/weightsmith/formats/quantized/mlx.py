@@ -8,6 +8,7 @@ from weightsmith.core.errors import UnfamiliarError
 from weightsmith.core.notes import note
 from weightsmith.core.strided import contiguous_view, transpose
 from weightsmith.core.tensor import RowTensor, Tensor, map_values, rows_of
+from weightsmith.formats.configs import text_setting
 from weightsmith.formats.mlx.names import FAMILIES, expert_name, text_name
 from weightsmith.formats.modules import TOWER, family_name
 from weightsmith.formats.quantized.layer import QuantizedLayer
@@ -60,21 +61,24 @@ def require_known_family(config: Mapping[str, Any]) -> None:
             f"It is an MLX folder of a {name} model, whose layout may differ from transformers'. Weightsmith "
             f"rebuilds those of {', '.join(FAMILIES)}."
         )
+    if text_setting(config, "rope_traditional"):
+        raise UnfamiliarError("It is an MLX folder with rope_traditional, which transformers does not run.")
 
 
 def from_mlx(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     """Return the language model's tensors under transformers' names, with each expert apart."""
+    family = family_name(config)
     # mlx-lm tells by the same sign whether Qwen3.5's norms have had their one added.
     is_turned = any(name.endswith("conv1d.weight") and x.shape[-1] == 1 for name, x in tensors.items())
-    is_shifted, found = is_turned and family_name(config).startswith("qwen3_5"), dict[str, Tensor]()
+    is_shifted, found = is_turned and family.startswith("qwen3_5"), dict[str, Tensor]()
     for stored, tensor in tensors.items():
         name = text_name(stored)
         if TOWER.match(name):
             note("Only the language model of the MLX folder was read.")
-        elif tensor.ndim == 3 and expert_name(module := name.removesuffix(".weight"), 0):
+        elif tensor.ndim == 3 and expert_name(module := name.removesuffix(".weight"), 0, family):
             for expert in range(tensor.shape[0]):
                 matrix = contiguous_view(tensor, tensor.shape[1:], expert * tensor.size // tensor.shape[0])
-                found[f"{expert_name(module, expert)}.weight"] = matrix
+                found[f"{expert_name(module, expert, family)}.weight"] = matrix
         elif is_turned and name.endswith("conv1d.weight"):
             found[name] = transpose(tensor, (0, 2, 1))
         elif is_shifted and name.endswith(_SHIFTED):

@@ -21,7 +21,7 @@ def _write(options: Options, tag: str) -> LanguageReport:
         from weightsmith.torch.language import linear_layers
 
         assert isinstance(choices, CompressedTensors)
-        choices.require_linear(linear_layers(original, options.trust_remote_code))
+        choices.require_linear(*linear_layers(original, options.trust_remote_code))
 
     return write_folder(options, tag, precision, CompressedTensors.of, check)
 

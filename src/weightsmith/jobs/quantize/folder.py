@@ -103,7 +103,7 @@ def write_folder(
             best, run = smallest_within(budget, attempt, *choices.extent())
         else:
             best, run = attempt(choices.reachable(options.bits))
-        hurt = {} if run else hurt_in(best, model.checkpoint, choices.kept, statistics)
+        hurt = {} if run else hurt_in(best, choices.kept, statistics)
         hurt |= {} if run or calibration else blindly_rounded(best)
         size = sum(each.nbytes for each in choices.tensors(best).values())
         output_bytes = write_result(output, _files(original, choices, best), size=size, as_folder=True)

@@ -112,7 +112,7 @@ def _write(options: Options, tag: str) -> LanguageReport:
         if engine is None and (engine := late_engine(best)):
             run = evaluation(engine)(best, chunks(best))
         vectors = {name: each.tensor for name, each in conversion.tensors.items() if not each.is_matrix}
-        hurt = {} if run else hurt_in(best, model.checkpoint, vectors, statistics)
+        hurt = {} if run else hurt_in(best, vectors, statistics)
         hurt |= {} if run or calibration else blindly_rounded(best)
         stored = choices.stored(best)
         size = sum(each.nbytes for each in stored.values())

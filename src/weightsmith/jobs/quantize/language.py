@@ -1,17 +1,17 @@
 """What the targets for language models share: the size that is asked for, the checks, and the report."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import CheckError, InputError, UsageError
 from weightsmith.core.notes import note
 from weightsmith.core.progress import announced
-from weightsmith.core.tensor import ArrayTensor, Tensor
+from weightsmith.core.tensor import Tensor, rows_of
 from weightsmith.evaluation.budget import Budget
 from weightsmith.evaluation.outputs import Run
 from weightsmith.evaluation.search import by_secant, search_budget
@@ -20,7 +20,7 @@ from weightsmith.formats.model import Model
 from weightsmith.jobs.quantize.target import LayersReport, Options
 from weightsmith.quant.choices import Choices
 from weightsmith.quant.model import QuantizedModel
-from weightsmith.shrink.error import tensor_error
+from weightsmith.shrink.error import Error, array_error
 from weightsmith.steps.calibration import CalibrationSource
 from weightsmith.steps.held_out import require_held_out
 
@@ -97,16 +97,18 @@ def smallest_within(
     return search.best.result, search.best.run
 
 
-def hurt_in(
-    model: QuantizedModel, original: Checkpoint, kept: Mapping[str, Tensor], calibrated: Container[str]
-) -> dict[str, str]:
+def hurt_in(model: QuantizedModel, kept: Mapping[str, Tensor], calibrated: Container[str]) -> dict[str, str]:
     """Say what the weights alone show to be wrong, such as values too small for a float16 scale."""
-    rounded, errors = model.dequantized(original), {}
-    sources = list(dict.fromkeys(matrix.source for matrix in model.codes))
-    for name in announced("Checking", sources, len(sources)):
-        values = rounded[name].numpy()
-        if name not in calibrated or not values.any():  # error feedback makes large errors on purpose
-            errors[name] = tensor_error(original[name], ArrayTensor(values), quick=True)
+    errors = defaultdict[str, Error](Error)
+    for matrix, read in announced("Checking", model.codes.items(), len(model.codes)):
+        codes = read()
+        # Error feedback makes large errors on purpose.
+        if matrix.source in calibrated and any(band.values().any() for _, band in codes.in_bands()):
+            continue
+        for rows, band in codes.in_bands():
+            values = band.values()[0]
+            weights = rows_of(matrix.weights, rows.start, rows.start + len(values))
+            errors[matrix.source] += array_error(weights, values, quick=True)
     return hurt_by_rounding(errors) | {
         name: "NaN or infinity, as in the source"
         for name, each in kept.items()

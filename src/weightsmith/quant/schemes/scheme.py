@@ -1,7 +1,7 @@
 """A quantisation scheme, and a matrix in one. Writing a model and reading a release both go through these."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -83,16 +83,15 @@ class Quantized:
         return replace(self, **{name: each[..., rows, :] for name, each in self._by_output().items()})
 
     @staticmethod
-    def joined(parts: "list[Quantized]", outputs: list[Array]) -> "Quantized":
+    def joined(parts: "Iterable[Quantized]", outputs: list[Array]) -> "Quantized":
         """Return whole matrices, from parts that each hold some of their outputs."""
-        count, fields = sum(map(len, outputs)), parts[0]._by_output()
-        whole: dict[str, Any] = {
-            name: np.empty((*a.shape[:-2], count, a.shape[-1]), a.dtype) for name, a in fields.items()
-        }
+        count, whole = sum(map(len, outputs)), dict[str, Any]()
         for part, rows in zip(parts, outputs, strict=True):
             for name, array in part._by_output().items():
+                if name not in whole:
+                    whole[name] = np.empty((*array.shape[:-2], count, array.shape[-1]), array.dtype)
                 whole[name][..., rows, :] = array
-        return replace(parts[0], **whole)
+        return replace(part, **whole)
 
     def _by_output(self) -> dict[str, Any]:
         names = "codes", "scales", "zero_points", "offsets", "super_scales"
