@@ -9,19 +9,17 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
 
 import weightsmith as ws
 from tests.formats.llama_cpp import (
     FAMILIES,
     TEXT,
-    ask_server,
     llama_logits,
     make_model,
     run,
     transformers_logits,
 )
-from tests.formats.test_adapters import adapted, edit
+from tests.formats.test_adapters import adapted
 from tests.llama.models import make_gguf
 from weightsmith.formats.gguf.presets import PRESETS
 from weightsmith.formats.gguf.types import TYPES
@@ -325,31 +323,10 @@ def test_a_batch_names_each_file_after_its_model(wide, tmp_path):
     assert [each.name for each in tmp_path.glob("*.gguf")] == ["model.gguf"]
 
 
-def test_llama_server_answers_a_chat_and_stops_at_the_end_of_its_turn(tmp_path, text):
-    """The model is taught one answer. Its turn ends with a token that is not the tokenizer's own end."""
-    model = make_model(folder := tmp_path / "model", "llama")
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|turn|>{% endfor %}assistant:"
-    (folder / "chat_template.jinja").write_text(template)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    chat = torch.tensor([tokenizer("user: Hello<|turn|>assistant: a smile<|turn|> and more")["input_ids"]])
-    optimizer = torch.optim.Adam(model.parameters(), 0.003)
-    for _ in range(60):
-        optimizer.zero_grad()
-        model(chat, labels=chat).loss.backward()
-        optimizer.step()
-    model.save_pretrained(folder)
-    edit(folder / "generation_config.json", eos_token_id=[tokenizer.convert_tokens_to_ids("<|turn|>")])
-    ws.quantize(folder, tmp_path / "a.gguf", precision="q5_0", text=text, blend=False)
-
-    request = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 30}
-    (choice,) = ask_server(tmp_path / "a.gguf", "/v1/chat/completions", request)["choices"]
-    assert (choice["message"]["content"].strip(), choice["finish_reason"]) == ("a smile", "stop")
-
-
 @pytest.mark.parametrize(
     ("options", "status", "said"),
     [
-        (["--bits", "2"], 1, "The smallest file has --bits 2.1"),
+        (["--bits", "2"], 1, "The smallest result has --bits 2.1"),
         (["--bits", "nan"], 2, "positive number"),
         (["--precision", "q4_k_x"], 2, "q4_k_m"),
         (["--precision", "q4_0", "--bits", "4"], 2, "Give one of"),

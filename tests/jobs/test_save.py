@@ -93,7 +93,7 @@ def test_shards_replace_an_earlier_single_file_only_by_force(tmp_path):
         ({}, ".", {"format": "npz"}, "Only safetensors"),
         ({}, "m.gguf", {}, "does not write gguf"),
         ({}, "m.pt", {"max_shard_size": "1GB"}, "Only safetensors"),
-        ({}, "m.safetensors", {"max_shard_size": "0"}, "not a shard size"),
+        ({}, "m.safetensors", {"max_shard_size": "0"}, "not a size"),
     ],
 )
 def test_what_cannot_be_saved_is_named_and_nothing_is_written(tmp_path, tensors, name, options, message):

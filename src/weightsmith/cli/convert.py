@@ -29,6 +29,7 @@ def _run(verb: str, *, show_rules: None, **arguments: Any) -> "Report":
     examples={
         "A PyTorch checkpoint's weights, as safetensors": "last.ckpt --key state_dict -o model.safetensors",
         "Merge a LoRA": "base/ --adapter my-lora/ -o merged/",
+        "A LoRA by itself, for llama.cpp": "my-lora/ -o lora.gguf",
         "Join a distributed checkpoint": "checkpoint-900/ --key model -o model/",
     },
 )
@@ -46,7 +47,7 @@ def convert(
     base: Base = None,
     member: Member = None,
     dequantize: bool = flag(
-        "Rebuild floats from bitsandbytes, GPTQ, AWQ, AutoRound, FP8 or compressed-tensors."
+        "Rebuild floats from bitsandbytes, GPTQ, AWQ, AutoRound, FP8, MLX or compressed-tensors."
     ),
     adapter: Adapter = None,
     any_base: AnyBase = False,
@@ -68,7 +69,7 @@ def convert(
         "NAME", "safetensors, pytorch, npz, gguf or cpm. By default, as DST's suffix."
     ),
     max_shard_size: str | None = option(
-        "SIZE", "Write safetensors shards of at most this size, such as 5GB."
+        "SIZE", "Write safetensors or GGUF shards of at most this size, such as 5GB."
     ),
 ) -> None:
     """Write a checkpoint in another format, with other names or another dtype."""

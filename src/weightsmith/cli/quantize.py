@@ -24,6 +24,7 @@ from weightsmith.cli.options import (
     examples={
         "A GGUF file for llama.cpp, with no data": "my-model/ --precision q4_k_m -o model.gguf",
         "The same from a GGUF file of floats, of any architecture": "model-f16.gguf -o model.gguf",
+        "Three sizes, a model card and a Modelfile": "my-model/ --precision q8_0,q4_k_m,iq3_m -o release/",
         "A folder for vLLM, in 4 bits": "my-model/ --format compressed-tensors -o my-model-w4a16/",
         "An int8 ONNX model, calibrated on real inputs": "model.onnx --precision int8 --inputs samples.npz",
     },
@@ -36,7 +37,8 @@ def quantize(
     format: str | None = option("NAME", "gguf, onnx, mlx, or compressed-tensors for vLLM and SGLang."),
     precision: str | None = option(
         "TYPE",
-        "For GGUF, a size such as q4_k_m or a type such as iq4_nl. For ONNX, float16, int8 or int4. For "
+        "For GGUF, a size such as q4_k_m, a type such as iq4_nl, or several with commas."
+        " For ONNX, float16, int8 or int4. For "
         "compressed-tensors, w4a16, w8a16, fp8 or nvfp4. For MLX, int2 to int6, or int8.",
     ),
     group_size: int | None = option("32|64|128", "For compressed-tensors and MLX: the weights to a scale."),
@@ -44,6 +46,10 @@ def quantize(
     npu: bool = flag("With --symmetric: quantise every operator's inputs and outputs, as NPUs need."),
     shape: list[str] | None = option("NAME=1x3x224x224", "Fix the shape of an ONNX input. May be repeated."),
     bits: float | None = option("B", "Choose each matrix's type, for this many bits a weight."),
+    size: str | None = option("4.5GB", "For GGUF: the best file that is no larger."),
+    fit: str | None = option("16GB", "For GGUF: the best file that runs in this memory, with its cache."),
+    context: int | None = option("N", "The tokens that --fit leaves room for. By default, 8192."),
+    max_shard_size: str | None = option("SIZE", "For GGUF: split a file into parts of at most this size."),
     text: str | None = option(
         "FILE", "Text or JSONL to calibrate on. A language model writes its own by default."
     ),

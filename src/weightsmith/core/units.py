@@ -1,5 +1,6 @@
 """Quantities as people read them."""
 
+import math
 from collections.abc import Sequence
 
 
@@ -9,6 +10,12 @@ def format_bytes(count: float) -> str:
         if abs(count) >= 0.9995 * size:
             return f"{count / size:.{1 if abs(count) >= 10 * size else 2}f} {unit}"
     return f"{count:.0f} B"
+
+
+def format_bytes_above(count: float) -> str:
+    """Return a size of three digits that is no less than the count, as one would type it."""
+    step = 10 ** max(0, len(str(math.ceil(count))) - 3)
+    return format_bytes(math.ceil(count / step) * step).replace(" ", "")
 
 
 def format_share(part: float, whole: float = 1) -> str:

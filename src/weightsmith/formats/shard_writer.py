@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Protocol, TypeVar
 
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.errors import UsageError
-from weightsmith.core.tensor import Tensor
 from weightsmith.formats import safetensors
 from weightsmith.formats.model import Files
 from weightsmith.formats.table import INDEX_SUFFIX
@@ -14,6 +14,14 @@ from weightsmith.formats.table import INDEX_SUFFIX
 SUFFIX = ".safetensors"
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+T = TypeVar("T", bound=_Sized)
 
 
 def parse_size(size: int | str) -> int:
@@ -25,7 +33,7 @@ def parse_size(size: int | str) -> int:
         )
         if count > 0:
             return count
-    raise UsageError(f"{size!r} is not a shard size. Give one above zero, such as 5GB or 500MiB.")
+    raise UsageError(f"{size!r} is not a size. Give one above zero, such as 5GB or 500MiB.")
 
 
 def write_shards(checkpoint: Checkpoint, stem: str, most_bytes: float, *, always_index: bool) -> Files:
@@ -33,7 +41,7 @@ def write_shards(checkpoint: Checkpoint, stem: str, most_bytes: float, *, always
 
     A model that fits in one is just STEM.safetensors, unless `always_index`.
     """
-    groups = list(_groups(checkpoint, most_bytes))
+    groups = list(in_groups(checkpoint, most_bytes))
     if len(groups) == 1 and not always_index:
         return {stem + SUFFIX: safetensors.write(checkpoint)}
     shards = {f"{stem}-{n:05}-of-{len(groups):05}{SUFFIX}": group for n, group in enumerate(groups, 1)}
@@ -47,10 +55,11 @@ def write_shards(checkpoint: Checkpoint, stem: str, most_bytes: float, *, always
     return files | {stem + SUFFIX + INDEX_SUFFIX: [json.dumps(index, indent=2).encode() + b"\n"]}
 
 
-def _groups(checkpoint: Checkpoint, most_bytes: float) -> Iterator[dict[str, Tensor]]:
-    group: dict[str, Tensor] = {}
+def in_groups(tensors: Mapping[str, T], most_bytes: float) -> Iterator[dict[str, T]]:
+    """Yield runs that each take at most so many bytes, or else hold one tensor."""
+    group: dict[str, T] = {}
     size = 0
-    for name, tensor in checkpoint.items():
+    for name, tensor in tensors.items():
         if group and size + tensor.nbytes > most_bytes:
             yield group
             group, size = {}, 0

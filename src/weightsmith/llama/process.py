@@ -74,10 +74,18 @@ class Llama:
 @contextmanager
 def loaded(model: Model, label: str, device: str | None, threads: int) -> Iterator[Llama]:
     require_memory(0, f"Loading {label}", mapped=model.file_bytes)
-    with _local(model) as path, tempfile.TemporaryFile() as log:
+    with _local(model) as path, started(label, threads) as llama:
+        llama.call(_load, str(path), label, device, threads)
+        yield llama
+
+
+@contextmanager
+def started(label: str, threads: int) -> Iterator[Llama]:
+    """Yield a process that has no model yet."""
+    with tempfile.TemporaryFile() as log:
         child = Child(_answer, threads, _ENVIRONMENT, log)
         try:
-            (llama := Llama(child, log, label)).call(_load, str(path), label, device, threads)
+            (llama := Llama(child, log, label)).call(_forbid_core_dumps)
             yield llama
         finally:
             child.stop()
@@ -102,12 +110,15 @@ def _local(model: Model) -> Iterator[Path]:
         yield workspace.folder / os.path.basename(paths[0])
 
 
-def _load(_: object, path: str, label: str, device: str | None, threads: int) -> None:
-    global _runtime
+def _forbid_core_dumps(_: object) -> None:
     if sys.platform != "win32":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _load(_: object, path: str, label: str, device: str | None, threads: int) -> None:
+    global _runtime
     from weightsmith.llama.runtime import Runtime
 
     _runtime = Runtime(path, label, device, threads)

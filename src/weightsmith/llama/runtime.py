@@ -22,6 +22,7 @@ from weightsmith.text.tokenizer import WINDOW, Tokenizer
 Hook: TypeAlias = Callable[[Node], Callable[[Node], None] | None]
 
 _TEXTS_AT_ONCE = 32  # which keeps a CPU's arithmetic busy
+_SLOTS = 4  # the conversations that llama-server holds
 _ERROR = 4  # ggml's level of a message
 
 
@@ -156,6 +157,26 @@ class Runtime(Writer):
         except BaseException as error:  # ctypes would print it and go on
             self._failure = error
         return not is_asking
+
+
+def log_of_planning(path: str, context: int) -> str:
+    """Return what llama.cpp says as it sets a model up as llama-server would, allocating nothing."""
+    lines: list[bytes] = []
+
+    def keep(level: int, text: bytes, data: object) -> None:
+        lines.append(text)
+        _log(level, text, data)
+
+    api.llama_log_set(callback := api.llama_log_callback(keep), ctypes.c_void_p())
+    api.llama_backend_init()
+    loading, settings = api.llama_model_default_params(), api.llama_context_default_params()
+    loading.no_alloc, loading.load_mode, loading.n_gpu_layers = True, api.LLAMA_LOAD_MODE_NONE, 0
+    settings.n_ctx, settings.n_seq_max, settings.kv_unified, settings.swa_full = context, _SLOTS, True, False
+    model = _checked(api.llama_model_load_from_file(os.fsencode(path), loading))
+    _checked(api.llama_init_from_model(model, settings))
+    api.llama_log_set(_LOG, ctypes.c_void_p())
+    del callback
+    return b"".join(lines).decode(errors="replace")
 
 
 def _checked(result: Any) -> Any:

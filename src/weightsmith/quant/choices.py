@@ -34,6 +34,11 @@ class Choices:
             self, sets=self.sets | marked, reasons=self.reasons | dict.fromkeys(marked, UNMEASURED)
         )
 
+    def within(self, wider: "Choices") -> Self:
+        """Return these choices for the very matrices of `wider` ones, so that one quantiser serves both."""
+        sets = {name: replace(each, matrices=wider.sets[name].matrices) for name, each in self.sets.items()}
+        return replace(self, sets=sets)
+
     def bits_of(self, schemes: Mapping[str, Scheme]) -> float:
         rounded = sum(self.sets[name].size * each.bits for name, each in schemes.items())
         return (8 * self.kept_bytes + rounded) / self.weights
@@ -62,10 +67,12 @@ class Choices:
         return least_loss_within(self._weighed(candidates), self._room(bits))
 
     def _weighed(self, candidates: Mapping[str, Candidates[Scheme]]) -> dict[str, Candidates[Scheme]]:
-        return {
-            name: each.scaled(_VOCABULARY_SHARE) if name in self.vocabulary else each
+        """Return those that are allowed here, as they may have been estimated for several sizes."""
+        allowed = {
+            name: replace(each, options=[x for x in each.options if x.choice in self.sets[name].schemes])
             for name, each in candidates.items()
         }
+        return allowed | {x: allowed[x].scaled(_VOCABULARY_SHARE) for x in self.vocabulary if x in allowed}
 
     def _room(self, bits: float) -> int:
         return round(bits * self.weights) - 8 * self.kept_bytes

@@ -61,6 +61,11 @@ def require_plain_model(names: Collection[str], label: str) -> None:
         )
 
 
+def hub_repo(source: Source) -> str | None:
+    """Return the repository that a source is from, by its address or its place in the Hub's cache."""
+    return HubAddress.parse(source.label).repo if is_hub(source.label) else cached_repo(str(source.local))
+
+
 def _adapter_in(source: Source, folder: str | None, *, is_named: bool) -> Adapter:
     weights = source.model(folder, usual=ADAPTER_WEIGHTS)
     if not is_named and not is_adapter(weights):
@@ -89,7 +94,7 @@ def _settings_in(files: ModelFiles) -> AdapterConfig:
 def _require_own_base(source: Source, adapter: Adapter) -> None:
     """Refuse another Hub model than the adapter's. An instruct model has its base's very shapes."""
     named = adapter.settings.facts.base or ""
-    given = HubAddress.parse(source.label).repo if is_hub(source.label) else cached_repo(str(source.local))
+    given = hub_repo(source)
     own = cached_repo(named) or (named if HUB_NAME.fullmatch(named) and not os.path.exists(named) else None)
     if given and own and not f"/{given}".lower().endswith(f"/{own}".lower()):
         raise InputError(

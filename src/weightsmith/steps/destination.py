@@ -97,10 +97,11 @@ class Destination:
             )
         is_archive = name.endswith(ARCHIVE_SUFFIX) and not as_folder
         is_several = as_folder or shard_bytes or name.endswith(_INDEX_SUFFIX)
-        if is_several and (not chosen.has_shards or is_archive):
+        is_split = chosen.needs_config and not as_folder and path is not STDOUT
+        if is_several and not is_split and (not chosen.has_shards or is_archive):
             raise UsageError(
-                "Only safetensors is written as a folder or in shards. Name one file and leave out "
-                "--max-shard-size, or write safetensors."
+                "Only safetensors is written as a folder, and only it and GGUF in shards. Name one file and "
+                "leave out --max-shard-size, or write safetensors."
             )
         return Destination(Output(path, force, inputs, is_archive, dst), chosen, as_folder, shard_bytes)
 

@@ -11,6 +11,7 @@ from weightsmith.core.progress import counted, progress, tell
 from weightsmith.core.tensor import Tensor
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Files, Model
+from weightsmith.formats.part_names import split_name
 from weightsmith.formats.pieces import chunks_of, whole
 from weightsmith.formats.table import WEIGHT_SUFFIXES
 from weightsmith.sources.companions import companions_in_kind
@@ -19,8 +20,8 @@ from weightsmith.sources.source import Source
 from weightsmith.steps.dependants import replacing
 from weightsmith.steps.loader_names import require_no_adapter, stale_files
 from weightsmith.steps.names import beside
-from weightsmith.storage.locations import Location, destination_of, place_of
-from weightsmith.storage.outputs import Output
+from weightsmith.storage.locations import STDOUT, Location, destination_of, place_of
+from weightsmith.storage.outputs import Output, names_in
 from weightsmith.storage.rules import ARCHIVE_SUFFIX, Chunks
 
 
@@ -87,6 +88,25 @@ def write_result(
     if stale:
         tell(f"Removed from {folder}, as files of the model that was replaced: {some_of(stale, 5)}.")
     return size
+
+
+def earlier_parts(output: Output) -> list[str]:
+    """Return the files that hold a GGUF output already, whole or split. Raises if they must stay."""
+    if (path := output.path) is STDOUT:
+        return []
+    stem = posixpath.splitext(path.name)[0]
+    names = [
+        x for x in names_in(path.parent) if x == path.name or ((own := split_name(x)) and own.stem == stem)
+    ]
+    for name in names:
+        Output(path.parent / name, output.force, output.inputs)
+    return names
+
+
+def write_gguf_files(output: Output, files: Mapping[str, Chunks], size: int, threads: int | None = 1) -> int:
+    """Write a GGUF file or its parts, in the place of any earlier form of it."""
+    stale = [name for name in earlier_parts(output) if name not in files]
+    return write_result(output, files, size=size, as_folder=False, also_stale=stale, threads=threads)
 
 
 def write_packed(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightsmith.core.blob import Blob
+from weightsmith.core.blob import Blob, BytesBlob
 from weightsmith.core.errors import InputError, UnfamiliarError
 from weightsmith.core.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES, MAX_NESTING, MAX_TENSORS, check_limit
 from weightsmith.formats.header_reader import HeaderReader
@@ -68,6 +68,14 @@ class Header:
     def pairs(self) -> dict[str, bytes]:
         """Return the bytes of each key with its value, as they lie in the file."""
         return {key: self._blob.read(*place) for key, place in self._places.items()}
+
+    def strings(self, key: str) -> list[str]:
+        """Return an array of strings, such as the vocabulary, or none if the key holds something else."""
+        reader = HeaderReader(BytesBlob(key, self.pairs().get(key, bytes(16))), "<")
+        reader.skip(reader.integer("Q"))
+        if reader.unpack("II") != (_ARRAY, _STRING):
+            return []
+        return [reader.take(reader.integer("Q")).decode(errors="replace") for _ in range(reader.integer("Q"))]
 
     def _take_split(self) -> tuple[int, int, int | None] | None:
         """Return this part's number from 1 and the counts of parts and tensors, or None if it is whole.

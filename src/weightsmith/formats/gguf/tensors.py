@@ -42,9 +42,9 @@ class TensorMapper:
         tensors = {"token_embd.weight": embedding}
         for block in range(family.blocks):
             prefix = f"{self._prefix}{family.blocks_name}.{block}."
-            tensors |= {_name(part, block): self._convert(part, prefix) for part in family.block(block)}
-        tensors |= {_name(part, family.blocks): self._convert(part, "") for part in family.predictor()}
-        tensors |= {_name(part): self._convert(part, self._prefix) for part in family.outside_blocks()}
+            tensors |= {gguf_name(part, block): self._convert(part, prefix) for part in family.block(block)}
+        tensors |= {gguf_name(part, family.blocks): self._convert(part, "") for part in family.predictor()}
+        tensors |= {gguf_name(part): self._convert(part, self._prefix) for part in family.outside_blocks()}
         return tensors | ({"output.weight": head} if head else {})
 
     def left_out(self) -> list[str]:
@@ -112,5 +112,5 @@ class TensorMapper:
         return tensor
 
 
-def _name(part: Part, block: int | None = None) -> str:
+def gguf_name(part: Part, block: int | None = None) -> str:
     return TENSOR_NAMES[part.target].format(bid=block) + part.suffix

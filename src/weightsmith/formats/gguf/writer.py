@@ -1,17 +1,23 @@
 """A GGUF file as a stream of bytes."""
 
+import math
+import posixpath
 import struct
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-from gguf import GGML_QUANT_VERSION, GGUF_MAGIC, GGUF_VERSION, GGMLQuantizationType, LlamaFileType
+from gguf import GGML_QUANT_VERSION, GGUF_MAGIC, GGUF_VERSION, GGMLQuantizationType, Keys, LlamaFileType
 
 from weightsmith.core import casts
 from weightsmith.core.dtypes import DTYPES, Array, DType
+from weightsmith.core.errors import UsageError
 from weightsmith.formats.gguf.conversion import Conversion, MetadataWriter
 from weightsmith.formats.gguf.parts import Converted, Stored
 from weightsmith.formats.pieces import chunks_of
+from weightsmith.formats.shard_writer import in_groups
+from weightsmith.storage.rules import Chunks
 
+_MOST_PARTS = 65_535
 # These describe a source's own files and types, and not the model.
 _NOT_CARRIED = ("split.", "quantize.", "general.file_type", "general.quantization_version")
 # For each float that llama.cpp runs: the type of a tensor, and of a file whose matrices have it.
@@ -36,19 +42,56 @@ def unrounded(converted: Converted) -> Stored:
     return converted.stored or as_floats(converted, dtype if dtype in FLOATS else DTYPES["float32"])
 
 
+def gguf_files(
+    name: str,
+    conversion: Conversion,
+    stored: Mapping[str, Stored],
+    file_type: LlamaFileType,
+    most: int | None,
+) -> dict[str, Chunks]:
+    """Return the file of this name, or its parts if its tensors take over `most` bytes."""
+    ordered = {key: stored[key] for key in conversion.tensors}
+    groups = list(in_groups(ordered, most or math.inf))
+    if len(groups) == 1:
+        return {name: write_gguf(conversion, stored, file_type)}
+    if len(groups) > _MOST_PARTS:
+        raise UsageError(f"That would make {len(groups):,} parts. Give a larger --max-shard-size.")
+    files, (stem, suffix) = dict[str, Chunks](), posixpath.splitext(name)
+    for number, group in enumerate(groups):
+        writer = MetadataWriter("")
+        writer.add_uint16(Keys.Split.LLM_KV_SPLIT_NO, number)
+        writer.add_uint16(Keys.Split.LLM_KV_SPLIT_COUNT, len(groups))
+        writer.add_int32(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, len(ordered))
+        own = {key: pair for key, pair in writer.header().pairs().items() if key.startswith("split.")}
+        # Only the first part has the model's metadata, but each is aligned as that says.
+        shared = {
+            key: x for key, x in _pairs(conversion, file_type).items() if not number or "alignment" in key
+        }
+        part = _file(shared | own, group, conversion.header.alignment)
+        files[f"{stem}-{number + 1:05}-of-{len(groups):05}{suffix}"] = part
+    return files
+
+
 def write_gguf(
     conversion: Conversion, stored: Mapping[str, Stored], file_type: LlamaFileType
 ) -> Iterator[bytes | Array]:
-    """Yield the file's bytes, calling the `chunks` of each tensor once, in order."""
-    yield _header(conversion, stored, file_type)
-    for name in conversion.tensors:
+    ordered = {name: stored[name] for name in conversion.tensors}
+    return _file(_pairs(conversion, file_type), ordered, conversion.header.alignment)
+
+
+def _file(
+    pairs: Mapping[str, bytes], stored: Mapping[str, Stored], alignment: int
+) -> Iterator[bytes | Array]:
+    """Yield a file's bytes, calling the `chunks` of each tensor once, in order."""
+    yield _header(pairs, stored, alignment)
+    for name in stored:
         size = 0
         for chunk in stored[name].chunks():
             size += chunk.nbytes if isinstance(chunk, np.ndarray) else len(chunk)
             yield chunk
         if size != stored[name].nbytes:  # every later tensor would be read from the wrong place
             raise AssertionError(f"{name} has {size} bytes, and the header says {stored[name].nbytes}")
-        yield bytes(-size % conversion.header.alignment)
+        yield bytes(-size % alignment)
 
 
 def write_unrounded(conversion: Conversion) -> Iterator[bytes | Array]:
@@ -61,15 +104,17 @@ def header_bytes(conversion: Conversion) -> int:
     return len(next(write_unrounded(conversion)))
 
 
-def _header(conversion: Conversion, stored: Mapping[str, Stored], file_type: LlamaFileType) -> bytes:
-    writer, alignment = MetadataWriter(""), conversion.header.alignment
+def _pairs(conversion: Conversion, file_type: LlamaFileType) -> dict[str, bytes]:
+    writer = MetadataWriter("")
     writer.add_file_type(file_type)
     writer.add_quantization_version(GGML_QUANT_VERSION)
-    carried = {
-        key: pair for key, pair in conversion.header.pairs().items() if not key.startswith(_NOT_CARRIED)
-    }
-    pairs, table, offset = writer.header().pairs() | carried, [], 0
-    for name in conversion.tensors:
+    carried = conversion.header.pairs().items()
+    return writer.header().pairs() | {key: pair for key, pair in carried if not key.startswith(_NOT_CARRIED)}
+
+
+def _header(pairs: Mapping[str, bytes], stored: Mapping[str, Stored], alignment: int) -> bytes:
+    table, offset = [], 0
+    for name in stored:
         key, tensor = name.encode(), stored[name]
         layout = f"<Q{len(key)}sI{len(tensor.shape)}QIQ"
         table.append(

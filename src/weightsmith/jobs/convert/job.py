@@ -3,14 +3,15 @@
 from dataclasses import dataclass, field
 
 from weightsmith.core.checkpoint import Checkpoint
-from weightsmith.core.dtypes import DTYPES, name_of
-from weightsmith.core.errors import InputError, naming
+from weightsmith.core.dtypes import DTYPES, DType, name_of
+from weightsmith.core.errors import InputError, UsageError, naming
 from weightsmith.core.notes import note
 from weightsmith.core.patterns import Filter, Patterns, as_patterns
 from weightsmith.core.report import LossyReport, reporting
 from weightsmith.core.units import format_bytes, plural
 from weightsmith.evaluation.usability import unusable
-from weightsmith.formats.configs import CONFIG, ModelFiles
+from weightsmith.formats.configs import CONFIG, WEIGHTS, ModelFiles
+from weightsmith.formats.model import Model
 from weightsmith.formats.table import Format
 from weightsmith.jobs.convert import wrappers
 from weightsmith.jobs.convert.casts import Casts, cast_target, with_roles_marked
@@ -18,10 +19,10 @@ from weightsmith.jobs.convert.folder import files_beside
 from weightsmith.jobs.convert.merge import MergeReport
 from weightsmith.jobs.convert.renamer import apply_rules
 from weightsmith.jobs.convert.rules import load_rules
-from weightsmith.sources.adapters import is_adapter, require_plain_model
+from weightsmith.sources.adapters import is_adapter, require_plain_model, settings_of
 from weightsmith.sources.derived import DerivedModel, is_widened
 from weightsmith.sources.pretrained import open_pretrained
-from weightsmith.sources.source import note_unused_base, open_source
+from weightsmith.sources.source import Source, note_unused_base, open_source
 from weightsmith.steps.destination import SCALE_KEY, Destination
 from weightsmith.steps.loader_names import require_no_adapter
 from weightsmith.steps.names import model_name
@@ -80,6 +81,10 @@ def convert(
     source = open_source(src, base, adapter, any_base)
     destination = Destination.of(dst, format, max_shard_size, force, source.inputs(), has_config=True)
     to_run = destination.format.needs_config
+    if to_run and not adapter and settings_of(stored := source.model(member, usual=WEIGHTS)):
+        if any((dequantize, key, include, exclude, strip, fold_masks, rename, max_shard_size)):
+            raise UsageError("An adapter is written whole, as one GGUF file. Only --base and --dtype apply.")
+        return _convert_lora(source, stored, base, target, destination, threads)
     pretrained = open_pretrained(
         source, member, to_run=to_run, dequantize=dequantize, dtype=target, keeps_names=True
     )
@@ -124,7 +129,7 @@ def convert(
         file = FloatFile.of(pretrained, checkpoint, model_name(source), target)
         checkpoint, target, recast = file.checkpoint, file.dtype, file.recast
         left_out += file.conversion.left_out
-        written, hurt = file.write(destination.output, threads), file.hurt()
+        written, hurt = file.write(destination, threads), file.hurt()
     else:
         with naming(source.label):
             casts = Casts.of(tensors, target, destination.format)
@@ -153,6 +158,36 @@ def convert(
         unusable=unusable(hurt, remedy="Choose a dtype with more range, such as bfloat16."),
         dequantized=rebuilt,
         merge=MergeReport.of_model(derived) if derived else None,
+        source_bytes=model.file_bytes,
+        output_bytes=written.size,
+    )
+
+
+def _convert_lora(
+    source: Source,
+    model: Model,
+    base: Location | None,
+    dtype: DType | None,
+    destination: Destination,
+    threads: int | None,
+) -> ConvertReport:
+    from weightsmith.jobs.convert.lora import lora_file
+
+    file = lora_file(source, model, base, dtype)
+    written = file.write(destination, threads)
+    return ConvertReport(
+        source=source.label,
+        output=str(written.path),
+        source_format=model.format.name,
+        format=destination.format.name,
+        files=written.files,
+        tensor_count=len(file.checkpoint),
+        parameters=sum(tensor.size for tensor in file.checkpoint.values()),
+        left_out=[],
+        cast=file.recast,
+        dtype=name_of(file.dtype),
+        hurt=(hurt := file.hurt()),
+        unusable=unusable(hurt, remedy="Leave out --dtype."),
         source_bytes=model.file_bytes,
         output_bytes=written.size,
     )

@@ -20,7 +20,7 @@ from weightsmith.formats.configs import CONFIG, encode_config, usual_dtype
 from weightsmith.formats.modules import EXPERT
 from weightsmith.formats.packed import FolderChoices, Request, require_group_size
 from weightsmith.formats.pieces import chunks_of
-from weightsmith.formats.shard_writer import write_shards
+from weightsmith.formats.shard_writer import SUFFIX, write_shards
 from weightsmith.formats.table import GGUF, WEIGHT_SUFFIXES
 from weightsmith.jobs.quantize.language import (
     REMEDY,
@@ -71,7 +71,7 @@ def write_folder(
     source = options.source()
     original = open_pretrained(source, options.member)
     model, dst = original.model, beside(source, tag, "") if options.dst is None else options.dst
-    output = output_for(source, dst, options.force, [data.text, data.calibration])
+    output = output_for(source, dst, options.force, options.read)
     if output.path.suffix.lower() in (*WEIGHT_SUFFIXES, ARCHIVE_SUFFIX):
         raise UsageError(f"This writes a folder, so it cannot be {output.location}.")
     require_no_adapter(output.path, is_folder=True)
@@ -106,13 +106,16 @@ def write_folder(
         hurt = {} if run else hurt_in(best, choices.kept, statistics)
         hurt |= {} if run or calibration else blindly_rounded(best)
         size = sum(each.nbytes for each in choices.tensors(best).values())
-        output_bytes = write_result(output, _files(original, choices, best), size=size, as_folder=True)
+        output_bytes = write_result(
+            output, files := _files(original, choices, best), size=size, as_folder=True
+        )
 
     original.note_left()
     return LanguageReport(
         source=source.label,
         adapter=source.adapter.label if source.adapter else None,
         output=output.location,
+        files=[name for name in files if name.endswith(SUFFIX)],
         precision=precision,
         budget=str(budget) if budget else None,
         calibration=calibration,

@@ -18,26 +18,36 @@ _TRIES = 4  # that a budget usually takes
 
 
 def later_needs(
-    choices: "TypeChoices", bits: float | None, output: Place, *, runs: bool, refits: bool, copies: bool
+    choices: "TypeChoices",
+    bits: float | None,
+    output: Place,
+    *,
+    is_first: bool,
+    runs: bool,
+    refits: bool,
+    copies: bool,
 ) -> Needs:
-    """Give no `bits` for a budget. It `copies` a source that llama.cpp cannot load as it is."""
+    """Return those of one file, beyond rounding the model once. Give no `bits` for a budget.
+
+    It `copies` a source that llama.cpp cannot load as it is.
+    """
     from weightsmith.formats.gguf.choices import weights_met
 
     tensors, tries = choices.conversion.tensors, 1 if bits else _TRIES
     size = (bits or choices.extent()[1]) * choices.weights / 8
     floats = sum(each.tensor.nbytes for each in tensors.values())
     met = sum(weights_met(choices.conversion, name) for name in choices.sets)
-    rounding = needs_of(choices.sets)
     vocabulary = max(
         (each.tensor.shape[0] for name, each in tensors.items() if "token_embd." in name), default=0
     )
     logits = 2 * EVALUATED_TOKENS * vocabulary
     scratch = (logits + max(size, floats * copies)) * runs + floats * copies * refits
     folder = Path(tempfile.gettempdir())
-    return rounding.then(
-        Needs(
-            (tries - 1) * rounding.operations / 2
-            + met * (runs * _RUN * (2 + tries) + refits * _REFIT * tries),
-            disk=((folder, scratch), (output.parent if isinstance(output, Path) else folder, size)),
-        )
+    return Needs(
+        (tries - is_first) * needs_of(choices.sets).operations / 2
+        + met * (runs * _RUN * (2 * is_first + tries) + refits * _REFIT * tries),
+        disk=(
+            (folder, scratch if is_first else 2 * size),
+            (output.parent if isinstance(output, Path) else folder, size),
+        ),
     )

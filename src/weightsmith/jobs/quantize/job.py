@@ -13,13 +13,14 @@ from weightsmith.evaluation.budget import Rule
 from weightsmith.jobs.quantize.fixed_point import QuantizeReport
 from weightsmith.jobs.quantize.language import LanguageReport
 from weightsmith.jobs.quantize.onnx import PrecisionReport
+from weightsmith.jobs.quantize.release_report import ReleaseReport
 from weightsmith.jobs.quantize.target import Options, Target
 from weightsmith.sources.inputs import Numbers
 from weightsmith.steps.names import mirrored
 from weightsmith.steps.shapes import Shapes
 from weightsmith.storage.locations import Location
 
-AnyReport: TypeAlias = QuantizeReport | LanguageReport | PrecisionReport
+AnyReport: TypeAlias = QuantizeReport | LanguageReport | ReleaseReport | PrecisionReport
 # Each is a module of this package. The first that claims a request has it.
 _MODULES = ("fixed_point", "compressed_tensors", "mlx", "gguf", "onnx")
 TARGETS: list[Target[AnyReport]] = [import_module(f"{__package__}.{name}").TARGET for name in _MODULES]
@@ -48,6 +49,10 @@ def quantize(
     refit: bool | None = None,
     budget: str | Rule | None = None,
     bits: float | None = None,
+    size: int | str | None = None,
+    fit: int | str | None = None,
+    context: int | None = None,
+    max_shard_size: int | str | None = None,
     text: Location | None = None,
     blend: bool | None = None,
     device: str | None = None,
@@ -77,6 +82,8 @@ def quantize(
     or a `budget`. It calibrates on the model's own samples, in torch or in llama.cpp, unless it has
     `calibration` or llama-imatrix's file `imatrix`. With `no_calibration` it rounds by the weights alone.
     To `refit` is to make up for earlier layers' errors as llama.cpp runs them, by default under 4 bits.
+    `size` bounds the file, as in "4.5GB", and `fit` the memory that it takes with a `context` of so many
+    tokens. Several precisions with commas, or a `dst` that ends in a slash, give a folder to publish.
 
     With a `format` of "compressed-tensors", for vLLM, or "mlx", write a transformers model as a folder, by
     the same calibration. `precision` is then "w4a16", "w8a16", "fp8" or "nvfp4", or for MLX "int2" to "int8".

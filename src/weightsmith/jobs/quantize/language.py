@@ -1,6 +1,7 @@
 """What the targets for language models share: the size that is asked for, the checks, and the report."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ from weightsmith.core.errors import CheckError, InputError, UsageError
 from weightsmith.core.notes import note
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import Tensor, rows_of
+from weightsmith.core.units import format_bytes, listed
 from weightsmith.evaluation.budget import Budget
 from weightsmith.evaluation.outputs import Run
 from weightsmith.evaluation.search import by_secant, search_budget
 from weightsmith.evaluation.usability import hurt_by_rounding
 from weightsmith.formats.model import Model
+from weightsmith.formats.shard_writer import parse_size
 from weightsmith.jobs.quantize.target import LayersReport, Options
 from weightsmith.quant.choices import Choices
 from weightsmith.quant.model import QuantizedModel
@@ -35,10 +38,23 @@ _LEAST_BLIND_BITS = 2.6
 
 
 @dataclass(frozen=True, kw_only=True)
+class MemoryShares:
+    """How the memory of --fit is shared out, in bytes."""
+
+    context: int  # tokens
+    weights: int
+    cache: int
+    buffers: int
+    spare: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class LanguageReport(LayersReport):
     """Its layers are the matrices, by the runtime's names and with its types."""
 
     adapter: str | None  # that was merged into it
+    files: list[str]  # that hold the weights
+    memory: MemoryShares | None = None
     bits_per_weight: float  # all the tensors' bytes, over all the weights
     refitted: str | None = None  # the text on which layers made up for the errors of those before them
     engine: str | None  # that made the run: llama.cpp on the file, or torch on its weights
@@ -46,21 +62,23 @@ class LanguageReport(LayersReport):
 
 
 def precision_in(options: Options, default: str) -> str | None:
-    """Return the precision as it was typed, unless --bits or --budget sets the size."""
+    """Return the precision as it was typed, unless another option sets the size."""
     precision, bits = options.precision, options.bits
-    if sum(each is not None for each in (precision, bits, options.budget)) > 1:
-        raise UsageError("Give one of --precision, --bits and --budget: each sets the size.")
+    given = [x for x in ("precision", "bits", "budget", "size", "fit") if getattr(options, x) is not None]
+    if len(given) > 1:
+        raise UsageError(f"Give one of {listed([f'--{each}' for each in given])}: each sets the size.")
     if bits is not None and not 0 < bits < math.inf:
         raise UsageError(f"--bits must be a positive number such as 4.5, not {bits}.")
-    if bits is not None or options.budget is not None:
-        return None
-    return default if precision is None else precision
+    return precision if given else default
 
 
 def size_tag(options: Options) -> str | None:
-    """Name a size that no precision sets, such as 4.5bit or kl0.02."""
+    """Name a size that no precision sets, such as 4.5bit, 4.5GB or kl0.02."""
     if options.budget is not None:
         return str(Budget.parse(options.budget)).replace("=", "")
+    if options.size is not None or options.fit is not None:
+        size = format_bytes(parse_size(options.size or options.fit or 0)).replace(" ", "")
+        return "fit" * (options.fit is not None) + re.sub(r"\.0+(?=\D)|(?<=\.\d)0", "", size)
     return f"{options.bits:g}bit" if options.bits else None
 
 

@@ -41,6 +41,10 @@ class Options:
     refit: bool | None = None
     budget: str | Rule | None = None
     bits: float | None = None
+    size: int | str | None = None
+    fit: int | str | None = None
+    context: int | None = None
+    max_shard_size: int | str | None = None
     text: Location | None = None
     blend: bool | None = None
     device: str | None = None
@@ -56,6 +60,11 @@ class Options:
 
     def source(self) -> Source:
         return open_source(self.src, adapter=self.adapter, any_base=self.any_base)
+
+    @property
+    def read(self) -> list[Location | None]:
+        """What a language model is calibrated from, which no output may replace."""
+        return [self.text, self.calibration, self.imatrix]
 
     @property
     def names(self) -> Filter:

@@ -1,12 +1,13 @@
 import re
 from collections import Counter, defaultdict
 
-from weightsmith.core.units import format_resize, plural
+from weightsmith.core.units import format_bytes, format_resize, format_share, plural
 from weightsmith.formats.table import ONNX
 from weightsmith.jobs.quantize.fixed_point import QuantizeReport
 from weightsmith.jobs.quantize.job import AnyReport
-from weightsmith.jobs.quantize.language import LanguageReport
+from weightsmith.jobs.quantize.language import LanguageReport, MemoryShares
 from weightsmith.jobs.quantize.onnx import PrecisionReport
+from weightsmith.jobs.quantize.release_report import ReleaseReport
 from weightsmith.quant.allocate import LayerChoice
 from weightsmith.render.view import Table, View
 from weightsmith.render.views.evaluation import by_comparing, evaluation_facts
@@ -16,6 +17,8 @@ from weightsmith.render.views.losses import describe_loss, left_table, loss_tabl
 def view(report: AnyReport) -> View:
     if isinstance(report, QuantizeReport):
         return _scale_view(report)
+    if isinstance(report, ReleaseReport):
+        return _release_view(report)
     return _onnx_view(report) if isinstance(report, PrecisionReport) else _language_view(report)
 
 
@@ -67,6 +70,7 @@ def _language_view(report: LanguageReport) -> View:
     facts = [
         ("size", f"{size}, {report.bits_per_weight:.2f} bits a weight"),
         *([("adapter", f"{report.adapter}, merged")] if report.adapter else []),
+        *([("memory", _describe_memory(report.memory))] if report.memory else []),
         ("calibrated", f"on {report.calibration}" if report.calibration else "no"),
         *([("refitted", f"on {report.refitted}")] if report.refitted else []),
         *evaluation_facts(report.run, "To measure it, quantise with --text FILE.", timed=False),
@@ -89,6 +93,41 @@ def _language_view(report: LanguageReport) -> View:
         f"Quantised {report.source} to {report.output}",
         facts,
         [table, uncalibrated_table(report.uncalibrated)],
+    )
+
+
+def _describe_memory(shares: MemoryShares) -> str:
+    weights, cache, buffers, spare = map(
+        format_bytes, (shares.weights, shares.cache, shares.buffers, shares.spare)
+    )
+    tokens = plural(shares.context, "token")
+    return f"{weights} of weights, {cache} of cache for {tokens}, {buffers} of buffers, {spare} spare"
+
+
+def _release_view(report: ReleaseReport) -> View:
+    beside = report.context_bytes
+    rows = [
+        [
+            each.files[0],
+            "unusable" if each.unusable else "made" if each.name in report.made else "kept",
+            format_bytes(each.bytes),
+            "-" if beside is None else format_bytes(each.bytes + beside),
+            "-" if each.kl is None else f"{each.kl:.3g}",
+            "-" if each.top1_agreement is None else format_share(each.top1_agreement),
+        ]
+        for each in report.sizes
+    ]
+    places = dict.fromkeys(each.measured_on for each in report.sizes if each.measured_on)
+    facts = [
+        *([("adapter", f"{report.adapter}, merged")] if report.adapter else []),
+        ("measured", " or ".join(places) or "no. For that, give --text FILE."),
+        *([("memory", f"in llama.cpp, with a context of {report.context:,} tokens")] if beside else []),
+        *([("also wrote", ", ".join(report.written))] if report.written else []),
+        ("to publish", report.upload),
+    ]
+    table = Table(["file", "", "size", "memory", "KL", "same top 1"], rows, text_columns=2)
+    return View(
+        f"Quantised {report.source} to {plural(len(rows), 'size')} in {report.output}", facts, [table]
     )
 
 
