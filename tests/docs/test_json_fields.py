@@ -42,6 +42,7 @@ COMMANDS = {
     "convert": ["convert llama --adapter lora -o merged/", "convert a.npz --dtype float16 -o a.pt"],
     "compare": ["compare a.npz b.npz --atol 0", "compare llama llama --text text.txt"],
     "quantize, for a language model": ["quantize llama --precision q4_0 --no-calibration --text text.txt"],
+    "quantize, for a release": ["quantize llama --precision q4_0 --no-calibration --text text.txt -o out/"],
     "quantize, for ONNX": [
         "quantize g.onnx --precision int8 --inputs x.npz",
         "quantize g.onnx --precision float16 --inputs huge.npz",
