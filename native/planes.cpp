@@ -111,7 +111,8 @@ void pack_plane(const uint8_t* numbers, Records records, Plane plane, uint8_t* d
 }
 
 void flip_negatives(uint8_t* numbers, size_t count) {
-  for (size_t i = 0; i < count; ++i) numbers[i] = numbers[i] & 0x80 ? uint8_t(0x80 | -numbers[i]) : numbers[i];
+  for (size_t i = 0; i < count; ++i)
+    numbers[i] = numbers[i] & 0x80 ? uint8_t(0x80 | -numbers[i]) : numbers[i];
 }
 
 ClassEnds order_by_class(const uint8_t* scales, size_t count, size_t per_row, uint32_t* order) {
@@ -121,7 +122,8 @@ ClassEnds order_by_class(const uint8_t* scales, size_t count, size_t per_row, ui
     uint64_t sum = 0;
     for (size_t i = start; i < start + per_row; ++i) sum += log(i);
     const int least = int(sum / per_row) - 512;
-    for (size_t i = start; i < start + per_row; ++i) classes[i] = uint8_t(std::clamp(log(i) - least, 0, 1023) >> 8);
+    for (size_t i = start; i < start + per_row; ++i)
+      classes[i] = uint8_t(std::clamp(log(i) - least, 0, 1023) >> 8);
   }
   ClassEnds ends{};
   for (uint8_t each = 1; each < ends.size(); ++each) {

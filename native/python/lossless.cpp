@@ -107,7 +107,8 @@ void bind_blocks(nb::module_& m) {
     return has_repeats(data.data(), data.size(), width, shape.row_length * width);
   });
 
-  m.def("crc32c", [](const Bytes& data) { return kernels().crc32c(data.data(), data.size()); }, Unlocked());
+  m.def(
+      "crc32c", [](const Bytes& data) { return kernels().crc32c(data.data(), data.size()); }, Unlocked());
 }
 
 Records records_of(size_t bytes, size_t size, const Flat<const uint32_t>& order, Plane plane,
@@ -146,7 +147,8 @@ void bind_planes(nb::module_& m) {
   m.def(
       "order_by_class",
       [](const Bytes& scales, size_t per_row, const Flat<uint32_t>& order) {
-        check(per_row && order.size() % per_row == 0 && scales.size() == 2 * order.size(), "the sizes differ");
+        check(per_row && order.size() % per_row == 0 && scales.size() == 2 * order.size(),
+              "the sizes differ");
         return order_by_class(scales.data(), order.size(), per_row, order.data());
       },
       "scales"_a, "per_row"_a, "order"_a.noconvert(), Unlocked());

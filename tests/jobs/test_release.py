@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from huggingface_hub.utils import filter_repo_objects
 from transformers import AutoTokenizer
 
 import weightsmith as ws
@@ -142,6 +143,24 @@ def test_a_rerun_makes_only_what_is_missing_and_keeps_what_others_wrote(taught, 
     assert (out / "README.md").read_text().startswith("---")
 
 
+def test_files_of_other_weights_are_neither_kept_nor_listed_nor_uploaded(tmp_path):
+    out, blind = tmp_path / "out", {"no_calibration": True}
+    for folder, theta in (("a", 100.0), ("b", 200.0)):
+        make_model(tmp_path / folder / "m", "llama", rope_theta=theta)
+    ws.quantize(tmp_path / "a/m", out, precision="q8_0,q5_0", **blind)
+    ws.quantize(tmp_path / "b/m", out / "m-Q8_0.gguf", precision="q8_0", force=True, **blind)
+    with pytest.raises(ws.WeightsmithError, match="or has changed"):
+        ws.quantize(tmp_path / "a/m", out, precision="q8_0,q5_0", **blind)
+    report = ws.quantize(
+        tmp_path / "b/m", f"{out}/", precision="q8_0", max_shard_size="60kB", force=True, **blind
+    )
+    patterns = re.findall(r"--include=([^ ']+)", report.upload)
+    sent = filter_repo_objects(os.listdir(out), allow_patterns=patterns)
+    assert sorted(sent) == ["README.md", *report.sizes[0].files]
+    assert "m-Q5_0.gguf" in " ".join(report.notes)
+    assert not (out / "Modelfile").exists()
+
+
 @pytest.fixture(scope="module")
 def floats(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sizes")
@@ -208,7 +227,8 @@ def test_split_files_run_and_join_to_the_same_tensors(floats, tmp_path, verb):
         {x.name: x.data.tobytes() for x in gguf.GGUFReader(path).tensors} for path in (whole, joined)
     )
     assert first == second
+    options["max_shard_size"] = "900kB"
     with pytest.raises(ws.WeightsmithError, match="exists"):
         job(source, tmp_path / "m.gguf", **options)
-    job(source, tmp_path / "m.gguf", force=True, **options)
-    assert [each.name for each in tmp_path.glob("m*.gguf")] == ["m.gguf"]
+    again = job(source, tmp_path / "m.gguf", force=True, **options)
+    assert sorted(each.name for each in tmp_path.glob("m*.gguf")) == again.files != report.files

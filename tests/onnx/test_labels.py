@@ -82,9 +82,7 @@ def test_too_few_samples_fail_a_budget_and_the_report_says_how_many_would_do(mod
     assert not few.passed
     assert f"it would take about {needed}" in " ".join(few.notes)
     assert ws.compare(model, model, inputs=saved(tmp_path / "x.npz", needed), budget="top1=0.01").passed
-    with pytest.raises(
-        ws.WeightsmithError, match=f"too few to tell a loss of 1 points. It takes {needed} held"
-    ):
+    with pytest.raises(ws.WeightsmithError, match=f"too few to tell a loss of 1%. It takes {needed} held"):
         ws.quantize(model, precision="int8", inputs=tmp_path / "x.npz", budget="top1=0.01")
 
 
@@ -105,8 +103,8 @@ def test_prune_and_quantize_keep_to_a_budget_on_accuracy(model, tmp_path):
 @pytest.mark.parametrize(
     ("labels", "budget", "said"),
     [
-        (LABELS + 1, None, "runs from 1 to 8, and the model's classes from 0 to 7"),
-        (LABELS / 3, None, "Give a whole number"),
+        (LABELS + 1, "top1=0.1", "runs from 1 to 8, and the model's classes from 0 to 7"),
+        (LABELS / 3, "top1=0.1", "Give a whole number"),
         ((LABELS + 1) % 8, "top1=0.05", "The original is right on only"),
         (LABELS, "top1=1", "for one point, give top1=0.01"),
     ],
@@ -114,6 +112,15 @@ def test_prune_and_quantize_keep_to_a_budget_on_accuracy(model, tmp_path):
 def test_labels_that_cannot_be_right_are_refused(model, tmp_path, labels, budget, said):
     with pytest.raises(ws.WeightsmithError, match=said):
         ws.compare(model, model, inputs=saved(tmp_path / "x.npz", labels=labels), budget=budget)
+
+
+def test_copies_count_once_and_an_array_that_is_no_labels_is_only_noted(model, tmp_path):
+    np.savez(tmp_path / "x.npz", x=np.tile(X[:3], (100, 1)), labels=np.tile(scores(X[:3]).argmax(1), 100))
+    report = ws.compare(model, model, inputs=tmp_path / "x.npz", budget="top1=0.01")
+    assert (report.passed, report.run.accuracy.samples) == (False, 3)
+    report = ws.compare(model, model, inputs=saved(tmp_path / "x.npz", labels=LABELS / 3))
+    assert report.run.accuracy is None
+    assert "Accuracy was not counted" in " ".join(report.notes)
 
 
 def test_a_budget_on_accuracy_needs_labels_and_a_graph(model, tmp_path):
@@ -141,7 +148,7 @@ def photos(folder, names):
 
 @pytest.mark.parametrize(
     "names",
-    [("tabby_cat", "Dog", "ant"), ("0", "01", "2"), ("n01", "n02", "n10"), ("val/0", "val/1", "val/2")],
+    [("tabby_cat", "Dog", "ant"), ("0", "01", "2"), ("n01", "n02", "n10"), ("val/0/a", "val/1/0", "val/2/0")],
 )
 def test_class_folders_go_by_label_by_number_or_by_order(tmp_path, names):
     model = photos(tmp_path, names)

@@ -109,6 +109,18 @@ def test_a_transformers_model_narrows_to_its_exported_folder(tmp_path):
     assert model.encoder.layer[0].intermediate.dense.weight.shape == (1536, 32)
 
 
+def test_attention_and_conv1d_keep_their_own_layouts(tmp_path):
+    torch.manual_seed(0)
+    layer, tokens = nn.TransformerEncoderLayer(32, 2, 64, 0, batch_first=True).eval(), torch.randn(2, 5, 32)
+    graph = pruned(layer, tmp_path, tokens)
+    narrow(nn.DataParallel(layer), graph)
+    np.testing.assert_allclose(layer(tokens).detach(), graph_output(graph, tokens), atol=1e-5)
+    model = nn.Sequential(transformers.Conv1D(64, 32), nn.ReLU(), transformers.Conv1D(32, 64))
+    (tmp_path / "other").mkdir()
+    narrow(model, graph := pruned(model, tmp_path / "other", tokens[0]))
+    np.testing.assert_allclose(model(tokens[0]).detach(), graph_output(graph, tokens[0]), atol=1e-5)
+
+
 class Viewing(nn.Module):
     def forward(self, x):
         return x.view(-1, 64)

@@ -67,17 +67,19 @@ class AccuracyTally:
     _ranks: list[Array] = field(default_factory=list)  # of the labels, as [2, samples]
 
     def add(self, first: Array, second: Array, labels: Array) -> None:
-        """Add both models' scores, as [samples, classes]. A tie goes to the lower class, as in argmax."""
+        """Add both models' scores, as [samples, classes]. A negative label does not count."""
         self._classes = first.shape[1]
         if np.shape(second) != first.shape:
             second = np.full(first.shape, np.nan)
-        scores = np.stack([first, second]).astype(np.float64)
+        scores, labels = np.stack([first, second])[:, labels >= 0].astype(np.float64), labels[labels >= 0]
         own = np.take_along_axis(scores, labels[None, :, None], axis=2)
+        # A tie goes to the lower class, as in argmax.
         is_ahead = (scores > own) | ((scores == own) & (np.arange(self._classes) < labels[:, None]))
         self._ranks.append(np.where(np.isnan(scores).any(axis=2), self._classes, is_ahead.sum(axis=2)))
 
-    def result(self) -> Accuracy:
-        ranks = np.concatenate(self._ranks, axis=1)
+    def result(self) -> Accuracy | None:
+        if not (ranks := np.concatenate(self._ranks, axis=1)).size:
+            return None
 
         def top(k: int) -> TopK:
             a, b = ranks < k

@@ -90,7 +90,7 @@ class Budget:
         if (own := self._accuracy(unchanged).samples) < (needed := samples_to_show(self.top1) or 0):
             raise InputError(
                 f"{own:,} of the {given:,} samples are held out, which is too few to tell a loss of "
-                f"{100 * self.top1:g} points. It takes {needed:,} held out if no answer changes, and about "
+                f"{100 * self.top1:g}%. It takes {needed:,} held out if no answer changes, and about "
                 f"{samples_to_show(self.top1, self.top1, self.top1):,} if twice that share does. Half are "
                 "held out, or all but about 256. Give more, or allow more."
             )
@@ -102,7 +102,7 @@ class Budget:
             if needed and accuracy.top1.a - accuracy.top1.b < self.top1:
                 note(
                     f"{accuracy.samples:,} samples are too few to tell whether the loss is within "
-                    f"{100 * self.top1:g} points. If more went alike, it would take about {needed:,}."
+                    f"{100 * self.top1:g}%. If more went alike, it would take about {needed:,}."
                 )
 
     def halved(self) -> "Budget":

@@ -103,8 +103,8 @@ class Tally:
             expected, actual = np.moveaxis(expected, 1, -1), np.moveaxis(actual, 1, -1)
         width = expected.shape[-1] if expected.ndim > 1 else 1
         expected, actual = expected.reshape(-1, width), actual.reshape(-1, width)
-        are_probabilities = self._has_classes and _are_probabilities(expected)
-        self._has_classes &= width > 1 and (are_probabilities or self.holds_logits)
+        is_normalised = self._has_classes and are_probabilities(expected)
+        self._has_classes &= width > 1 and (is_normalised or self.holds_logits)
         self._error += array_error(
             expected, actual, quick=is_float(expected.dtype) and is_float(actual.dtype)
         )
@@ -116,7 +116,7 @@ class Tally:
         step = max(1, _BLOCK // width)
         for start in range(0, len(expected), step):
             first, second = (rows[start : start + step].astype(np.float64) for rows in (expected, actual))
-            if are_probabilities:
+            if is_normalised:
                 first, second = (np.log(np.maximum(rows, _LEAST_PROBABILITY)) for rows in (first, second))
             self._has_classes = self._has_classes and bool(np.isfinite(first.max(1)).all())
             if self._has_classes:
@@ -190,7 +190,7 @@ def looks_like_logits(name: str, values: Any) -> bool:
     return bool(_NAMED_AS_LOGITS.search(name)) or (is_row and not _NAMED_AS_FEATURES.search(name))
 
 
-def _are_probabilities(rows: Array) -> bool:
+def are_probabilities(rows: Array) -> bool:
     with np.errstate(invalid="ignore"):
         return bool(rows.min() >= 0 and np.allclose(rows.sum(1, dtype=np.float64), 1, atol=1e-2))
 

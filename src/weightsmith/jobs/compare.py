@@ -101,7 +101,7 @@ def compare(
     if limits and (limits.rule or limits.top1) and inputs is None:
         kind = "A function" if limits.rule else "top1"
         raise UsageError(f"{kind} can be the budget only of ONNX models, with `inputs`.")
-    samples = Inputs.of(inputs, image_size, image_mean, image_std)
+    samples = Inputs.of(inputs, image_size, image_mean, image_std, bool(limits and limits.top1))
     data = EvaluationData.of(samples, text, trust_remote_code, threads)
     source_a, source_b = open_source(a, base, adapter, any_base), open_source(b, base)
     pretrained_a = _open(

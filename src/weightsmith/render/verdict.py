@@ -11,7 +11,7 @@ from weightsmith.jobs.quantize.fixed_point import QuantizeReport
 from weightsmith.jobs.quantize.language import LanguageReport
 from weightsmith.jobs.quantize.target import LayersReport
 
-_ALIKE = 1.05  # sizes or times within this factor
+_ALIKE = 1.15  # times within this factor differ no more than runs do
 
 
 def verdict_on(report: Report) -> str:
@@ -28,13 +28,13 @@ def verdict_on(report: Report) -> str:
     else:
         return ""
     is_timed = run and run.seconds_a and run.seconds_b and not isinstance(report, LanguageReport | PackReport)
-    speed = f", and {_speed(run.seconds_a / run.seconds_b)}" if run and is_timed else ""
+    speed = f", and {_speed(run.seconds_a / run.seconds_b)}" if run and is_timed and not is_exact else ""
     sentences = [f"{subject} is {_size(*sizes)} {other}{speed}.", _quality(run, is_exact)]
     if getattr(report, "unusable", None):
         return " ".join(["Do not use this result.", *sentences])
     if budget := getattr(report, "budget", None):
         passed = getattr(report, "passed", None)
-        sentences.append(f"It {'meets' if passed else 'does not meet'} the budget {budget}.")
+        sentences.append(f"It {'meets' if passed else 'is not shown to meet'} the budget {budget}.")
     return " ".join(sentences)
 
 

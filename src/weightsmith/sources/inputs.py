@@ -27,11 +27,16 @@ class Inputs:
     image_std: tuple[float, ...] | None = None
     made: Sequence[Mapping[str, Tensor]] = ()  # each as an npz file would hold it
     is_text: bool = False
+    needs_labels: bool = False
     held_out: int = 0  # how many of the last that were made are only for evaluation, if that is settled
 
     @staticmethod
     def of(
-        location: Location | None, size: Numbers | None, mean: Numbers | None, std: Numbers | None
+        location: Location | None,
+        size: Numbers | None,
+        mean: Numbers | None,
+        std: Numbers | None,
+        needs_labels: bool = False,
     ) -> "Inputs | None":
         sides = _parse("--image-size", size, (1, 2), "224 or 480x640, the height first")
         means = _parse("--image-mean", mean, (1, 3), "0.5 or 0.485,0.456,0.406")
@@ -50,7 +55,13 @@ class Inputs:
             raise UsageError(
                 f"--image-mean and --image-std are for values from 0 to 1, so divide {mean!r} by 255."
             )
-        return Inputs(location, (int(sides[0]), int(sides[-1])) if sides else None, means, deviations)
+        return Inputs(
+            location,
+            (int(sides[0]), int(sides[-1])) if sides else None,
+            means,
+            deviations,
+            needs_labels=needs_labels,
+        )
 
     @property
     def has_image_options(self) -> bool:

@@ -104,8 +104,8 @@ def earlier_parts(output: Output) -> list[str]:
 
 
 def write_gguf_files(output: Output, files: Mapping[str, Chunks], size: int, threads: int | None = 1) -> int:
-    """Write a GGUF file or its parts, in the place of any earlier form of it."""
-    stale = [name for name in earlier_parts(output) if name not in files]
+    """Write a GGUF file or its parts, which take the place of any earlier form of it."""
+    stale = [name for name in earlier_parts(output) if name not in files] if len(files) > 1 else []
     return write_result(output, files, size=size, as_folder=False, also_stale=stale, threads=threads)
 
 

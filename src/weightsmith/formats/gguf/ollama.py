@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from string import Template
 from typing import NoReturn
@@ -47,6 +47,8 @@ class _Turns:
             before_system, after_system, _ = _between(chat, "system", "user")
         except TemplateError:  # it takes no system prompt, which then leads the first message
             before_system, after_system = start, "\n\n"
+        else:  # this raises if the system prompt moves as the conversation goes on
+            _between(chat, "system", "user", "assistant", "user")
         longer = _between(chat, *["user", "assistant"] * 2, "user")
         if longer != [start, *[after_user, after_assistant] * 2, prompt]:
             return None
@@ -66,23 +68,30 @@ def modelfile(header: Header, file: str) -> str:
     metadata, lines = header.metadata, [f"FROM ./{file}"]
     if (template := metadata.get("tokenizer.chat_template")) is not None:
         tokens = header.strings("tokenizer.ggml.tokens")
-        ids = (metadata.get(f"tokenizer.ggml.{each}_token_id", "") for each in ("bos", "eos"))
-        start, end = (tokens[int(x)] if x.isdecimal() and int(x) < len(tokens) else "" for x in ids)
+        ids = (metadata.get(f"tokenizer.ggml.{each}_token_id", "") for each in ("bos", "eos", "eot", "eom"))
+        start, *ends = (tokens[int(x)] if x.isdecimal() and int(x) < len(tokens) else "" for x in ids)
         try:
-            turns = _Turns.of(_chat(template, start, end))
+            turns = _Turns.of(_chat(template, start, ends[0]))
         except Exception:  # a template is a program, and may raise anything
             turns = None
         if turns:
-            adds_start = metadata.get("tokenizer.ggml.add_bos_token") == "true"
+            adds_start = _adds_start(metadata)
             lines.append(f'TEMPLATE """{turns.in_go(start * adds_start)}"""')
             stop = _MARKER.match(turns.after_assistant.lstrip())
-            lines += [f'PARAMETER stop "{stop[0]}"'] if stop and stop[0] in tokens else []
+            lines += [f'PARAMETER stop "{stop[0]}"'] if stop and stop[0] in ends else []
         else:
             note("The chat template does not translate for Ollama. Add a TEMPLATE to the Modelfile.")
     for key, name in _SAMPLING.items():
         if re.fullmatch(r"[\d.e+-]+", value := metadata.get(f"general.sampling.{key}", "")):
             lines.append(f"PARAMETER {name} {value}")
     return "\n".join(lines) + "\n"
+
+
+def _adds_start(metadata: Mapping[str, str]) -> bool:
+    is_usual = (
+        metadata.get("tokenizer.ggml.model") == "llama" or metadata.get("tokenizer.ggml.pre") == "llama-bpe"
+    )
+    return metadata.get("tokenizer.ggml.add_bos_token", str(is_usual).lower()) == "true"
 
 
 def _chat(template: str, start: str, end: str) -> Chat:

@@ -68,7 +68,7 @@ def prune(
     """
     names, limits = Filter.of(include, exclude, also), Budget.of(budget)
     options = check_options(sparsity, scope, pattern, channels, ops, transforms, names, limits, threads)
-    samples = Inputs.of(inputs, image_size, image_mean, image_std)
+    samples = Inputs.of(inputs, image_size, image_mean, image_std, bool(limits and limits.top1))
     if limits and not samples:
         raise UsageError("--budget is checked by running the model, so it needs --inputs.")
     if no_calibration and calibration is not None:

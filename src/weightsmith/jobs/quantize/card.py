@@ -76,16 +76,19 @@ class Card:
             f'font-family="sans-serif" font-size="12">{"".join(shapes)}</svg>\n'
         )
 
+    @property
+    def _is_embedder(self) -> bool:
+        return any(key.endswith(".pooling_type") for key in self.metadata)
+
     def _front_matter(self) -> str:
         # A line of the front matter that began with dashes would end it.
         given = {key: " ".join(value.split()) for key, value in self.metadata.items() if "license" in key}
-        is_embedder = any(key.endswith(".pooling_type") for key in self.metadata)
         data = ModelCardData(
             base_model=self.base,
             license=given.get("general.license", "").partition(",")[0] or None,
             license_name=given.get("general.license.name"),
             license_link=given.get("general.license.link"),
-            pipeline_tag="feature-extraction" if is_embedder else "text-generation",
+            pipeline_tag="feature-extraction" if self._is_embedder else "text-generation",
             tags=["gguf", "weightsmith"],
             base_model_relation=self.base and ("quantized" if self.is_base_quantized else "finetune"),
         )
@@ -121,8 +124,8 @@ class Card:
         return sentences
 
     def _commands(self) -> str:
-        context = f" -c {self.memory.context}" if self.memory else ""
-        text = "\n".join(["```sh", *(f"llama-server -m {x.files[0]}{context}" for x in self.sizes), "```"])
+        flags = " --embeddings" * self._is_embedder + (f" -c {self.memory.context}" if self.memory else "")
+        text = "\n".join(["```sh", *(f"llama-server -m {x.files[0]}{flags}" for x in self.sizes), "```"])
         if len(self.usual.files) > 1:
             return text
         name = self.name.lower()

@@ -97,7 +97,8 @@ class GgufFiles:
         every = next(iter(choices.values())) if len(choices) == 1 else self._choices(None)
         later = needs_of(every.sets)
         for each, output in outputs.items():
-            earlier_parts(output)
+            if self._shard_bytes:
+                earlier_parts(output)
             later = later.then(
                 self._needs(choices[each], output, is_first=output is next(iter(outputs.values())))
             )

@@ -1,7 +1,6 @@
 """What the targets for language models share: the size that is asked for, the checks, and the report."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
@@ -13,13 +12,12 @@ from weightsmith.core.errors import CheckError, InputError, UsageError
 from weightsmith.core.notes import note
 from weightsmith.core.progress import announced
 from weightsmith.core.tensor import Tensor, rows_of
-from weightsmith.core.units import format_bytes, listed
+from weightsmith.core.units import listed
 from weightsmith.evaluation.budget import Budget
 from weightsmith.evaluation.outputs import Run
 from weightsmith.evaluation.search import by_secant, search_budget
 from weightsmith.evaluation.usability import hurt_by_rounding
 from weightsmith.formats.model import Model
-from weightsmith.formats.shard_writer import parse_size
 from weightsmith.jobs.quantize.target import LayersReport, Options
 from weightsmith.quant.choices import Choices
 from weightsmith.quant.model import QuantizedModel
@@ -77,8 +75,7 @@ def size_tag(options: Options) -> str | None:
     if options.budget is not None:
         return str(Budget.parse(options.budget)).replace("=", "")
     if options.size is not None or options.fit is not None:
-        size = format_bytes(parse_size(options.size or options.fit or 0)).replace(" ", "")
-        return "fit" * (options.fit is not None) + re.sub(r"\.0+(?=\D)|(?<=\.\d)0", "", size)
+        return "fit" * (options.fit is not None) + "".join(str(options.size or options.fit).split())
     return f"{options.bits:g}bit" if options.bits else None
 
 

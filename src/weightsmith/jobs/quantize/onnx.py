@@ -49,8 +49,9 @@ class PrecisionReport(LayersReport):
 
 def _write(options: Options, precision: str) -> PrecisionReport:
     threads, calibration = thread_count(options.threads), options.calibration
-    inputs = Inputs.of(options.inputs, options.image_size, options.image_mean, options.image_std)
     shapes, budget = parse_shapes(options.shape or ()), Budget.of(options.budget)
+    images = options.image_size, options.image_mean, options.image_std
+    inputs = Inputs.of(options.inputs, *images, bool(budget and budget.top1))
     _check_options(options)
     if budget and budget.top1 and inputs is None:
         raise UsageError("--budget top1 needs --inputs with labels.")

@@ -1,85 +1,71 @@
 """A folder to publish: several sizes from one calibration, a model card, and a Modelfile."""
 
-import json
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import replace
 from pathlib import Path
-
-import xxhash
 
 from weightsmith.core.errors import InputError, MissingExtraError, OutputError, UsageError
 from weightsmith.core.notes import note
+from weightsmith.core.units import some_of
 from weightsmith.formats.gguf.ollama import modelfile
 from weightsmith.formats.identities import digest_of
 from weightsmith.formats.table import GGUF
 from weightsmith.jobs.quantize.card import PLOT, Card
 from weightsmith.jobs.quantize.gguf_files import GgufFiles
 from weightsmith.jobs.quantize.language import LanguageReport
+from weightsmith.jobs.quantize.release_record import Record, hash_of
 from weightsmith.jobs.quantize.release_report import ReleasedSize, ReleaseReport
 from weightsmith.jobs.quantize.target import Options
 from weightsmith.llama.memory import ContextMemory
 from weightsmith.sources.adapters import hub_repo
 from weightsmith.steps.names import beside, model_name
 from weightsmith.steps.results import output_for
+from weightsmith.storage.locations import locate
 from weightsmith.storage.outputs import Output
 
-_RECORD = ".weightsmith.json"
 _LICENCE = re.compile(r"(?i)(licen[cs]e|notice|use_policy)[\w.-]*")
 _FLOAT_TAG = re.compile(r"(?i)[._-](b?f|fp)(16|32)$|[._-]q8_0$")
-# Those that change a file, beside its size and the model itself.
-_SHAPING = "text", "blend", "calibration", "imatrix", "no_calibration", "refit", "include", "exclude"
-
-
-@dataclass
-class _Record:
-    """What earlier runs made in the folder, so that this one knows its own files from anybody else's."""
-
-    work: str  # a hash of the model and the options
-    sizes: dict[str, ReleasedSize] = field(default_factory=dict)
-    texts: dict[str, str] = field(default_factory=dict)  # the hash of each other file, as it was written
-
-    @staticmethod
-    def read(folder: Path, work: str) -> "_Record":
-        try:
-            fields = json.loads((folder / _RECORD).read_bytes())
-            sizes = [ReleasedSize(**each) for each in fields["sizes"].values() if fields["work"] == work]
-            return _Record(work, {x.name: x for x in sizes if _is_whole(folder, x)}, dict(fields["texts"]))
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            return _Record(work)
-
-    def write(self, folder: Path) -> None:
-        Output(folder / _RECORD, force=True).write_file([json.dumps(asdict(self), indent=1).encode()])
 
 
 def write_release(options: Options, precisions: Mapping[str, str | None]) -> ReleaseReport:
     """Make those of the sizes that are missing. Each is named by its key in `precisions`."""
-    job = GgufFiles(options)
-    source, name = job.source, _plain(_FLOAT_TAG.sub("", model_name(job.source)))
-    dst = beside(source, "GGUF", "") if options.dst is None else options.dst
-    home = output_for(source, dst, True, options.read)
+    source = options.source()
+    home = output_for(
+        source, beside(source, "GGUF", "") if options.dst is None else options.dst, True, options.read
+    )
     if not isinstance(folder := home.path, Path) or folder.suffix.lower() == GGUF.suffix or folder.is_file():
         raise UsageError(f"A release goes into a local folder, and not into {home.location}.")
-    record = _Record.read(folder, _work(job, options))
-    due = {label: each for label, each in precisions.items() if options.force or label not in record.sizes}
+    record, name = Record.read(folder), _plain(_FLOAT_TAG.sub("", model_name(source)))
+    record.context = record.context if options.context is None else options.context
+    job = GgufFiles(options := replace(options, context=record.context))
+    record.keep_only(_model_hash(job), folder)
+    shaping = _options_hash(options)
+    made = {label for label in record.sizes if record.options.get(label) == shaping and not options.force}
+    due = {label: each for label, each in precisions.items() if label not in made}
     try:
         outputs = {
             x: Output(folder / f"{name}-{key}.gguf", options.force, home.inputs) for key, x in due.items()
         }
     except OutputError as error:
-        raise OutputError(f"{error} It is not from this model with these options, or is not whole.") from None
+        raise OutputError(f"{error} It is not from this model with these options, or has changed.") from None
     memory = _memory(job)
     for label, report in zip(due, job.write(outputs, home) if due else (), strict=True):
-        record.sizes[label] = _released(label, report, options)
+        record.sizes[label], record.options[label] = _released(label, report, options), shaping
+        record.note_written(folder / each for each in report.files)
         record.write(folder)
 
     sizes = sorted(record.sizes.values(), key=lambda each: -each.bytes)
     usable = [each for each in sizes if not each.unusable]
     texts = _texts(job, name, usable, memory) if usable else {}
-    written = [each for each, data in texts.items() if _put(folder, each, data, record, options.force, home)]
+    written = _renew(home, folder, texts, record, options.force)
     record.write(folder)
-    ruined = [word for each in sizes if each.unusable for file in each.files for word in ("--exclude", file)]
+    listed = {file for each in sizes for file in each.files}
+    if others := sorted(each.name for each in folder.glob("*.gguf") if each.name not in listed):
+        note(f"These are no part of this release, and are left out of its upload: {some_of(others)}.")
+    patterns = [*(each.files[0].replace("-00001-of-", "-*-of-") for each in usable), *texts]
+    upload = ["hf", "upload", f"{name}-GGUF", str(folder), ".", *(f"--include={each}" for each in patterns)]
     return ReleaseReport(
         source=source.label,
         adapter=source.adapter.label if source.adapter else None,
@@ -89,7 +75,7 @@ def write_release(options: Options, precisions: Mapping[str, str | None]) -> Rel
         context=memory.context if memory else None,
         context_bytes=memory.cache + memory.buffers if memory else None,
         written=written,
-        upload=shlex.join(["hf", "upload", f"{name}-GGUF", str(folder), ".", "--exclude", _RECORD, *ruined]),
+        upload=shlex.join(upload) if usable else None,
         unusable=[
             f"{x.name}, which the card omits: {why}"
             for x in sizes
@@ -104,16 +90,17 @@ def _plain(name: str) -> str:
     return "-".join(re.findall(r"[A-Za-z0-9]+(?:[._][A-Za-z0-9]+)*", name))[:80].strip("-._") or "model"
 
 
-def _work(job: GgufFiles, options: Options) -> str:
-    tensors = (digest_of(each.tensor) for each in job.conversion.tensors.values())
-    shaping = (getattr(options, each) for each in (*_SHAPING, "max_shard_size"))
-    described = repr([*tensors, *(str(each) for each in shaping), options.fit and options.context])
-    return xxhash.xxh3_128_hexdigest(b"".join([described.encode(), *job.conversion.header.pairs().values()]))
+def _model_hash(job: GgufFiles) -> str:
+    tensors = (digest_of(each.tensor).encode() for each in job.conversion.tensors.values())
+    return hash_of([*tensors, *job.conversion.header.pairs().values()])
 
 
-def _is_whole(folder: Path, size: ReleasedSize) -> bool:
-    paths = [folder / each for each in size.files]
-    return all(each.is_file() for each in paths) and sum(each.stat().st_size for each in paths) == size.bytes
+def _options_hash(options: Options) -> str:
+    """Hash all that shapes a file, beside the model and its size. Data counts by what it holds."""
+    places = [None if each is None else locate(each) for each in options.read]
+    data = [each and each[1] and hash_of(each[0].blob(each[1]).chunks()) for each in places]
+    flags = options.blend, options.no_calibration, options.refit, options.max_shard_size
+    return hash_of([repr([data, flags, options.names, options.fit and options.context]).encode()])
 
 
 def _memory(job: GgufFiles) -> ContextMemory | None:
@@ -168,12 +155,19 @@ def _texts(
     }
 
 
-def _put(folder: Path, name: str, data: bytes, record: _Record, force: bool, home: Output) -> bool:
-    """Write a file, unless one is there that somebody else wrote or changed."""
-    path, ours = folder / name, (record.texts.get(name), xxhash.xxh3_64_hexdigest(data))
-    if path.is_file() and not force and xxhash.xxh3_64_hexdigest(path.read_bytes()) not in ours:
-        note(f"{path} was kept as it is, and may be out of date. Delete it and run again to renew it.")
-        return False
-    Output(path, True, home.inputs).write_file([data])
-    record.texts[name] = ours[1]
-    return True
+def _renew(home: Output, folder: Path, texts: Mapping[str, bytes], record: Record, force: bool) -> list[str]:
+    """Write the texts and remove outdated ones, but for those that somebody else wrote or changed."""
+    for name in [each for each in record.hashes if each not in texts and not each.endswith(GGUF.suffix)]:
+        if record.is_ours(folder / name):
+            Output(folder / name, True, home.inputs).remove()
+    written = []
+    for name, data in texts.items():
+        if (path := folder / name).is_file() and not (
+            force or record.is_ours(path) or path.read_bytes() == data
+        ):
+            note(f"{path} was kept as it is, and may be out of date. Delete it and run again to renew it.")
+        else:
+            Output(path, True, home.inputs).write_file([data])
+            written.append(name)
+    record.note_written(folder / each for each in written)
+    return written

@@ -27,4 +27,4 @@ class ReleaseReport(LossyReport):
     context: int | None
     context_bytes: int | None  # the memory that llama.cpp takes for that, beside a file
     written: list[str]  # the other files
-    upload: str  # the command
+    upload: str | None  # the command, if any size is usable

@@ -85,7 +85,10 @@ def run_both(
             for perplexity, results in zip(perplexities if per_token else (), (a, b), strict=False):
                 perplexity.add(results[LOGITS][0, :-1], ids[1:])
         samples += batch.count
-    timing = median if per_token or per_batch else sum
+    seconds_a, seconds_b = map(median, seconds)
+    if not (per_token or per_batch):  # a total that one slow run cannot bend
+        seconds_a = sum(seconds[0])
+        seconds_b = seconds_a * median(y / (x or y or 1) for x, y in zip(*seconds, strict=True))
     return Run(
         data=data,
         samples=samples,
@@ -94,8 +97,8 @@ def run_both(
         missing=[name for name in first.outputs_from(head.feeds) if name not in pairs],
         perplexity_a=perplexities[0].result(),
         perplexity_b=perplexities[1].result(),
-        seconds_a=timing(seconds[0]),
-        seconds_b=timing(seconds[1]),
+        seconds_a=seconds_a,
+        seconds_b=seconds_b,
         accuracy=accuracy.result() if accuracy else None,
         shapes={name: list(each.shape) for name, each in head.feeds.items()},
         machine=describe_machine(first.threads),

@@ -1,11 +1,9 @@
 """`--inputs`: an npz keyed by input name, a folder of such files, or a folder of images or audio."""
 
 import math
-import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +15,19 @@ from weightsmith.core.fingerprint import hash_sample
 from weightsmith.core.notes import note
 from weightsmith.core.strided import transpose
 from weightsmith.core.tensor import Tensor
+from weightsmith.core.units import plural
 from weightsmith.formats.registry import read_model
 from weightsmith.onnx.runtime import audio
 from weightsmith.onnx.runtime.chains import Chain, Runnable
-from weightsmith.onnx.runtime.labels import LABELS, class_output, classes_in, classes_of
+from weightsmith.onnx.runtime.labels import (
+    LABELS,
+    UNCOUNTED,
+    class_folders,
+    class_output,
+    classes_in,
+    classes_of,
+    is_classifier,
+)
 from weightsmith.onnx.runtime.sessions import ModelInput, Session
 from weightsmith.sources.inputs import Inputs
 from weightsmith.sources.source import open_source
@@ -87,8 +94,7 @@ class Samples:
         self._labels: list[Array] = []
         used = {each.name for each in self._inputs}
         if labelled and LABELS not in used and isinstance(sessions[0], Session):
-            self._labels = self._labels_in(files, sessions[0])
-        self.has_labels = bool(self._labels)
+            self._labels = self._labels_in(files, sessions[0], inputs.needs_labels)
         used |= {LABELS} if self._labels or not labelled else set()
         for name in () if inputs.made else sorted(given - used):
             note(f"The model has no input named {name!r}, so that array was not used.")
@@ -132,22 +138,46 @@ class Samples:
                 labels = self._labels[number][start:stop] if self._labels else None
                 yield Batch(feeds, stop - start, len(rows), self._is_text, labels)
 
-    def _labels_in(self, files: Sequence[_Arrays], session: Session) -> list[Array]:
-        folders = [[posixpath.basename(posixpath.dirname(path)) for path in file.paths] for file in files]
-        names, has_arrays = set(chain(*folders)), [LABELS in file.tensors for file in files]
-        if not any(has_arrays) and (not names or "" in names):
+    def _labels_in(self, files: Sequence[_Arrays], session: Session, are_needed: bool) -> list[Array]:
+        """Return those of each file. What may well be no labels is only noted, unless they `are_needed`."""
+        paths = [path for file in files for path in file.paths]
+        if not any("/" in path for path in paths) and not any(LABELS in file.tensors for file in files):
             return []
         outputs = session.run((batch := next(self.batches())).feeds)
         if (output := class_output(outputs, batch.size)) is None:
             return []
-        classes = outputs[output].shape[1]
-        if names:
-            known = classes_of(names, classes, session.file, self._label)
-            return [np.array([known[name] for name in own]) for own in folders] if known else []
-        if not all(has_arrays):
-            raise InputError(f"{files[has_arrays.index(False)].label} has no {LABELS!r}, as other files do.")
+        try:
+            labels = self._classes(files, paths, outputs[output].shape[1], session)
+        except InputError as error:
+            if are_needed or (paths and is_classifier(output, outputs[output], session.file)):
+                raise
+            note(f"Accuracy was not counted. {error}")
+            return []
+        if not labels.size:
+            return []
+        # A copy of a sample, or a further piece of a recording, would make the count look surer than it is.
+        is_new = np.ones(len(labels), bool)
+        for keys in filter(None, ([str(each) for each in self.hashes], paths)):
+            is_new &= np.isin(range(len(keys)), np.unique(keys, return_index=True)[1])
+        if not is_new.all():
+            counted = plural(int(is_new.sum()), "sample")
+            note(f"Accuracy counts {counted}: each once, and a recording by its start.")
+        ends = np.cumsum([file.count for file in self._files])
+        return np.split(np.where(is_new, labels, UNCOUNTED), ends[:-1])
+
+    def _classes(self, files: Sequence[_Arrays], paths: list[str], classes: int, session: Session) -> Array:
+        if paths:
+            if "" in (folders := class_folders(paths)):
+                note(f"Accuracy was not counted, as {paths[folders.index('')]} lies in no folder of a class.")
+                return np.empty(0)
+            known = classes_of(set(folders), classes, session.file, self._label)
+            return np.array([known[each] for each in folders if known])
+        if lacking := [file.label for file in files if LABELS not in file.tensors]:
+            raise InputError(f"{lacking[0]} has no {LABELS!r}, as other files do.")
         pairs = zip(files, self._files, strict=True)
-        return [classes_in(x.tensors[LABELS].numpy(), own.count, classes, x.label) for x, own in pairs]
+        return np.concatenate(
+            [classes_in(x.tensors[LABELS].numpy(), y.count, classes, x.label) for x, y in pairs]
+        )
 
 
 def _open_files(inputs: Inputs, model: Runnable) -> list[_Arrays]:

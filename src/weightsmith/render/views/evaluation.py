@@ -21,6 +21,7 @@ def evaluation_facts(run: Run | None, to_measure: str = "", *, timed: bool = Tru
     if not (run and run.outputs):
         return [*facts, (OUTPUT_ERROR, f"{NOT_MEASURED}. {to_measure}")]
     if run.accuracy:
+        facts += [("classes", f"those of {run.accuracy.output}")] if len(run.outputs) > 1 else []
         facts += [_describe_accuracy(each) for each in (run.accuracy.top1, run.accuracy.top5) if each]
     outputs = run.outputs
     if len(outputs) > _MOST_OUTPUTS:  # as with a cache

@@ -123,7 +123,7 @@ def _release_view(report: ReleaseReport) -> View:
         ("measured", " or ".join(places) or "no. For that, give --text FILE."),
         *([("memory", f"in llama.cpp, with a context of {report.context:,} tokens")] if beside else []),
         *([("also wrote", ", ".join(report.written))] if report.written else []),
-        ("to publish", report.upload),
+        *([("to publish", report.upload)] if report.upload else []),
     ]
     table = Table(["file", "", "size", "memory", "KL", "same top 1"], rows, text_columns=2)
     return View(

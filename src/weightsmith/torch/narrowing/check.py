@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from weightsmith.core.dtypes import Array, is_float
 from weightsmith.core.errors import CheckError, InputError, WeightsmithError
@@ -19,6 +18,7 @@ from weightsmith.onnx.graph.files import load_graph
 from weightsmith.onnx.graph.index import GraphIndex
 from weightsmith.onnx.runtime.sessions import Session
 from weightsmith.torch.errors import cause_of
+from weightsmith.torch.export.recipe import output_tensors
 from weightsmith.torch.live import evaluating, moved_to, named_tensors, swap_tensor
 
 _BATCH, _LENGTHS = 2, (64, 224)  # for free axes
@@ -31,7 +31,9 @@ class GraphCheck:
 
     def __init__(self, model: nn.Module, graph: Model, given: Mapping[str, Any] | None, prefix: str) -> None:
         self._model, self._graph, self._session, self._prefix = model, graph, Session(graph), prefix
-        tried = [self._made_up(each) for each in _LENGTHS] if given is None else [_arrays(given)]
+        side = getattr(getattr(model, "config", None), "image_size", None)
+        lengths = (side, *_LENGTHS) if isinstance(side, int) else _LENGTHS
+        tried = [self._made_up(each) for each in lengths] if given is None else [_arrays(given)]
         if lacking := [each.name for each in self._session.inputs if each.name not in tried[0]]:
             raise InputError(f"`inputs` lacks {lacking[0]!r}, which {graph.label} takes.")
         for self._feeds in tried:
@@ -48,16 +50,16 @@ class GraphCheck:
                 f"The module and {graph.label} do not both run on {'made-up' if given is None else 'these'} "
                 f"inputs: {cause.rstrip('.')}. Give real ones as `inputs`, by the graph's names."
             )
-        self._trains = False
+        self.trains = False
         with suppress(Exception):  # some models need targets to train
             self._call(training=True)
-            self._trains = True
+            self.trains = True
 
     def run(self) -> float:
         """Return the largest difference of an output. Raises if the module computes something else."""
         try:
-            found = [each for each in tree_leaves(self._call()) if isinstance(each, torch.Tensor)]
-            if self._trains:
+            found = [each for _, each in output_tensors(self._call())]
+            if self.trains:
                 self._call(training=True)
         except (WeightsmithError, MemoryError):
             raise
@@ -109,7 +111,9 @@ class GraphCheck:
 
         def compare(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
             own = expected[layers[layer]]
-            if inputs and not found and not self._is_close(_nearest(own, inputs[:1]), own):
+            # A layer may join or part the leading axes of its input before the node.
+            rows = [each.reshape(-1, each.shape[-1]) for each in inputs[:1]]
+            if rows and not found and not self._is_close(_nearest(own.reshape(-1, own.shape[-1]), rows), own):
                 found.extend([*finished[-1:], self._innermost(reversed(list(traceback.walk_stack(None))))])
             finished.clear()
 

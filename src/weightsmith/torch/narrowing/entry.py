@@ -41,7 +41,8 @@ def narrow(
     model that was narrowed before. With a graph, both are then run: on made-up inputs, or on `inputs` by the
     graph's names. If they differ, it raises CheckError, and the model is left as it was.
     """
-    own, stored = named_tensors(model), open_source(source).model(member)
+    model, stored = _unwrapped(model), open_source(source).model(member)
+    own = named_tensors(model)
     saved = {name: own[name] for name in model.state_dict(keep_vars=True) if name in own}
     prefix, is_graph = _prefix(saved, stored), stored.format.has_graph
     turned = _turned(stored) if is_graph else ()
@@ -49,7 +50,8 @@ def narrow(
     values = {}
     for name in (name for name in own if prefix + name in stored.checkpoint):
         tensor = to_torch(name, stored.checkpoint[prefix + name].numpy())
-        tensor = tensor.T if name in linear and prefix + name in turned else tensor
+        if prefix + name in turned and tensor.ndim == 2 and (name in linear or _is_turned(tensor, own[name])):
+            tensor = tensor.T
         values[name] = _fitted(name, tensor, own[name], stored.label)
     found = {id(own[name]) for name in values}
     lacking = [name for name, each in saved.items() if id(each) not in found and each.is_floating_point()]
@@ -67,13 +69,15 @@ def narrow(
         except CheckError as failure:
             if lacking:
                 raise CheckError(
-                    f"{stored.label} lacks {some_of(lacking)}, which the module has. Export without "
-                    f"--simplify, narrow before quantising, and remove parametrizations. Or else: {failure}"
+                    f"{stored.label} lacks {some_of(lacking)}, which the module has. If only training uses "
+                    "them, prune with --exclude for the layers that they read. Or else export without "
+                    f"--simplify and parametrizations, and narrow before quantising. {failure}"
                 ) from failure
             raise
         undo.pop_all()
     if lacking:
-        note(f"The graph does not use these, so they are as they were: {some_of(lacking)}.")
+        doubt = "" if check and check.trains else " Training could not be tried, and they may no longer fit."
+        note(f"The graph does not use these, so they are as they were: {some_of(lacking)}.{doubt}")
     return NarrowReport(
         source=stored.label,
         parameters_before=before,
@@ -81,6 +85,25 @@ def narrow(
         resized=[name for name, each in values.items() if each.shape != own[name].shape],
         max_error=error,
     )
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
+        model, "_orig_mod"
+    ):
+        model = next(model.children())
+    return model
+
+
+def _is_turned(stored: torch.Tensor, own: torch.Tensor) -> bool:
+    """Guess, for the check to confirm, whether a matrix that is no Linear's was transposed on export."""
+
+    def likeness(each: torch.Tensor) -> tuple[bool, int, bool]:
+        pairs = list(zip(each.shape, own.shape, strict=False))
+        is_same = each.shape == own.shape and torch.allclose(each.to(own), own, 0.01, 1e-3)
+        return all(a <= b for a, b in pairs), sum(a == b for a, b in pairs), is_same
+
+    return likeness(stored.T) > likeness(stored)
 
 
 def _prefix(own: Collection[str], stored: Model) -> str:

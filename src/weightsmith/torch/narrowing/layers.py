@@ -27,6 +27,8 @@ def resize(model: nn.Module, values: Mapping[str, torch.Tensor], undo: ExitStack
 
 def _like(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     values = values.to(old.device, old.dtype, copy=True).contiguous()
+    if old.ndim == 4 and not old.is_contiguous():
+        values = values.contiguous(memory_format=torch.channels_last)
     return nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
 
 
@@ -47,6 +49,8 @@ def _sizes(module: nn.Module) -> Mapping[str, object]:
         return {"in_channels": inputs, "out_channels": outputs, "groups": groups}
     if isinstance(module, nn.Linear):
         return {"out_features": weight.shape[0], "in_features": weight.shape[1]}
+    if hasattr(module, "nf"):  # transformers' Conv1D
+        return {"nf": weight.shape[1]}
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):
         return {"normalized_shape": tuple(weight.shape)}
     if isinstance(module, nn.GroupNorm):
