@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -44,3 +45,10 @@ def test_what_is_free_under_a_ulimit_can_be_allocated_and_no_more(flag):
     command = ["bash", "-c", f'ulimit {flag} 1000000; exec "$0" -c "$1"', sys.executable, program]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     assert (done.stdout, "MemoryError" in done.stderr) == ("fits\n", True)
+
+
+def test_a_refusal_under_ulimit_counts_the_mapped_model_in_what_is_needed():
+    program = "from weightsmith.core.machine import require_memory as r; r(5e8, 'Work', mapped=3 * 10**9)"
+    command = ["bash", "-c", 'ulimit -v 2000000; exec "$0" -c "$1"', sys.executable, program]
+    refusal = subprocess.run(command, capture_output=True, text=True).stderr
+    assert re.search(r"Work needs about 3\.50 GB of memory, and [12]\.\d\d GB is free", refusal)

@@ -46,7 +46,7 @@ class CheckError(WeightsmithError):
 
 def first_line(error: object) -> str:
     """Return what a library said went wrong, to be quoted within a sentence."""
-    return str(error).strip().partition("\n")[0][:_LONGEST_CAUSE].rstrip(". ")
+    return str(error).strip().partition("\n")[0][:_LONGEST_CAUSE].rstrip(".: ")
 
 
 @contextmanager

@@ -49,21 +49,32 @@ def free_memory(mapped: int = 0) -> int:
         used = sum(int(words[at + 1]) for at, word in enumerate(words) if word in ("anon", "total_rss"))
         for limit in filter(str.isdecimal, _words(group, "memory.max", "memory.limit_in_bytes")):
             free = min(free, int(limit) - used)
-    if sys.platform == "linux":
-        held = (process := psutil.Process()).memory_info()
-        for kind, used in ((psutil.RLIMIT_AS, held.vms + mapped), (psutil.RLIMIT_DATA, held.data)):
-            if (most := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                free = min(free, most - used)
-    return free
+    return min(free, _left_under("RLIMIT_DATA", "data"), _left_under("RLIMIT_AS", "vms") - mapped)
+
+
+def _left_under(limit: str, use: str) -> int:
+    import psutil
+
+    process = psutil.Process()
+    if sys.platform != "linux" or (most := process.rlimit(getattr(psutil, limit))[0]) == psutil.RLIM_INFINITY:
+        return sys.maxsize
+    return int(most - getattr(process.memory_info(), use))
+
+
+def held_memory() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
 
 
 def require_memory(size: float, activity: str, mapped: int = 0) -> None:
-    if size > (free := free_memory(mapped)):
-        raise InputError(
-            f"{activity} needs about {format_bytes(size + max(0, -free))} of memory, and "
-            f"{format_bytes(max(0, free))} is free, within any ulimit or container. Close other programs, "
-            "raise the limit, or use a larger machine."
-        )
+    for needed, free in ((size + mapped, _left_under("RLIMIT_AS", "vms")), (size, free_memory())):
+        if needed > free:
+            raise InputError(
+                f"{activity} needs about {format_bytes(needed)} of memory, and {format_bytes(max(0, free))} "
+                "is free, within any ulimit or container. Close other programs, raise the limit, or use a "
+                "larger machine."
+            )
 
 
 @cache

@@ -8,6 +8,7 @@ from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
 from weightsmith.core.notes import note
+from weightsmith.core.progress import announced, tell
 from weightsmith.formats import safetensors
 from weightsmith.formats.identities import identities_of
 from weightsmith.formats.pieces import chunks_of
@@ -22,7 +23,8 @@ _SUFFIX = ".part"
 
 def runnable_identities(weights: Checkpoint, label: str) -> dict[str, Any]:
     identities: dict[str, Any] = {}
-    for name, tensor in weights.items():  # one at a time, so that the second reading is from the cache
+    # One at a time, so that the second reading is from the cache.
+    for name, tensor in announced("Checking weights", weights.items(), len(weights)):
         if first_with_nan({name: tensor}):
             raise InputError(f"{label}: tensor {name!r} holds NaN, so the model cannot be run. Repair it.")
         identities |= identities_of({name: tensor})
@@ -31,6 +33,7 @@ def runnable_identities(weights: Checkpoint, label: str) -> dict[str, Any]:
 
 def note_resumed(workspace: Workspace) -> None:
     if any(workspace.folder.iterdir()):
+        tell("Going on from where an earlier run stopped.")
         note("An earlier run was cut short, and this one went on from where it stopped.")
 
 

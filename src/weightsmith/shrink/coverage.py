@@ -100,8 +100,9 @@ def coverage_of(covered: list[CoveredLayer], checkpoint: Checkpoint, label: str)
         )
     if unreached:
         note(
-            f"No statistics for {plural(len(unreached), 'weight')}, such as {unreached[0]!r}: no finite data "
-            "passed through to the main output, or the operator is not covered. The data-free rule applies."
+            f"No statistics for {plural(len(unreached), 'weight')}, such as {unreached[0]!r}: the main "
+            "output does not depend on them, or their operator is not covered. Any that are quantised or "
+            "pruned go by the data-free rule."
         )
         if broken := first_with_nan(checkpoint):
             note(f"The tensor {broken!r} holds NaN, which spoils all that is computed from it.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from weightsmith.core.errors import OutputError
-from weightsmith.core.machine import operations_per_second, require_memory
+from weightsmith.core.machine import held_memory, operations_per_second, require_memory
 from weightsmith.core.progress import tell
 from weightsmith.core.units import format_bytes, format_duration
 
@@ -44,8 +44,8 @@ class Needs:
         duration = format_duration(self.operations / operations_per_second() / threads)
         tell(
             f"{activity} should take {duration}{'' if device in (None, 'cpu') else ' without the GPU'}, "
-            f"with about {format_bytes(self.memory)} of memory{' beside the model' * bool(self.mapped)} "
-            f"and {format_bytes(sizes.total())} of disk."
+            f"with about {format_bytes(held_memory() + self.memory)} of memory"
+            f"{' beside the model' * bool(self.mapped)} and {format_bytes(sizes.total())} of disk."
         )
 
 

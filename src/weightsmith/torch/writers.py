@@ -140,6 +140,6 @@ def _memory_budgets(model: LanguageModel, tokens: int) -> tuple[float, float]:
     else:
         tell(
             f"The model writes {plural(tokens, 'token')} of its own, which is slow on a CPU. "
-            f"That takes up to {format_bytes(size + cache)} of memory."
+            f"To hasten that, it takes up to {format_bytes(size + cache)} of spare memory."
         )
     return spare - cache, cache
