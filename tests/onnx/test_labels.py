@@ -11,6 +11,7 @@ from sklearn.metrics import top_k_accuracy_score
 
 import weightsmith as ws
 from weightsmith.evaluation.accuracy import interval, samples_to_show
+from weightsmith.render.verdict import verdict_on
 
 RNG = np.random.default_rng(0)
 FIRST, SECOND = np.float32(RNG.normal(size=(12, 64))), np.float32(RNG.normal(size=(64, 8)))
@@ -162,3 +163,16 @@ def test_folders_that_are_not_the_models_classes_are_refused(tmp_path, names):
     with pytest.raises(ws.WeightsmithError, match=f"name no one class of it: '?{names[0]}"):
         ws.quantize(model, precision="int8", inputs=tmp_path / "photos", **IMAGE_OPTIONS)
     ws.calibrate(model, inputs=tmp_path / "photos", **IMAGE_OPTIONS)  # which needs no labels
+
+
+def test_a_sample_with_two_labels_is_not_counted(model, tmp_path):
+    right = scores(X[:50]).argmax(1)
+    np.savez(tmp_path / "x.npz", x=np.r_[X[:10], X[:50]], labels=np.r_[(right[:10] + 1) % 8, right])
+    report = ws.compare(model, model, inputs=tmp_path / "x.npz")
+    assert (report.run.accuracy.samples, report.run.accuracy.top1.a) == (40, 1)
+    assert "20 samples with copies in other classes" in " ".join(report.notes)
+
+
+def test_the_verdict_draws_nothing_from_labels_that_the_original_fails(model, tmp_path):
+    report = ws.compare(model, model, inputs=saved(tmp_path / "x.npz", labels=np.roll(LABELS, 1) // 4))
+    assert "the samples show nothing" in verdict_on(report)

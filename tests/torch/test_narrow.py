@@ -153,3 +153,10 @@ def test_another_model_a_folded_graph_and_half_a_checkpoint_are_refused(slim, tm
     torch.save(dict(list(made().state_dict().items())[2:]), tmp_path / "part.pt")
     with pytest.raises(ws.WeightsmithError, match=r"lacks .*stem\.weight"):
         narrow(made(), tmp_path / "part.pt")
+
+
+def test_a_size_that_only_a_stride_lets_vary_is_fixed_so_that_channels_can_go(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 32, 3, 8, 1), nn.ReLU(), nn.Flatten(), nn.Linear(128, 10)).eval()
+    narrow(model, slim := pruned(model, tmp_path), inputs=IMAGES)
+    assert model[3].in_features == 64
+    np.testing.assert_allclose(model(IMAGES).detach(), graph_output(slim), atol=1e-5)

@@ -3,7 +3,7 @@
 from weightsmith.core.report import Report
 from weightsmith.core.units import format_share
 from weightsmith.evaluation.accuracy import Accuracy
-from weightsmith.evaluation.outputs import Run
+from weightsmith.evaluation.outputs import CHECK_LABELS, Run
 from weightsmith.jobs.compare import CompareReport
 from weightsmith.jobs.pack.report import PackReport
 from weightsmith.jobs.prune import PruneReport
@@ -68,6 +68,8 @@ def _quality(run: Run | None, is_exact: bool) -> str:
 def _accuracy(accuracy: Accuracy) -> str:
     top = accuracy.top1
     counted = f"It is right on {top.b:.1%} of {accuracy.samples:,} samples, against {top.a:.1%} before."
+    if accuracy.is_near_chance:
+        return f"{counted} That is no better than chance, so the samples show nothing. {CHECK_LABELS}"
     if top.low > 0 or top.high < 0:
         least, most = sorted((abs(100 * top.low), abs(100 * top.high)))
         change = "gain" if top.low > 0 else "loss"

@@ -86,6 +86,6 @@ def _most_within(
     if not (search.is_met and search.best.result.report.weights_removed):
         raise CheckError(
             f"{label} does not meet the budget {budget} once anything is pruned, so nothing was written. "
-            "Raise the budget, or give --sparsity without one to see what output error to expect."
+            "Raise the budget, or give --sparsity without one to see what can be pruned, and at what loss."
         )
     return search.best.result, search.best.run

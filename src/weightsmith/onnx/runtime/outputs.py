@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from itertools import chain
+from itertools import chain, cycle
 from statistics import median
 from typing import Any
 
@@ -64,11 +64,12 @@ def run_both(
     kept: tuple[defaultdict[str, list[Any]], ...] = defaultdict(list), defaultdict(list)  # for the rule
     perplexities, samples, tokens = (Perplexity(), Perplexity()), 0, 0
     accuracy = None
-    for batch in chain([head], rest):
-        (a, seconds_a), (b, seconds_b) = (
+    # They take turns to go first, which is slower.
+    for batch, order in zip(chain([head], rest), cycle((1, -1))):
+        (a, seconds_a), (b, seconds_b) = [
             each.timed_by_token(batch.feeds) if per_token else each.timed(batch.feeds)
-            for each in (first, second)
-        )
+            for each in (first, second)[::order]
+        ][::order]
         seconds[0].append(seconds_a)
         seconds[1].append(seconds_b)
         for name, counterpart in pairs.items():

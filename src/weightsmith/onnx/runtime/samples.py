@@ -1,6 +1,8 @@
 """`--inputs`: an npz keyed by input name, a folder of such files, or a folder of images or audio."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -155,12 +157,19 @@ class Samples:
             return []
         if not labels.size:
             return []
+        classes = defaultdict[int, set[int]](set)
+        for key, label in zip(self.hashes, labels.tolist(), strict=False):
+            classes[key] |= {label} - {UNCOUNTED}
+        if unsure := [at for at, key in enumerate(self.hashes) if len(classes[key]) > 1]:
+            such = paths[unsure[0]] if paths else f"number {unsure[0]:,}"
+            note(f"Accuracy leaves out {len(unsure):,} samples with copies in other classes, such as {such}.")
+            labels[unsure] = UNCOUNTED
         # A copy of a sample, or a further piece of a recording, would make the count look surer than it is.
         is_new = np.ones(len(labels), bool)
         for keys in filter(None, ([str(each) for each in self.hashes], paths)):
             is_new &= np.isin(range(len(keys)), np.unique(keys, return_index=True)[1])
         if not is_new.all():
-            counted = plural(int(is_new.sum()), "sample")
+            counted = plural(int((is_new & (labels != UNCOUNTED)).sum()), "sample")
             note(f"Accuracy counts {counted}: each once, and a recording by its start.")
         ends = np.cumsum([file.count for file in self._files])
         return np.split(np.where(is_new, labels, UNCOUNTED), ends[:-1])
@@ -191,7 +200,7 @@ def _open_files(inputs: Inputs, model: Runnable) -> list[_Arrays]:
             note("The --image options were not used, since the inputs are arrays.")
         return [_Arrays(file.label, file.checkpoint) for file in files]
     session = model.encoder if isinstance(model, Chain) else model
-    visible = [path for path in source.paths() if "/." not in f"/{path}"]
+    visible = [path for path in source.paths() if not re.search(r"(^|/)(\.|__MACOSX/)", path)]
     sounds = [path for path in visible if path.lower().endswith(audio.SUFFIXES)]
     require_extra("onnx", "Reading images", "PIL")
     from weightsmith.onnx.pictures import SUFFIXES

@@ -55,7 +55,7 @@ def _headline(report: CompareReport) -> str:
     subject = "output" if report.run else "tensor"
     limits = [] if report.atol is None else [f"{report.atol:g}"]
     limits += [f"the budget {report.budget}"] if report.budget else []
-    verdict = "Passed: B has" if report.passed else "Failed: B does not have"
+    verdict = "Passed: B has" if report.passed else "Failed: B is not shown to have"
     return f"{verdict} every {subject} of A within {' and '.join(limits)}"
 
 

@@ -38,10 +38,15 @@ def run_references(recipe: Recipe) -> tuple[Recipe, list[ReferenceRun]]:
         is_new = all(sizes != run.sizes for run in runs[1:])
         if is_new and (run := _nearest(recipe, sizes, generator)):
             runs.append(run)
-    stuck = {axis: size for axis, size in recipe.sizes.items() if all(t.sizes[axis] == size for t in runs)}
+    seen = {axis: {run.sizes[axis] for run in runs} for axis in recipe.sizes}
+    # Where a stride rounds the difference away, a model of one size also runs at those next to it.
+    slack = 0 if recipe.checks or recipe.check_sizes else 0.25
+    stuck = {axis: n for axis, n in recipe.sizes.items() if all(abs(x - n) <= slack * n for x in seen[axis])}
     if stuck:
         listed = ", ".join(f"{axis} = {size}" for axis, size in stuck.items())
         note(f"The model ran in torch at no other size of these axes, so they are fixed: {listed}.")
+    if any(len(seen[axis]) > 1 for axis in stuck):
+        return run_references(recipe.fixing(stuck))
     return recipe.fixing(stuck), runs
 
 

@@ -29,10 +29,13 @@ _TOLERANCE, _ROUGH_TOLERANCE = 1e-3, 5e-2
 class GraphCheck:
     """It is made before the module changes, to learn which inputs that takes."""
 
-    def __init__(self, model: nn.Module, graph: Model, given: Mapping[str, Any] | None, prefix: str) -> None:
+    def __init__(self, model: nn.Module, graph: Model, given: Any, prefix: str) -> None:
         self._model, self._graph, self._session, self._prefix = model, graph, Session(graph), prefix
         side = getattr(getattr(model, "config", None), "image_size", None)
         lengths = (side, *_LENGTHS) if isinstance(side, int) else _LENGTHS
+        if isinstance(given, torch.Tensor | np.ndarray | tuple | list):
+            tensors = given if isinstance(given, tuple | list) else [given]
+            given = dict(zip((each.name for each in self._session.inputs), tensors, strict=False))
         tried = [self._made_up(each) for each in lengths] if given is None else [_arrays(given)]
         if lacking := [each.name for each in self._session.inputs if each.name not in tried[0]]:
             raise InputError(f"`inputs` lacks {lacking[0]!r}, which {graph.label} takes.")
@@ -48,7 +51,7 @@ class GraphCheck:
         else:
             raise InputError(
                 f"The module and {graph.label} do not both run on {'made-up' if given is None else 'these'} "
-                f"inputs: {cause.rstrip('.')}. Give real ones as `inputs`, by the graph's names."
+                f"inputs: {cause.rstrip('.')}. Give real ones as `inputs`."
             )
         self.trains = False
         with suppress(Exception):  # some models need targets to train

@@ -1,7 +1,7 @@
 """`narrow`: finding each of a module's tensors in a pruned model, and loading them."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -33,13 +33,13 @@ class NarrowReport(Report):
 
 @reporting
 def narrow(
-    model: nn.Module, source: Location, *, inputs: Mapping[str, Any] | None = None, member: str | None = None
+    model: nn.Module, source: Location, *, inputs: Any = None, member: str | None = None
 ) -> NarrowReport:
     """Resize `model` in place to the weights in `source`, and load them. Make its optimiser afterwards.
 
     The source is an ONNX export of this model that `prune --channels` has narrowed, or a checkpoint of a
-    model that was narrowed before. With a graph, both are then run: on made-up inputs, or on `inputs` by the
-    graph's names. If they differ, it raises CheckError, and the model is left as it was.
+    model that was narrowed before. With a graph, both are then run: on made-up inputs, or on `inputs`, in
+    order or by the graph's names. If they differ, it raises CheckError, and the model is left as it was.
     """
     model, stored = _unwrapped(model), open_source(source).model(member)
     own = named_tensors(model)
