@@ -20,7 +20,7 @@ from weightsmith.quant.drift import Correction, Regression
 from weightsmith.quant.schemes.scheme import Quantized
 from weightsmith.text.corpus import Corpus
 from weightsmith.text.sampler import LENGTH
-from weightsmith.text.windows import calibration_mix
+from weightsmith.text.windows import REFITTED_TOKENS, calibration_mix
 
 if TYPE_CHECKING:
     from weightsmith.llama.ggml import Node
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 Use: TypeAlias = tuple[str, bool, bool]  # a weight, whether it is looked up in, and whether this is its sum
 
-_TOKENS = 8192
 _MOST_TEXTS = 128  # llama.cpp runs 256 at once at most
 _SEED = 2  # calibration's samples have 0, and evaluation's 1
 _SURVEYED = np.arange(14).reshape(2, 7)
@@ -38,7 +37,7 @@ def refit_texts(runtime: "Runtime", corpus: Corpus) -> tuple[Corpus, Array]:
     """Return what is really run, and texts of one length that each start as the model expects."""
     if not runtime.can_write:
         raise InputError(f"Only a causal language model can be refitted, and {runtime.label} is none.")
-    mix, opening = calibration_mix(corpus, runtime, _TOKENS), runtime.tokenizer.frame[0]
+    mix, opening = calibration_mix(corpus, runtime, REFITTED_TOKENS), runtime.tokenizer.frame[0]
     whole = [text for window in mix.windows(runtime, _SEED) for text in window]
     length = min(LENGTH, max(map(len, whole)))
     starts = [(text, at) for text in whole for at in range(0, len(text) - length + 1, length)][:_MOST_TEXTS]

@@ -18,6 +18,7 @@ from weightsmith.text.tokenizer import WINDOW
 _LEAST_CALIBRATED = 8192
 _TOKENS_PER_INPUT = 2  # of the widest layer. With fewer vectors than inputs, a Hessian is singular.
 EVALUATED_TOKENS = 4096
+REFITTED_TOKENS = 8192
 _EVALUATION_SEED = 1  # calibration's samples have 0, so the two share none
 _RUN = 8  # tokens in a row, which seldom come twice by chance
 # These count tokens that are not repeats.

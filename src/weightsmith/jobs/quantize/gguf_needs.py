@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 from weightsmith.quant.quantizer import needs_of
 from weightsmith.storage.locations import Place
 from weightsmith.storage.needs import Needs
-from weightsmith.text.windows import EVALUATED_TOKENS
+from weightsmith.text.windows import EVALUATED_TOKENS, REFITTED_TOKENS
 
 if TYPE_CHECKING:
     from weightsmith.formats.gguf.choices import TypeChoices
 
 # The operations for each weight that a token meets, over all the tokens.
-_RUN, _REFIT = 3 * EVALUATED_TOKENS, 15 * 8192
+_RUN, _REFIT = 3 * EVALUATED_TOKENS, 15 * REFITTED_TOKENS
 _TRIES = 4  # that a budget usually takes
+_CACHED = {"attn_k": 1, "attn_v": 1, "attn_qkv": 2 / 3}  # the share of each one's outputs, at most
 
 
 def later_needs(
@@ -46,8 +47,22 @@ def later_needs(
     return Needs(
         (tries - is_first) * needs_of(choices.sets).operations / 2
         + met * (runs * _RUN * (2 * is_first + tries) + refits * _REFIT * tries),
-        disk=(
+        _refit_bytes(choices) if refits else 0,
+        (
             (folder, scratch if is_first else 2 * size),
             (output.parent if isinstance(output, Path) else folder, size),
         ),
+        floats * (runs or refits),
     )
+
+
+def _refit_bytes(choices: "TypeChoices") -> float:
+    """Return the memory for running every text twice in one batch, and for the widest regression."""
+    shapes = {name: choices.conversion.tensors[name].tensor.shape for name in choices.sets}
+    cached = sum(
+        shape[0] * _CACHED.get(name.removesuffix(".weight").rpartition(".")[2], 0)
+        for name, shape in shapes.items()
+    )
+    widths = sorted(shape[-1] for shape in shapes.values())
+    widest, usual = widths[-1], widths[len(widths) // 2]
+    return 2 * REFITTED_TOKENS * (2 * cached + 16 * widest + 12 * usual) + 8 * widest**2
