@@ -17,7 +17,7 @@ def search(explore, kl_at, budget=None, **hooks):
     def attempt(setting):
         output = OutputDifference(name="y", kl=kl_at(setting))
         figures = {"samples": 1, "missing": [], "seconds_a": 1, "seconds_b": 1, "accepted": output.kl <= 1}
-        return setting, Run(data="x", outputs=[output], **figures)
+        return setting, Run(data="x", shapes={}, machine="", outputs=[output], **figures)
 
     return search_budget(budget or Budget(kl=1), explore, attempt, **hooks)
 

@@ -340,7 +340,7 @@ def test_a_batch_names_each_file_after_its_model(wide, tmp_path):
 def test_what_cannot_be_done_is_refused_before_any_long_work(
     wide, tmp_path, cli, monkeypatch, options, status, said
 ):
-    monkeypatch.setattr("weightsmith.jobs.quantize.gguf.evaluation_in", None)
+    monkeypatch.setattr("weightsmith.jobs.quantize.gguf_files.evaluation_in", lambda *_: pytest.fail("ran"))
     outcome = cli("quantize", wide[0], "-o", tmp_path / "a.gguf", *options)
     assert (outcome.status, said in outcome.stderr) == (status, True), outcome.stderr
     assert not list(tmp_path.iterdir())

@@ -36,9 +36,9 @@ def npz(tmp_path):
 
 @pytest.mark.parametrize(("batch", "sizes"), [("n", [3, 3, 1]), (1, [1] * 7), (5, [5, 5])])
 def test_every_sample_comes_once_whatever_the_batch_size(npz, batch, sizes, notes):
-    samples = samples_at(npz(x=X, labels=np.arange(7)), taking(x=[batch, 4]))
+    samples = samples_at(npz(x=X, ids=np.arange(7)), taking(x=[batch, 4]))
     batches = list(samples.batches(3))
-    assert (samples.count, ["'labels'" in note for note in notes]) == (7, [True])
+    assert (samples.count, ["'ids'" in note for note in notes]) == (7, [True])
     assert [len(each.feeds["x"]) for each in batches] == sizes
     np.testing.assert_array_equal(np.concatenate([each.trim(each.feeds["x"]) for each in batches]), X)
 

@@ -24,8 +24,8 @@ from weightsmith.cli.options import (
     examples={
         "A GGUF file for llama.cpp, with no data": "my-model/ --precision q4_k_m -o model.gguf",
         "The same from a GGUF file of floats, of any architecture": "model-f16.gguf -o model.gguf",
-        "Three sizes, a model card and a Modelfile": "my-model/ --precision q8_0,q4_k_m,iq3_m -o release/",
-        "A folder for vLLM, in 4 bits": "my-model/ --format compressed-tensors -o my-model-w4a16/",
+        "Three sizes, a model card and a Modelfile": "my-model/ --precision q8_0,q4_k_m,iq3_m -o sizes/",
+        "A folder for vLLM, in 4 bits": "my-model/ --format compressed-tensors -o w4a16/",
         "An int8 ONNX model, calibrated on real inputs": "model.onnx --precision int8 --inputs samples.npz",
     },
 )

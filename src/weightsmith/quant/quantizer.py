@@ -72,7 +72,7 @@ class Quantizer:
 
         sampled = {name: _sample_of(each) for name, each in self._sets.items()}
         # A factor takes long to make again, but all of them take as much disk as the model.
-        kept = {each[0] for each in sampled.values() if len(each) == 1}
+        kept = {x for name, own in sampled.items() if len(own) == len(self._sets[name].matrices) for x in own}
         scratch = sum(2 * each.weights.shape[1] ** 2 for each in kept) + needs_of(self._sets).disk[0][1]
         kept = kept if 2 * scratch < shutil.disk_usage(tempfile.gettempdir()).free else set()
         losses = dict(
