@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -52,6 +52,7 @@ def size_of(record: Record) -> int:
     return sum(plane.size for field in record for plane in field)
 
 
+@lru_cache
 def is_sound(record: Record) -> bool:
     """Return whether its planes hold each byte once, and each field's numbers are a byte or a float16."""
     end = 0
