@@ -28,6 +28,8 @@ GRANITE = [
 def main(folder: str, text: str, precision: str, method: str, group_size: str, output: str) -> None:
     torch.set_num_threads(1)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    stored = model.dtype
+    model.float()  # most processors emulate bfloat16, many times more slowly
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     ids = torch.tensor(tokenizer(Path(text).read_text(), verbose=False).input_ids)
     windows = ids.unfold(0, WINDOW, (len(ids) - WINDOW) // WINDOWS)[:WINDOWS]
@@ -41,6 +43,9 @@ def main(folder: str, text: str, precision: str, method: str, group_size: str, o
         recipe.insert(0, AWQModifier(mappings=GRANITE if "granite" in model.config.model_type else None))
     given = {"dataset": data, "max_seq_length": WINDOW, "num_calibration_samples": WINDOWS}
     oneshot(model=model, processor=tokenizer, recipe=recipe, **({} if method == "nearest" else given))
+    for name, each in model.named_parameters():
+        if each.dtype == torch.float32 and not name.endswith("global_scale"):
+            each.data = each.data.to(stored)
     model.save_pretrained(output)
     tokenizer.save_pretrained(output)
 
