@@ -14,6 +14,7 @@ from tests.jobs.test_quantize_gguf import shuffled
 
 TOKENS = np.random.default_rng(0).integers(250, size=80).tolist()
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+LARGE = {"inner": 33_024, "layers": 1}  # matrices that are rounded, encoded and written in uneven parts
 
 
 def make(folder, family, **settings):

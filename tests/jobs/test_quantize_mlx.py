@@ -14,6 +14,7 @@ from tests.formats.gguf_files import edit
 from tests.formats.llama_cpp import FULL, SLIDING, randomised, transformers_logits
 from tests.jobs.folders import (
     GEMMA_EXPERTS,
+    LARGE,
     TOKENS,
     calibrate,
     config_in,
@@ -70,6 +71,15 @@ def test_mlx_lm_gives_the_logits_that_were_meant(tmp_path, case):
     assert error(found, transformers_logits(model, TOKENS)) < 0.25
     shutil.copy(tmp_path / "model" / "config.json", tmp_path / "mlx-floats")  # so that ours is checked too
     assert error(found, logits_in(tmp_path / "mlx-floats")) < 1e-3
+
+
+def test_large_matrices_are_written_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("weightsmith.quant.quantizer._MOST_AT_ONCE", 3_000_000)
+    model = make(tmp_path / "model", "llama", **LARGE)
+    _, folder = quantized(tmp_path / "model", precision="int6")
+    found = mlx_logits(folder)
+    assert error(found, transformers_logits(model, TOKENS)) < 0.15
+    assert error(found, meant_logits(folder)) < 1e-3
 
 
 @pytest.fixture(scope="module")

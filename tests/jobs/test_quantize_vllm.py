@@ -15,6 +15,7 @@ import weightsmith as ws
 from tests.formats.llama_cpp import FULL, SLIDING, TEXT, randomised, transformers_logits, with_predictor
 from tests.jobs.folders import (
     GEMMA_EXPERTS,
+    LARGE,
     TOKENS,
     calibrate,
     config_in,
@@ -48,6 +49,26 @@ def scheme_in_vllm(folder, *parts):
     first, *others = map(group_of, parts)
     assert all(each == first for each in others)
     return first
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_large_matrices_are_written_whole(tmp_path, monkeypatch, precision):
+    monkeypatch.setattr("weightsmith.quant.quantizer._MOST_AT_ONCE", 3_000_000)
+    model = make(tmp_path / "model", "llama", **LARGE)
+    _, folder = quantized(tmp_path / "model", precision=precision)
+    found = logits_in(folder)
+    assert error(found, transformers_logits(model, TOKENS)) < PRECISIONS[precision]
+    assert error(found, meant_logits(folder)) < 0.02
+
+
+@pytest.mark.parametrize("output", ["vllm", "model.gguf"])
+def test_no_memory_is_asked_for_hessians_that_there_are_not(tmp_path, monkeypatch, output):
+    monkeypatch.setattr("weightsmith.core.machine.free_memory", lambda mapped=0: 2e9)
+    make(tmp_path / "model", "llama", **LARGE)
+    precision = "w8a16" if output == "vllm" else "q8_0"
+    assert ws.quantize(tmp_path / "model", tmp_path / output, precision=precision, no_calibration=True).files
+    with pytest.raises(ws.WeightsmithError, match="GB of memory"):
+        ws.quantize(tmp_path / "model", tmp_path / f"other-{output}", precision=precision)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -69,7 +69,7 @@ class FolderChoices(Choices, ABC):
         """Return a lazy tensor, of which `encode` gives the rows for any band of outputs."""
 
         def whole() -> Array:
-            return np.concatenate([encode(band) for _, band in codes().in_bands()]).view(dtype).reshape(-1)
+            return np.concatenate([encode(band) for _, band in codes().in_bands()], axis=None).view(dtype)
 
         return ComputedTensor(dtype, shape, lambda start, stop: self._recall(whole)[start:stop])
 

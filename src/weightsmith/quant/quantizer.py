@@ -170,20 +170,20 @@ class Quantizer:
         return announced(activity, done, total, lambda each: each[0].weights.size) if activity else done
 
 
-def needs_of(sets: Mapping[str, MatrixSet]) -> Needs:
-    """Return what it takes to estimate and round them once, with statistics."""
+def needs_of(sets: Mapping[str, MatrixSet], has_hessians: bool = True) -> Needs:
+    """Return what it takes to estimate and round them once."""
     matrices = [matrix for each in sets.values() for matrix in each.matrices]
     shapes = [each.weights.shape for each in matrices]
     return Needs(
-        sum(outputs * inputs * (_SEARCH_OPERATIONS + 4 * inputs) + inputs**3 for outputs, inputs in shapes),
-        max(map(_bytes_for, matrices)),
+        sum(rows * n * _SEARCH_OPERATIONS + has_hessians * (4 * rows + n) * n**2 for rows, n in shapes),
+        max(_bytes_for(each, has_hessians) for each in matrices),
         ((Path(tempfile.gettempdir()), _CODE_BYTES * sum(each.size for each in sets.values())),),
     )
 
 
-def _bytes_for(matrix: Matrix) -> int:
+def _bytes_for(matrix: Matrix, has_hessian: bool = True) -> int:
     size = matrix.weights.size
-    return max(6 * min(size, _MOST_AT_ONCE), 2 * size) + 12 * matrix.weights.shape[1] ** 2
+    return max(6 * min(size, _MOST_AT_ONCE), 2 * size) + has_hessian * 12 * matrix.weights.shape[1] ** 2
 
 
 def _bands_of(matrix: Matrix) -> list[Matrix]:

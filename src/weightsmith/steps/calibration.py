@@ -41,8 +41,12 @@ class CalibrationSource:
             )
 
     @property
+    def has_hessians(self) -> bool:
+        return self.imatrix is None and not self.no_calibration
+
+    @property
     def calibrates(self) -> bool:
-        return self.calibration is None and self.imatrix is None and not self.no_calibration
+        return self.has_hessians and self.calibration is None
 
     @property
     def fitted_on(self) -> Corpus:

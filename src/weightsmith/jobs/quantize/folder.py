@@ -87,7 +87,8 @@ def write_folder(
         size, scratch = asked_bits * choices.weights / 8, Path(tempfile.gettempdir())
         folders = [output.path if isinstance(output.path, Path) else scratch, *[scratch] * runs]
         writing = Needs(_RUNS * choices.weights * runs, disk=tuple((each, size) for each in folders))
-        calibrating.then(needs_of(choices.sets)).then(writing).confirm("Quantising", threads, runner.device)
+        rounding = needs_of(choices.sets, data.has_hessians)
+        calibrating.then(rounding).then(writing).confirm("Quantising", threads, runner.device)
         evaluator()  # a model that cannot be run is refused before it is calibrated
 
     with data.statistics(original, output, runner, confirm) as (statistics, calibration):

@@ -95,7 +95,7 @@ class GgufFiles:
         """Yield the report of each precision's file once it is written. Calibrating works beside `home`."""
         choices = {each: self._choices(each) for each in outputs}
         every = next(iter(choices.values())) if len(choices) == 1 else self._choices(None)
-        later = needs_of(every.sets)
+        later = needs_of(every.sets, self._data.has_hessians)
         for each, output in outputs.items():
             if self._shard_bytes:
                 earlier_parts(output)
