@@ -27,6 +27,7 @@ GRANITE = [
 
 def main(folder: str, text: str, precision: str, method: str, group_size: str, output: str) -> None:
     torch.set_num_threads(1)
+    torch.Tensor.pin_memory = lambda self: self  # its AWQ asks for this, which fails without a GPU
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     stored = model.dtype
     model.float()  # most processors emulate bfloat16, many times more slowly
