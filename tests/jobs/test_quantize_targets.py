@@ -27,6 +27,7 @@ def test_options_are_the_arguments_and_targets_list_only_those():
         ({"scale": 256, "bits": 0}, "--bits is for compressed-tensors, MLX and GGUF."),
         ({"precision": "q4_0", "symmetric": True}, "--symmetric is for ONNX. This asks for GGUF"),
         ({"precision": "int8", "also": ["bias"]}, "--also is for fixed point. This asks for ONNX"),
+        ({"precision": "int4", "no_calibration": True}, "This asks for ONNX.*--format mlx is for Macs"),
         ({"format": "mlx", "refit": True}, "--refit is for GGUF. This asks for MLX"),
         ({"format": "awq"}, "--format is one of compressed-tensors, mlx, gguf, onnx, not 'awq'"),
         ({"format": "mlx", "precision": "int7"}, "For MLX, --precision is one of int2,"),

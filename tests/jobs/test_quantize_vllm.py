@@ -84,6 +84,15 @@ def test_transformers_gives_the_logits_that_were_meant(tmp_path, family, precisi
     )
 
 
+def test_what_stays_in_floats_is_listed_and_explains_the_least_size(tmp_path):
+    make(tmp_path / "model", "llama", tie_word_embeddings=False)
+    report, _ = quantized(tmp_path / "model")
+    floats = {each.name for each in report.layers if each.precision == "float32"}
+    assert floats == {"model.embed_tokens", "lm_head"}
+    with pytest.raises(ws.WeightsmithError, match=r"cannot be reached.* kB stays in floats"):
+        quantized(tmp_path / "model", "small", bits=4)
+
+
 def test_nvfp4_experts_decode_in_the_library_as_was_meant(tmp_path):
     make(tmp_path / "model", "qwen3_moe")
     _, folder = quantized(tmp_path / "model", precision="nvfp4")

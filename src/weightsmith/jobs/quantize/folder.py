@@ -12,6 +12,7 @@ from weightsmith.core.errors import InputError, UsageError
 from weightsmith.core.extras import has_extra, require_extra
 from weightsmith.core.notes import collecting, note
 from weightsmith.core.parallel import core_count
+from weightsmith.core.units import format_bytes
 from weightsmith.evaluation.budget import Budget
 from weightsmith.evaluation.evaluator import Evaluator
 from weightsmith.evaluation.outputs import Run
@@ -76,7 +77,8 @@ def write_folder(
         raise UsageError(f"This writes a folder, so it cannot be {output.location}.")
     require_no_adapter(output.path, is_folder=True)
     choices = plan(_request(original, options, precision))
-    asked_bits = choices.reachable(options.bits)
+    floats = f" Of that, {format_bytes(choices.kept_bytes)} stays in floats."
+    asked_bits = choices.reachable(options.bits, cause=floats)
     if runs := _runs(data, runner, bool(budget)):
         check_held_out(data, model, threads, budget)
     if has_extra("torch"):
@@ -189,10 +191,14 @@ def _run(evaluator: Evaluator[Pretrained] | None, files: dict[str, Chunks], labe
 
 
 def _layers(choices: FolderChoices, model: QuantizedModel) -> list[LayerChoice]:
-    """Return a row for each module, and one for all the experts of a projection."""
+    """Return a row for each matrix, rounded or not, and one for all the experts of a projection."""
     schemes, sizes = choices.by_module(model.schemes), Counter[tuple[str, str, str | None]]()
     for name, matrix in choices.modules.items():
         precision = choices.name_of(schemes[name]) if name in schemes else name_of(choices.request.dtype)
         row = EXPERT.sub(r"\1.experts.\3", name), precision, choices.reasons.get(name)
         sizes[row] += matrix.weights.size
+    sources = {each.source for each in choices.modules.values()}
+    for name, tensor in choices.request.checkpoint.items():
+        if name in choices.kept and name not in sources and tensor.ndim == 2:
+            sizes[name.removesuffix(".weight"), name_of(choices.kept[name].dtype), None] += tensor.size
     return [LayerChoice(name=n, weights=size, precision=p, reason=why) for (n, p, why), size in sizes.items()]

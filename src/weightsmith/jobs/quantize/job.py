@@ -118,11 +118,11 @@ def _target_for(options: Options) -> Target[AnyReport] | None:
 def _check_options(target: Target[AnyReport], options: Options) -> None:
     for name, value in vars(options).items():
         is_given = bool(value) if isinstance(value, bool | list | tuple | dict) else value is not None
-        takers = [each.name for each in TARGETS if name in each.options]
+        takers = {each.name: each.hint for each in TARGETS if name in each.options}
         if is_given and takers and name not in target.options:
             raise UsageError(
-                f"{_flag(name)} is for {listed(takers)}. This asks for {target.name}, which takes "
-                f"{', '.join(map(_flag, target.options))}."
+                f"{_flag(name)} is for {listed(list(takers))}. This asks for {target.name}, which takes "
+                f"{', '.join(map(_flag, target.options))}. Otherwise, {'; '.join(takers.values())}."
             )
 
 
