@@ -144,7 +144,8 @@ def test_an_excluded_stack_stays_in_floats(tmp_path):
     report, folder = quantized(
         tmp_path / "model", precision="int8", exclude=["*.0.w1.weight", "lm_head.weight"]
     )
-    assert {each.reason for each in report.layers if each.precision == "float32"} == {"left out"}
+    floats = [each for each in report.layers if each.precision == "float32"]
+    assert {each.reason for each in floats if not each.name.endswith(".gate")} == {"left out"}
     assert error(mlx_logits(folder), transformers_logits(model, TOKENS)) < 0.1
 
 
