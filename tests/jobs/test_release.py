@@ -211,6 +211,8 @@ def test_fit_leaves_the_cache_that_llama_cpp_counts(floats, tmp_path, family):
     log = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True).stderr
     weights, cache = map(int, re.search(r"Host +\| +\d+ = +(\d+) \+ +(\d+)", log).groups())
     assert (shares.weights / 2**20, shares.cache / 2**20) == pytest.approx((weights, cache), abs=1)
+    buffers = float(re.search(r"CPU compute buffer size = +([\d.]+) MiB", log)[1])
+    assert shares.buffers / 2**20 > 0.95 * buffers > 0
     assert shares.weights + shares.cache + shares.buffers + shares.spare == 4e9
 
 

@@ -12,6 +12,8 @@ from weightsmith.storage.workspace import temporary_workspace
 
 _CACHE = re.compile(r"^llama_(?:kv_cache|memory)\w*: size = +([\d.]+) MiB", re.M)
 _BUFFER = re.compile(r"(?:output|compute) buffer size = +([\d.]+) MiB")
+# For each token of the context. Some builds, such as 9222, hold a batch's mask in both float32 and float16.
+_MASK_BYTES = 512 * 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,7 @@ def context_memory(conversion: Conversion, context: int, label: str) -> ContextM
     cache, buffers = (round(2**20 * sum(map(float, each.findall(log)))) for each in (_CACHE, _BUFFER))
     if not buffers:
         raise InputError(f"This llama.cpp does not say what memory {label} takes.")
-    return ContextMemory(context=context, cache=cache, buffers=buffers)
+    return ContextMemory(context=context, cache=cache, buffers=max(buffers, _MASK_BYTES * context))
 
 
 def _planned(_: object, path: str, context: int) -> str:
