@@ -144,8 +144,8 @@ def test_an_excluded_stack_stays_in_floats(tmp_path):
     report, folder = quantized(
         tmp_path / "model", precision="int8", exclude=["*.0.w1.weight", "lm_head.weight"]
     )
-    floats = [each for each in report.layers if each.precision == "float32"]
-    assert {each.reason for each in floats if not each.name.endswith(".gate")} == {"left out"}
+    floats = {(x.name.rpartition(".")[2], x.reason) for x in report.layers if x.precision == "float32"}
+    assert floats == {("w1", "left out"), ("lm_head", "left out"), ("gate", None)}
     assert error(mlx_logits(folder), transformers_logits(model, TOKENS)) < 0.1
 
 

@@ -58,7 +58,7 @@ def test_large_matrices_are_written_whole(tmp_path, monkeypatch, precision):
     _, folder = quantized(tmp_path / "model", precision=precision)
     found = logits_in(folder)
     assert error(found, transformers_logits(model, TOKENS)) < PRECISIONS[precision]
-    assert error(found, meant_logits(folder)) < 0.02
+    assert error(found, meant_logits(folder)) < 1e-4
 
 
 @pytest.mark.parametrize("output", ["vllm", "model.gguf"])
