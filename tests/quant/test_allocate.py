@@ -1,6 +1,7 @@
 from itertools import product
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,6 +12,7 @@ from weightsmith.quant.allocate import (
     choices_after,
     least_loss_in_time,
     least_loss_within,
+    shrunk_by_kind,
     upgrade_steps,
 )
 
@@ -75,3 +77,18 @@ def test_a_limit_on_time_gives_up_the_slow_form_where_it_gains_least():
         ["a", "c"],
         ["a"],
     ]
+
+
+def test_a_loss_moves_halfway_to_the_median_of_its_kind():
+    layers = ladders_with(faint=1, usual=4, loud=400, exact=0, alone=900, guessed=7)
+    kinds = dict.fromkeys(("faint", "usual", "loud", "exact"), "values") | {"alone": "head"}
+    losses = {name: each.options[0].loss for name, each in shrunk_by_kind(layers, kinds).items()}
+    assert losses == pytest.approx(
+        {"faint": 2, "usual": 4, "loud": 40, "exact": 0, "alone": 900, "guessed": 7}
+    )
+
+
+def test_layers_of_a_kind_are_compared_weight_for_weight():
+    (small,) = ladders_with(small=1).values()
+    layers = {"small": small, "large": Candidates(small.scaled(4).options, 4 * small.weights)}
+    assert shrunk_by_kind(layers, dict.fromkeys(layers, "values")) == layers

@@ -1,11 +1,10 @@
 """How much each matrix matters. There are no gradients, so noise is added to its output instead.
 
-A run for each matrix can afford only a short text. That ranks the matrices of one kind well, but misjudges
+A run for each matrix can afford only a short text. That roughly ranks those of one kind, but misjudges
 whole kinds: attention matters more in a long text, and the embedding less. So each kind is then probed as
 one, on long texts, and that sets its scale.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
@@ -16,6 +15,7 @@ from weightsmith.core.dtypes import Array
 from weightsmith.core.errors import InputError
 from weightsmith.core.progress import announced
 from weightsmith.evaluation.outputs import Tally
+from weightsmith.formats.gguf.parts import kind_of
 from weightsmith.text.sampler import LENGTH
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def probed_tokens(uses: Sequence[Use]) -> int:
 
 
 def _kind(use: Use) -> Use:
-    return re.sub(r"blk\.\d+\.", "blk.", use[0]), use[1]
+    return kind_of(use[0]), use[1]
 
 
 class _Probe:

@@ -1,6 +1,7 @@
 """Mixed precision: choosing for each layer among candidates that trade size and speed against loss."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -33,6 +34,11 @@ class Candidates(Generic[Choice]):
     weights: int
     work: float = 0.0  # that the layer does in one run, with its first option
 
+    @property
+    def loss_at_no_bits(self) -> float:
+        """One figure for all the options, as each bit more leaves a quarter of the loss."""
+        return float(np.mean([each.loss * 4**each.bits for each in self.options]))
+
     def scaled(self, factor: float) -> "Candidates[Choice]":
         return replace(self, options=[replace(each, loss=factor * each.loss) for each in self.options])
 
@@ -63,8 +69,7 @@ def with_guesses(
 ) -> dict[Key, Candidates[Choice]]:
     """Give the `unknown` layers a cautious guess at their loss, on the scale of the others'."""
     known = [layer for key, layer in layers.items() if key not in unknown]
-    # Each bit more leaves a quarter of the loss.
-    total = sum(np.mean([each.loss * 4**each.bits for each in layer.options]) for layer in known)
+    total = sum(layer.loss_at_no_bits for layer in known)
     density = _CAUTION * float(total / sum(layer.weights for layer in known) if total else 1)
 
     def guessed(layer: Candidates[Choice]) -> Candidates[Choice]:
@@ -72,6 +77,25 @@ def with_guesses(
         return replace(layer, options=options)
 
     return {key: guessed(layer) if key in unknown else layer for key, layer in layers.items()}
+
+
+def shrunk_by_kind(
+    layers: Mapping[Key, Candidates[Choice]], kinds: Mapping[Key, Hashable]
+) -> dict[Key, Candidates[Choice]]:
+    """Move the loss of each layer that has a kind halfway to that kind's median, on a log scale.
+
+    An estimate can be 20 times too high where a token that attention rests on took some of the noise. And
+    large errors compound, so a layer that is starved costs more than it would alone.
+    """
+    members = defaultdict[Hashable, dict[Key, float]](dict)
+    for key, kind in kinds.items():
+        if loss := layers[key].loss_at_no_bits:
+            members[kind][key] = loss / layers[key].weights
+    shrunk = dict(layers)
+    for losses in members.values():
+        median = float(np.median(list(losses.values())))
+        shrunk |= {key: layers[key].scaled((median / loss) ** 0.5) for key, loss in losses.items()}
+    return shrunk
 
 
 def choices_after(

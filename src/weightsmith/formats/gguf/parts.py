@@ -108,6 +108,11 @@ def block_of(name: str) -> int:
     return int(found[1]) if (found := re.match(r"blk\.(\d{1,9})\.", name)) else -1
 
 
+def kind_of(name: str) -> str:
+    """Return what a GGUF tensor's name shares with those of its like in other blocks."""
+    return re.sub(r"blk\.\d+\.", "blk.", name)
+
+
 def permute_rows(converted: Converted, rows: Array) -> Converted:
     """Return a matrix or a bias whose row i is its old row `rows[i]`."""
     return replace(converted, tensor=_PermutedRows(converted.tensor, rows), rows=rows)

@@ -12,6 +12,7 @@ from weightsmith.formats.gguf.carried import conversion_of, require_unquantised
 from weightsmith.formats.gguf.choices import TypeChoices
 from weightsmith.formats.gguf.conversion import convert_to_gguf
 from weightsmith.formats.gguf.imatrix import read_imatrix
+from weightsmith.formats.gguf.parts import kind_of
 from weightsmith.formats.gguf.presets import HEAD, TABLES
 from weightsmith.formats.gguf.writer import gguf_files, write_gguf
 from weightsmith.formats.shard_writer import parse_size
@@ -30,7 +31,7 @@ from weightsmith.jobs.quantize.language import (
     unmeasured,
 )
 from weightsmith.jobs.quantize.target import Options
-from weightsmith.quant.allocate import Candidates, LayerChoice
+from weightsmith.quant.allocate import Candidates, LayerChoice, shrunk_by_kind
 from weightsmith.quant.choices import UNMEASURED
 from weightsmith.quant.model import QuantizedModel
 from weightsmith.quant.quantizer import Quantizer, needs_of
@@ -113,7 +114,9 @@ class GgufFiles:
             known = {*TABLES, HEAD, *self._powers} if self._powers else ()
             lacking = [name for name in unmeasured(every, statistics) if label and name not in known]
             quantizer = Quantizer(every.sparing(lacking).sets, statistics, self._threads)
-            calibrated = _Calibrated(label, statistics, lacking, quantizer, quantizer.candidates())
+            kinds = {x: kind_of(x) for x in every.sets if self._data.has_hessians and x not in lacking}
+            candidates = shrunk_by_kind(quantizer.candidates(), kinds)
+            calibrated = _Calibrated(label, statistics, lacking, quantizer, candidates)
             for each, output in outputs.items():
                 yield self._write(choices[each].within(every).sparing(lacking), calibrated, output)
 
