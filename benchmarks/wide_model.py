@@ -1,9 +1,7 @@
-"""Time, memory and disk for a few random blocks of a real model's width, on one thread.
+"""Time, memory and disk to quantise a few random blocks of a large mixture of experts, on one thread.
 
-    python benchmarks/wide_model.py TOKENIZER text.txt --work FOLDER
-    python benchmarks/wide_model.py TOKENIZER --mixture --blocks 1 2 --work FOLDER
+    python benchmarks/wide_model.py TOKENIZER --blocks 1 2 --work FOLDER
 
-The first calibrates and packs a Llama of 8B's widths. The second quantises a Qwen3 mixture's GGUF file.
 TOKENIZER is a Hub name or a folder, with at most 49,152 tokens. Two depths give the cost of each block.
 """
 
@@ -36,16 +34,6 @@ def random_tensor(name: str, *shape: int) -> ComputedTensor:
     return ComputedTensor(BFLOAT16, shape, read)
 
 
-def llama_8b() -> tuple[Shapes, dict[str, Any]]:
-    width, inner = 4096, 14336
-    block = {f"self_attn.{name}_proj": (1024 if name in "kv" else width, width) for name in "qkvo"}
-    block |= {f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")} | {
-        "mlp.down_proj": (width, inner)
-    }
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 128256}
-    return block, config | {"hidden_size": width, "intermediate_size": inner, "num_key_value_heads": 8}
-
-
 def qwen3_mixture() -> tuple[Shapes, dict[str, Any]]:
     """The blocks are those of Qwen3-30B-A3B. The vocabulary is a third of its own."""
     width, inner, experts = 2048, 768, 128
@@ -61,7 +49,7 @@ def qwen3_mixture() -> tuple[Shapes, dict[str, Any]]:
 
 
 def save_model(folder: Path, blocks: int, args: argparse.Namespace) -> None:
-    block, config = qwen3_mixture() if args.mixture else llama_8b()
+    block, config = qwen3_mixture()
     width, table = config["hidden_size"], (config["vocab_size"], config["hidden_size"])
     block |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (width,))
     shapes = {"model.embed_tokens": table, "lm_head": table, "model.norm": (width,)}
@@ -72,35 +60,27 @@ def save_model(folder: Path, blocks: int, args: argparse.Namespace) -> None:
     transformers.AutoTokenizer.from_pretrained(args.tokenizer).save_pretrained(folder)
 
 
-def steps(folder: Path, args: argparse.Namespace) -> list[tuple[Any, ...]]:
+def steps(folder: Path) -> list[tuple[Any, ...]]:
     """Each is a verb, its source, its output and its options."""
     statistics, floats = folder.with_suffix(".stats"), folder.with_suffix(".f16.gguf")
-    if args.mixture:
-        return [
-            ("convert", folder, floats, "--dtype", "float16"),
-            ("calibrate", floats, statistics),
-            ("quantize", floats, folder.with_suffix(".gguf"), "--calibration", statistics),
-        ]
     return [
-        ("calibrate", folder, statistics, "--text", args.text, "--no-blend", "--tokens", args.tokens),
-        ("pack", folder, folder.with_suffix(".wsz"), "--bits", 4.5, "--calibration", statistics),
+        ("convert", folder, floats, "--dtype", "float16"),
+        ("calibrate", floats, statistics),
+        ("quantize", floats, folder.with_suffix(".gguf"), "--calibration", statistics),
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tokenizer")
-    parser.add_argument("text", type=Path, nargs="?")
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--mixture", action="store_true")
-    parser.add_argument("--blocks", type=int, nargs="+", default=[2, 4])
-    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--blocks", type=int, nargs="+", default=[1, 2])
     args = parser.parse_args()
     command, rows = Path(sys.executable).with_name("weightsmith"), []
     for blocks in args.blocks:
         if not (folder := args.work / f"blocks-{blocks}").exists():
             save_model(folder, blocks, args)
-        for verb, source, output, *options in steps(folder, args):
+        for verb, source, output, *options in steps(folder):
             seconds, peak = run_measured(
                 [command, verb, source, "-o", output, "--force", "--threads", 1, *options]
             )
