@@ -80,11 +80,11 @@ def test_a_limit_on_time_gives_up_the_slow_form_where_it_gains_least():
 
 
 def test_a_loss_moves_halfway_to_the_median_of_its_kind():
-    layers = ladders_with(faint=1, usual=4, loud=400, exact=0, alone=900, guessed=7)
+    layers = ladders_with(faint=1, usual=4, loud=100, exact=0, alone=900, guessed=7)
     kinds = dict.fromkeys(("faint", "usual", "loud", "exact"), "values") | {"alone": "head"}
     losses = {name: each.options[0].loss for name, each in shrunk_by_kind(layers, kinds).items()}
     assert losses == pytest.approx(
-        {"faint": 2, "usual": 4, "loud": 40, "exact": 0, "alone": 900, "guessed": 7}
+        {"faint": 2, "usual": 4, "loud": 20, "exact": 0, "alone": 900, "guessed": 7}
     )
 
 
@@ -92,3 +92,8 @@ def test_layers_of_a_kind_are_compared_weight_for_weight():
     (small,) = ladders_with(small=1).values()
     layers = {"small": small, "large": Candidates(small.scaled(4).options, 4 * small.weights)}
     assert shrunk_by_kind(layers, dict.fromkeys(layers, "values")) == layers
+
+
+def test_dead_layers_do_not_starve_the_live_ones_of_their_kind():
+    layers = ladders_with(a=1e-30, b=1e-30, live=8)
+    assert shrunk_by_kind(layers, dict.fromkeys(layers, "values"))["live"].options[0].loss == pytest.approx(1)

@@ -14,6 +14,7 @@ Choice = TypeVar("Choice")
 
 _NEGLIGIBLE_SHARE = 0.002  # of the loss
 _CAUTION = 16  # times the loss of a typical layer, which calls for two bits more
+_MOST_SHRINKAGE = 8  # so that a kind that is mostly dead does not starve its live layers
 _MOST_CELLS = 1 << 16
 _PRICES = 2 ** np.linspace(-8, 8, 255)  # of time, where 1 makes all of it as dear as all the loss
 
@@ -84,8 +85,8 @@ def shrunk_by_kind(
 ) -> dict[Key, Candidates[Choice]]:
     """Move the loss of each layer that has a kind halfway to that kind's median, on a log scale.
 
-    An estimate can be 20 times too high where a token that attention rests on took some of the noise. And
-    large errors compound, so a layer that is starved costs more than it would alone.
+    One layer's estimate can be 20 times too high, as for the values of a token that attention rests on. The
+    median of many is steadier.
     """
     members = defaultdict[Hashable, dict[Key, float]](dict)
     for key, kind in kinds.items():
@@ -93,8 +94,9 @@ def shrunk_by_kind(
             members[kind][key] = loss / layers[key].weights
     shrunk = dict(layers)
     for losses in members.values():
-        median = float(np.median(list(losses.values())))
-        shrunk |= {key: layers[key].scaled((median / loss) ** 0.5) for key, loss in losses.items()}
+        logs = np.log(list(losses.values()))
+        factors = np.exp((np.median(logs) - logs) / 2).clip(1 / _MOST_SHRINKAGE, _MOST_SHRINKAGE)
+        shrunk |= {key: layers[key].scaled(x) for key, x in zip(losses, factors.tolist(), strict=True)}
     return shrunk
 
 

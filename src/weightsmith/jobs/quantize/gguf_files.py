@@ -114,8 +114,10 @@ class GgufFiles:
             known = {*TABLES, HEAD, *self._powers} if self._powers else ()
             lacking = [name for name in unmeasured(every, statistics) if label and name not in known]
             quantizer = Quantizer(every.sparing(lacking).sets, statistics, self._threads)
-            kinds = {x: kind_of(x) for x in every.sets if self._data.has_hessians and x not in lacking}
-            candidates = shrunk_by_kind(quantizer.candidates(), kinds)
+            candidates = quantizer.candidates()
+            if self._data.has_hessians:  # or else no sensitivity was measured
+                kinds = {name: kind_of(name) for name in candidates if name not in lacking}
+                candidates = shrunk_by_kind(candidates, kinds)
             calibrated = _Calibrated(label, statistics, lacking, quantizer, candidates)
             for each, output in outputs.items():
                 yield self._write(choices[each].within(every).sparing(lacking), calibrated, output)
