@@ -16,6 +16,7 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from huggingface_hub.utils import filter_repo_objects
+from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 import weightsmith as ws
@@ -137,7 +138,7 @@ def test_a_rerun_makes_only_what_is_missing_and_keeps_what_others_wrote(taught, 
     (out / "README.md").write_text("Mine")
     report = ws.quantize(source, f"{out}/", precision="q8_0", **blind)
     assert (report.made, len(report.sizes), (out / "README.md").read_text()) == ([], 3, "Mine")
-    with pytest.raises(ws.WeightsmithError, match="not from this model with these options"):
+    with pytest.raises(ws.WeightsmithError, match="other options or data"):
         ws.quantize(source, out, precision="q8_0,q5_0", exclude="lm_head.weight", **blind)
     ws.quantize(source, out, precision="q8_0,q5_0", force=True, **blind)
     assert (out / "README.md").read_text().startswith("---")
@@ -151,6 +152,9 @@ def test_files_of_other_weights_are_neither_kept_nor_listed_nor_uploaded(tmp_pat
     ws.quantize(tmp_path / "b/m", out / "m-Q8_0.gguf", precision="q8_0", force=True, **blind)
     with pytest.raises(ws.WeightsmithError, match="or has changed"):
         ws.quantize(tmp_path / "a/m", out, precision="q8_0,q5_0", **blind)
+    with pytest.raises(ws.WeightsmithError, match="release of other weights"):
+        ws.quantize(tmp_path / "b/m", out, precision="q4_0,q4_1", **blind)
+    assert ws.quantize(tmp_path / "a/m", f"{out}/", precision="q5_0", **blind).made == []
     report = ws.quantize(
         tmp_path / "b/m", f"{out}/", precision="q8_0", max_shard_size="60kB", force=True, **blind
     )
@@ -159,6 +163,27 @@ def test_files_of_other_weights_are_neither_kept_nor_listed_nor_uploaded(tmp_pat
     assert sorted(sent) == ["README.md", *report.sizes[0].files]
     assert "m-Q5_0.gguf" in " ".join(report.notes)
     assert not (out / "Modelfile").exists()
+
+
+def test_the_licences_of_an_adapter_and_its_base_both_reach_every_result(tmp_path):
+    base, lora, out = (tmp_path / each for each in ("base", "lora", "out"))
+    get_peft_model(make_model(base, "llama"), LoraConfig(target_modules=["q_proj"])).save_pretrained(lora)
+    for folder, licence in ((base, "apache-2.0"), (lora, "cc-by-nc-4.0")):
+        (folder / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
+        (folder / "LICENSE").write_text(licence)
+        (folder / "NOTICE").write_text("The same")
+    report = ws.quantize(base, f"{out}/", adapter=lora, precision="q8_0", no_calibration=True)
+    card = ModelCard.load(out / "README.md")
+    assert (card.data.license, card.data.license_name) == ("other", "apache-2.0-and-cc-by-nc-4.0")
+    assert "no calibration: Q8_0" in card.text
+    fields = gguf.GGUFReader(out / report.sizes[0].files[0]).fields
+    assert fields["general.license"].contents() == "apache-2.0,cc-by-nc-4.0"
+    assert "--include=adapter-LICENSE" in report.upload
+    ws.convert(base, f"{tmp_path}/merged/", adapter=lora)
+    for folder in (out, tmp_path / "merged"):
+        terms = {x.name: x.read_text() for x in folder.iterdir() if x.name.endswith(("LICENSE", "NOTICE"))}
+        assert terms == {"LICENSE": "apache-2.0", "adapter-LICENSE": "cc-by-nc-4.0", "NOTICE": "The same"}
+    assert not (tmp_path / "merged/README.md").exists()
 
 
 @pytest.fixture(scope="module")
@@ -234,3 +259,14 @@ def test_split_files_run_and_join_to_the_same_tensors(floats, tmp_path, verb):
         job(source, tmp_path / "m.gguf", **options)
     again = job(source, tmp_path / "m.gguf", force=True, **options)
     assert sorted(each.name for each in tmp_path.glob("m*.gguf")) == again.files != report.files
+
+
+def test_no_part_is_over_the_limit_even_if_the_first_has_room_for_metadata_alone(tmp_path):
+    make_model(source := tmp_path / "model", "llama", inner=64)
+    ws.convert(source, whole := tmp_path / "whole.gguf")
+    largest = max(each.n_bytes for each in gguf.GGUFReader(whole).tensors)
+    for most in (largest + 500, largest + 20_000, whole.stat().st_size - 1):
+        report = ws.convert(source, tmp_path / "m.gguf", max_shard_size=most, force=True)
+        assert max((tmp_path / each).stat().st_size for each in report.files) <= most
+        assert ws.load(report.output).keys() == ws.load(whole).keys()
+        np.testing.assert_array_equal(llama_logits(tmp_path / report.files[0])[1], llama_logits(whole)[1])

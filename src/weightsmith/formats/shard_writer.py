@@ -55,14 +55,16 @@ def write_shards(checkpoint: Checkpoint, stem: str, most_bytes: float, *, always
     return files | {stem + SUFFIX + INDEX_SUFFIX: [json.dumps(index, indent=2).encode() + b"\n"]}
 
 
-def in_groups(tensors: Mapping[str, T], most_bytes: float) -> Iterator[dict[str, T]]:
-    """Yield runs that each take at most so many bytes, or else hold one tensor."""
+def in_groups(
+    tensors: Mapping[str, T], most_bytes: float, before_first: int = 0, beside_each: int = 0
+) -> Iterator[dict[str, T]]:
+    """Yield runs that each take at most so many bytes, or else hold one tensor. The first may hold none."""
     group: dict[str, T] = {}
-    size = 0
+    size = before_first
     for name, tensor in tensors.items():
-        if group and size + tensor.nbytes > most_bytes:
+        if (group or size) and size + tensor.nbytes + beside_each > most_bytes:
             yield group
             group, size = {}, 0
         group[name] = tensor
-        size += tensor.nbytes
+        size += tensor.nbytes + beside_each
     yield group

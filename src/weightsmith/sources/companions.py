@@ -174,6 +174,10 @@ def _sorted_out(
     )
 
 
+def is_licence(path: str) -> bool:
+    return bool(_LICENCE.fullmatch(path.lower()))
+
+
 def _needed(tree: Tree, paths: dict[str, str], stems: Collection[str]) -> set[str]:
     """Return the files of one folder that have a known name, and those that their configs and code name."""
 

@@ -5,11 +5,10 @@ import re
 
 from gguf import GGUFWriter
 
-from weightsmith.core.notes import note
 from weightsmith.formats.configs import GENERATION_CONFIG, ModelFiles
 from weightsmith.formats.gguf.config import Config
+from weightsmith.formats.model_card import licences_in
 
-_CARD = "README.md"
 # llama.cpp tokenizes otherwise if the name holds phi-3, phi3 or modern-bert, and may then fail to load.
 _PHI3, _MODERN_BERT = re.compile(r"(?i)(?<=phi)-?(?=3)"), re.compile(r"(?i)(?<=modern)-(?=bert)")
 # transformers' name, GGUF's, and the value that transformers samples with if it is given none.
@@ -30,23 +29,10 @@ def add_name(writer: GGUFWriter, name: str, strips_as_phi3: bool) -> None:
 
 
 def add_licence(writer: GGUFWriter, files: ModelFiles) -> None:
-    """Write the licence that the front matter of the model card gives."""
-    if not files.has(_CARD):
-        return
-    try:
-        if not (text := files.text(_CARD)).lstrip().startswith("---"):
-            return
-        from huggingface_hub.repocard import RepoCard
-
-        card = RepoCard(text).data.to_dict()
-    except Exception:  # YAML's errors among others. The model runs as well without its card.
-        note(f"{files.label_of(_CARD)} could not be read as a model card, so the file names no licence.")
-        return
-    for key in ("license", "license_name", "license_link"):
-        values = value if isinstance(value := card.get(key), list) else [value]
-        text = ",".join(each for each in values if isinstance(each, str))
-        if key != "license_link" or text.startswith(("http://", "https://")):  # a path would lead nowhere
-            writer.add_string(f"general.{key.replace('_', '.')}", text)
+    """Write the licences that the front matter of the model card gives."""
+    for key, values in licences_in(files).items():
+        own = values[:1] if key == "license_link" else values
+        writer.add_string(f"general.{key.replace('_', '.')}", ",".join(own))
 
 
 def add_sampling(writer: GGUFWriter, files: ModelFiles) -> None:

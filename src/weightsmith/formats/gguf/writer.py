@@ -17,6 +17,8 @@ from weightsmith.formats.pieces import chunks_of
 from weightsmith.formats.shard_writer import in_groups
 from weightsmith.storage.rules import Chunks
 
+PART_BYTES = 256  # at most, for a part's counts and its own metadata
+_ENTRY_BYTES = 56  # at most, for a tensor in the header, beside its name
 _MOST_PARTS = 65_535
 # These describe a source's own files and types, and not the model.
 _NOT_CARRIED = ("split.", "quantize.", "general.file_type", "general.quantization_version")
@@ -49,9 +51,13 @@ def gguf_files(
     file_type: LlamaFileType,
     most: int | None,
 ) -> dict[str, Chunks]:
-    """Return the file of this name, or its parts if its tensors take over `most` bytes."""
+    """Return the file of this name, or its parts if it takes over `most` bytes."""
     ordered = {key: stored[key] for key in conversion.tensors}
-    groups = list(in_groups(ordered, most or math.inf))
+    metadata = sum(map(len, _pairs(conversion, file_type).values()))
+    entry, alignment = _ENTRY_BYTES + max(map(len, ordered), default=0), conversion.header.alignment
+    groups = list(
+        in_groups(ordered, (most or math.inf) - PART_BYTES - alignment, metadata, entry + alignment)
+    )
     if len(groups) == 1:
         return {name: write_gguf(conversion, stored, file_type)}
     if len(groups) > _MOST_PARTS:
@@ -67,7 +73,7 @@ def gguf_files(
         shared = {
             key: x for key, x in _pairs(conversion, file_type).items() if not number or "alignment" in key
         }
-        part = _file(shared | own, group, conversion.header.alignment)
+        part = _file(shared | own, group, alignment)
         files[f"{stem}-{number + 1:05}-of-{len(groups):05}{suffix}"] = part
     return files
 

@@ -1,6 +1,7 @@
 """A release's README.md for the Hub, and its plot."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -8,6 +9,7 @@ from html import escape
 from huggingface_hub import ModelCardData
 
 from weightsmith.core.units import format_bytes, format_share
+from weightsmith.formats.gguf.presets import PRESETS
 from weightsmith.jobs.quantize.release_report import ReleasedSize
 from weightsmith.llama.memory import ContextMemory
 
@@ -22,19 +24,22 @@ class Card:
     name: str
     base: str | None  # its repository on the Hub
     is_base_quantized: bool  # and not a fine-tune of it
+    has_adapter: bool
     metadata: Mapping[str, str]  # of the files
     sizes: Sequence[ReleasedSize]
-    usual: ReleasedSize
     memory: ContextMemory | None
 
     def text(self) -> str:
         origin = f"[{self.base}](https://huggingface.co/{self.base})" if self.base else f"`{self.name}`"
         origin = origin if self.is_base_quantized or not self.base else f"a fine-tune of {origin}"
+        origin += ", with its adapter merged," * self.has_adapter
+        terms = "The original's licence applies."
+        if len(self._licences("license")) > 1 or len(self._licences("license.name")) > 1:
+            terms = "It has several licences, which all apply."
         parts = [
             f"---\n{self._front_matter()}\n---",
             f"# `{self.name}` in GGUF",
-            f"Quantised from {origin} with Weightsmith, for llama.cpp, Ollama and LM Studio. The original's "
-            "licence applies.",
+            f"Quantised from {origin} with Weightsmith, for llama.cpp, Ollama and LM Studio. {terms}",
             self._table(),
             " ".join(self._legend()),
             f"![KL divergence against file size]({PLOT})" if self.plot() else "",
@@ -80,14 +85,20 @@ class Card:
     def _is_embedder(self) -> bool:
         return any(key.endswith(".pooling_type") for key in self.metadata)
 
-    def _front_matter(self) -> str:
+    def _licences(self, key: str) -> list[str]:
         # A line of the front matter that began with dashes would end it.
-        given = {key: " ".join(value.split()) for key, value in self.metadata.items() if "license" in key}
+        return [" ".join(each.split()) for each in self.metadata.get(f"general.{key}", "").split(",") if each]
+
+    def _front_matter(self) -> str:
+        kinds, names = self._licences("license"), self._licences("license.name")
+        if len(kinds) > 1 or len(names) > 1:  # the Hub takes one, whose name is in small letters
+            joined = "-and-".join(each for each in (*kinds, *names) if each != "other")
+            kinds, names = ["other"], [re.sub(r"[^a-z0-9.]+", "-", joined.lower())]
         data = ModelCardData(
             base_model=self.base,
-            license=given.get("general.license", "").partition(",")[0] or None,
-            license_name=given.get("general.license.name"),
-            license_link=given.get("general.license.link"),
+            license=next(iter(kinds), None),
+            license_name=next(iter(names), None),
+            license_link=",".join(self._licences("license.link")) or None,
             pipeline_tag="feature-extraction" if self._is_embedder else "text-generation",
             tags=["gguf", "weightsmith"],
             base_model_relation=self.base and ("quantized" if self.is_base_quantized else "finetune"),
@@ -111,9 +122,15 @@ class Card:
         return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
     def _legend(self) -> list[str]:
-        sentences = [
-            "A file has the size that its name usually stands for, with types chosen for this model."
-        ]
+        sentences = []
+        if any(each.name in PRESETS for each in self.sizes):
+            sentences.append(
+                "A mixed size is as large as llama-quantize's, with types chosen for this model."
+            )
+        if blind := [each.name for each in self.sizes if not each.is_calibrated]:
+            sentences.append(f"Rounded with no calibration: {', '.join(blind)}.")
+        if any(each.kl is None for each in self.sizes) or not self.memory:
+            sentences.append("A dash stands for what was not measured.")
         if self.memory:
             sentences.append(f"Memory is llama.cpp's, with a context of {self.memory.context:,} tokens.")
         if places := dict.fromkeys(each.measured_on for each in self.sizes if each.measured_on):
@@ -126,10 +143,10 @@ class Card:
     def _commands(self) -> str:
         flags = " --embeddings" * self._is_embedder + (f" -c {self.memory.context}" if self.memory else "")
         text = "\n".join(["```sh", *(f"llama-server -m {x.files[0]}{flags}" for x in self.sizes), "```"])
-        if len(self.usual.files) > 1:
+        if all(len(each.files) > 1 for each in self.sizes):
             return text
         name = self.name.lower()
         return (
-            f"{text}\n\nThe Modelfile gives Ollama the {self.usual.name} file. For another, change its first "
-            f"line.\n\n```sh\nollama create {name} -f Modelfile\nollama run {name}\n```"
+            f"{text}\n\nOllama takes the file that the Modelfile's first line names."
+            f"\n\n```sh\nollama create {name} -f Modelfile\nollama run {name}\n```"
         )

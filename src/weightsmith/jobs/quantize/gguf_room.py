@@ -8,7 +8,7 @@ from weightsmith.core.notes import note
 from weightsmith.core.units import format_bytes, format_bytes_above
 from weightsmith.formats.gguf.choices import TypeChoices
 from weightsmith.formats.gguf.conversion import Conversion
-from weightsmith.formats.gguf.writer import header_bytes
+from weightsmith.formats.gguf.writer import PART_BYTES, header_bytes
 from weightsmith.formats.shard_writer import parse_size
 from weightsmith.jobs.quantize.language import MemoryShares
 from weightsmith.jobs.quantize.target import Options
@@ -16,7 +16,6 @@ from weightsmith.llama.memory import ContextMemory, context_memory
 
 _USUAL_CONTEXT, _LONGEST_CONTEXT = 8192, 1 << 24
 _SPARE = 0.025  # of the memory, since the buffers differ between builds and devices
-_PART_BYTES = 256  # at most, for the header of each further part
 
 
 class Room:
@@ -71,5 +70,5 @@ class Room:
         tensors = len(self._conversion.tensors)
         parts = min(tensors, 2 * size // self._shard_bytes + 1) if self._shard_bytes else 0
         return (
-            header_bytes(self._conversion) + tensors * self._conversion.header.alignment + parts * _PART_BYTES
+            header_bytes(self._conversion) + tensors * self._conversion.header.alignment + parts * PART_BYTES
         )

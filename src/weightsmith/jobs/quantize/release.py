@@ -20,12 +20,12 @@ from weightsmith.jobs.quantize.release_report import ReleasedSize, ReleaseReport
 from weightsmith.jobs.quantize.target import Options
 from weightsmith.llama.memory import ContextMemory
 from weightsmith.sources.adapters import hub_repo
+from weightsmith.sources.companions import is_licence
 from weightsmith.steps.names import beside, model_name
 from weightsmith.steps.results import output_for
 from weightsmith.storage.locations import locate
 from weightsmith.storage.outputs import Output
 
-_LICENCE = re.compile(r"(?i)(licen[cs]e|notice|use_policy)[\w.-]*")
 _FLOAT_TAG = re.compile(r"(?i)[._-](b?f|fp)(16|32)$|[._-]q8_0$")
 
 
@@ -40,7 +40,14 @@ def write_release(options: Options, precisions: Mapping[str, str | None]) -> Rel
     record, name = Record.read(folder), _plain(_FLOAT_TAG.sub("", model_name(source)))
     record.context = record.context if options.context is None else options.context
     job = GgufFiles(options := replace(options, context=record.context))
-    record.keep_only(_model_hash(job), folder)
+    record.forget_changed(folder)
+    if record.model != (model := _model_hash(job)):
+        if record.sizes and not options.force:
+            raise OutputError(
+                f"{home.location} holds a release of other weights or metadata. Check the source and any "
+                "--adapter, or give another folder. --force replaces the release."
+            )
+        record.model, record.sizes = model, {}
     shaping = _options_hash(options)
     made = {label for label in record.sizes if record.options.get(label) == shaping and not options.force}
     due = {label: each for label, each in precisions.items() if label not in made}
@@ -49,7 +56,7 @@ def write_release(options: Options, precisions: Mapping[str, str | None]) -> Rel
             x: Output(folder / f"{name}-{key}.gguf", options.force, home.inputs) for key, x in due.items()
         }
     except OutputError as error:
-        raise OutputError(f"{error} It is not from this model with these options, or has changed.") from None
+        raise OutputError(f"{error} It was made with other options or data, or has changed.") from None
     memory = _memory(job)
     for label, report in zip(due, job.write(outputs, home) if due else (), strict=True):
         record.sizes[label], record.options[label] = _released(label, report, options), shaping
@@ -119,6 +126,7 @@ def _released(label: str, report: LanguageReport, options: Options) -> ReleasedS
         files=report.files,
         bytes=report.output_bytes,
         bits_per_weight=report.bits_per_weight,
+        is_calibrated=report.calibration is not None,
         kl=output.kl if output else None,
         top1_agreement=output.top1_agreement if output else None,
         measured_on=f"in {report.engine}, on {run.tokens:,} tokens of {kind}" if run else None,
@@ -131,28 +139,26 @@ def _texts(
 ) -> dict[str, bytes]:
     """Return the files that go beside the models."""
     header, source = job.conversion.header, job.source
-    single = [each for each in sizes if len(each.files) == 1]  # Ollama takes no split file
-    usual = min(single or sizes, key=lambda each: (each.name != "Q4_K_M", abs(each.bits_per_weight - 5)))
     tuned = hub_repo(source.adapter) if source.adapter else None
     card = Card(
         name=name,
         base=tuned or hub_repo(source),
         is_base_quantized=bool(tuned or not source.adapter),
+        has_adapter=source.adapter is not None,
         metadata=header.metadata,
         sizes=sizes,
-        usual=usual,
         memory=memory,
     )
     texts = {"README.md": card.text(), PLOT: card.plot()}
-    if single:
+    if single := [each for each in sizes if len(each.files) == 1]:
+        usual = min(single, key=lambda each: (each.name != "Q4_K_M", abs(each.bits_per_weight - 5)))
         texts["Modelfile"] = modelfile(header, usual.files[0])
     else:
         note("There is no Modelfile, since Ollama takes no split file.")
-    files = job.original.files
-    licences = [x for x in files.tree.paths() if not files.path and _LICENCE.fullmatch(x)]
-    return {file: text.encode() for file, text in texts.items() if text} | {
-        each: files.blob(each).read(0, files.blob(each).size) for each in licences if job.original.has_config
+    licences = {
+        x: blob.read(0, blob.size) for x, blob in job.original.companion_blobs().items() if is_licence(x)
     }
+    return {file: text.encode() for file, text in texts.items() if text} | licences
 
 
 def _renew(home: Output, folder: Path, texts: Mapping[str, bytes], record: Record, force: bool) -> list[str]:

@@ -36,11 +36,10 @@ class Record:
     def write(self, folder: Path) -> None:
         Output(folder / _NAME, force=True).write_file([json.dumps(asdict(self), indent=1).encode()])
 
-    def keep_only(self, model: str, folder: Path) -> None:
-        """Forget the sizes that are of another model, or whose files are gone or changed."""
-        own = self.sizes.values() if model == self.model else ()
+    def forget_changed(self, folder: Path) -> None:
+        """Forget the sizes whose files are gone or changed."""
+        own = self.sizes.values()
         self.sizes = {x.name: x for x in own if all(self.is_ours(folder / each) for each in x.files)}
-        self.model = model
 
     def is_ours(self, path: Path) -> bool:
         is_known = path.name in self.hashes and path.is_file()

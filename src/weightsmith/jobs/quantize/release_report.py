@@ -11,6 +11,7 @@ class ReleasedSize:
     files: list[str]  # one, or the parts in order
     bytes: int
     bits_per_weight: float
+    is_calibrated: bool
     kl: float | None
     top1_agreement: float | None
     measured_on: str | None  # which names no file

@@ -120,7 +120,10 @@ def _release_view(report: ReleaseReport) -> View:
     places = dict.fromkeys(each.measured_on for each in report.sizes if each.measured_on)
     facts = [
         *([("adapter", f"{report.adapter}, merged")] if report.adapter else []),
-        ("measured", " or ".join(places) or "no. For that, give --text FILE."),
+        (
+            "measured",
+            " or ".join(places) or "no. To make them again and measure them, give --text FILE --force.",
+        ),
         *([("memory", f"in llama.cpp, with a context of {report.context:,} tokens")] if beside else []),
         *([("also wrote", ", ".join(report.written))] if report.written else []),
         *([("to publish", report.upload)] if report.upload else []),

@@ -135,7 +135,10 @@ def _splitting(tokenizer: TokenizerFiles) -> Builtin:
     if saved.is_sentencepiece and tokenizer.settings.get("add_prefix_space") is rebuilt.adds_space:
         return rebuilt  # every version of transformers follows that setting
     # The saved rules are those of training: transformers 4 followed them, and 5 saves those that it follows.
-    note(f"The file splits text as {TOKENIZER} says. transformers 5 takes the rules of {name}, which differ.")
+    note(
+        f"The file splits text as {TOKENIZER} says, which is right for the model. transformers 5 takes the "
+        f"rules of {name}, which differ."
+    )
     return saved
 
 
