@@ -53,13 +53,14 @@ def gguf_files(
 ) -> dict[str, Chunks]:
     """Return the file of this name, or its parts if it takes over `most` bytes."""
     ordered = {key: stored[key] for key in conversion.tensors}
-    metadata = sum(map(len, _pairs(conversion, file_type).values()))
+    pairs = _pairs(conversion, file_type)
+    metadata = sum(map(len, pairs.values()))
     entry, alignment = _ENTRY_BYTES + max(map(len, ordered), default=0), conversion.header.alignment
     groups = list(
         in_groups(ordered, (most or math.inf) - PART_BYTES - alignment, metadata, entry + alignment)
     )
     if len(groups) == 1:
-        return {name: write_gguf(conversion, stored, file_type)}
+        return {name: _file(pairs, ordered, alignment)}
     if len(groups) > _MOST_PARTS:
         raise UsageError(f"That would make {len(groups):,} parts. Give a larger --max-shard-size.")
     files, (stem, suffix) = dict[str, Chunks](), posixpath.splitext(name)
@@ -70,9 +71,7 @@ def gguf_files(
         writer.add_int32(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, len(ordered))
         own = {key: pair for key, pair in writer.header().pairs().items() if key.startswith("split.")}
         # Only the first part has the model's metadata, but each is aligned as that says.
-        shared = {
-            key: x for key, x in _pairs(conversion, file_type).items() if not number or "alignment" in key
-        }
+        shared = {key: x for key, x in pairs.items() if not number or "alignment" in key}
         part = _file(shared | own, group, alignment)
         files[f"{stem}-{number + 1:05}-of-{len(groups):05}{suffix}"] = part
     return files

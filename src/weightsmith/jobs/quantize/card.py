@@ -34,7 +34,7 @@ class Card:
         origin = origin if self.is_base_quantized or not self.base else f"a fine-tune of {origin}"
         origin += ", with its adapter merged," * self.has_adapter
         terms = "The original's licence applies."
-        if len(self._licences("license")) > 1 or len(self._licences("license.name")) > 1:
+        if self._has_several_licences:
             terms = "It has several licences, which all apply."
         parts = [
             f"---\n{self._front_matter()}\n---",
@@ -85,13 +85,17 @@ class Card:
     def _is_embedder(self) -> bool:
         return any(key.endswith(".pooling_type") for key in self.metadata)
 
+    @property
+    def _has_several_licences(self) -> bool:
+        return any(len(self._licences(key)) > 1 for key in ("license", "license.name"))
+
     def _licences(self, key: str) -> list[str]:
         # A line of the front matter that began with dashes would end it.
         return [" ".join(each.split()) for each in self.metadata.get(f"general.{key}", "").split(",") if each]
 
     def _front_matter(self) -> str:
         kinds, names = self._licences("license"), self._licences("license.name")
-        if len(kinds) > 1 or len(names) > 1:  # the Hub takes one, whose name is in small letters
+        if self._has_several_licences:  # the Hub takes one, whose name is in small letters
             joined = "-and-".join(each for each in (*kinds, *names) if each != "other")
             kinds, names = ["other"], [re.sub(r"[^a-z0-9.]+", "-", joined.lower())]
         data = ModelCardData(
