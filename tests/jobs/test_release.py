@@ -70,7 +70,7 @@ def test_each_file_answers_a_chat_in_llama_server_and_stops_at_the_end_of_its_tu
 def test_the_hubs_parser_reads_the_card_whose_table_is_of_the_files(release):
     report, folder = release
     card = ModelCard.load(folder / "README.md")
-    assert (card.data.license, card.data.license_name) == ("other", "a: b --- # c")
+    assert (card.data.license, card.data.license_name) == ("other", "a-b-c")
     assert "<b>" not in card.text
     rows = re.findall(
         r"^\| \[(\w+)\]\((.+?)\) \| [^|]+ \| [^|]+ \| [\d.]+ MB \| ([\d.e-]+) \|", card.text, re.M
@@ -184,6 +184,18 @@ def test_the_licences_of_an_adapter_and_its_base_both_reach_every_result(tmp_pat
         terms = {x.name: x.read_text() for x in folder.iterdir() if x.name.endswith(("LICENSE", "NOTICE"))}
         assert terms == {"LICENSE": "apache-2.0", "adapter-LICENSE": "cc-by-nc-4.0", "NOTICE": "The same"}
     assert not (tmp_path / "merged/README.md").exists()
+
+
+def test_licences_of_their_own_keep_their_names_and_links(tmp_path):
+    base, lora, out = (tmp_path / each for each in ("base", "lora", "out"))
+    get_peft_model(make_model(base, "llama"), LoraConfig(target_modules=["q_proj"])).save_pretrained(lora)
+    for folder, name, link in ((base, "Ours, v2", "https://a.b/x,y"), (lora, "theirs", "https://c.d/e f>")):
+        front = f"license: other\nlicense_name: {name}\nlicense_link: {link}"
+        (folder / "README.md").write_text(f"---\n{front}\n---\n")
+    ws.quantize(base, f"{out}/", adapter=lora, precision="q8_0", no_calibration=True)
+    card = ModelCard.load(out / "README.md")
+    assert (card.data.license_name, card.data.license_link) == ("ours-v2-and-theirs", "https://a.b/x,y")
+    assert "<https://a.b/x,y>, <https://c.d/e%20f%3E>." in card.text
 
 
 @pytest.fixture(scope="module")

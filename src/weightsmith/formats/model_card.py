@@ -24,9 +24,13 @@ def licences_in(files: ModelFiles) -> Licences:
     for key in ("license", "license_name", "license_link"):
         values = value if isinstance(value := card.get(key), list) else [value]
         found[key] = [each for each in values if each and isinstance(each, str)]
-    # A path would lead nowhere.
-    found["license_link"] = [x for x in found["license_link"] if x.startswith(("http://", "https://"))]
+    found["license_link"] = [x.replace(" ", "%20") for x in found["license_link"] if is_web_address(x)]
     return {key: values for key, values in found.items() if values}
+
+
+def is_web_address(link: str) -> bool:
+    """A path would lead nowhere once the model has left its folder."""
+    return link.startswith(("http://", "https://"))
 
 
 def card_with_both(base: Licences, tuned: Licences) -> bytes:

@@ -9,6 +9,8 @@ from weightsmith.formats.configs import GENERATION_CONFIG, ModelFiles
 from weightsmith.formats.gguf.config import Config
 from weightsmith.formats.model_card import licences_in
 
+# The comma is that of llama.cpp's converter. A name or a link may have commas of its own.
+LICENCE_SEPARATORS = {"license": ",", "license_name": " and ", "license_link": " "}
 # llama.cpp tokenizes otherwise if the name holds phi-3, phi3 or modern-bert, and may then fail to load.
 _PHI3, _MODERN_BERT = re.compile(r"(?i)(?<=phi)-?(?=3)"), re.compile(r"(?i)(?<=modern)-(?=bert)")
 # transformers' name, GGUF's, and the value that transformers samples with if it is given none.
@@ -31,8 +33,7 @@ def add_name(writer: GGUFWriter, name: str, strips_as_phi3: bool) -> None:
 def add_licence(writer: GGUFWriter, files: ModelFiles) -> None:
     """Write the licences that the front matter of the model card gives."""
     for key, values in licences_in(files).items():
-        own = values[:1] if key == "license_link" else values
-        writer.add_string(f"general.{key.replace('_', '.')}", ",".join(own))
+        writer.add_string(f"general.{key.replace('_', '.')}", LICENCE_SEPARATORS[key].join(values))
 
 
 def add_sampling(writer: GGUFWriter, files: ModelFiles) -> None:

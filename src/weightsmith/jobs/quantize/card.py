@@ -5,11 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from urllib.parse import quote
 
 from huggingface_hub import ModelCardData
 
 from weightsmith.core.units import format_bytes, format_share
+from weightsmith.formats.gguf.general import LICENCE_SEPARATORS
 from weightsmith.formats.gguf.presets import PRESETS
+from weightsmith.formats.model_card import is_web_address
 from weightsmith.jobs.quantize.release_report import ReleasedSize
 from weightsmith.llama.memory import ContextMemory
 
@@ -19,7 +22,7 @@ _WIDTH, _HEIGHT, _LEFT, _BELOW = 640, 340, 70, 50
 
 @dataclass(frozen=True, kw_only=True)
 class Card:
-    """The names are plain. What else comes from the model goes only into the front matter, through YAML."""
+    """The names are plain. What else comes from the model goes through YAML, or is a quoted link."""
 
     name: str
     base: str | None  # its repository on the Hub
@@ -33,13 +36,11 @@ class Card:
         origin = f"[{self.base}](https://huggingface.co/{self.base})" if self.base else f"`{self.name}`"
         origin = origin if self.is_base_quantized or not self.base else f"a fine-tune of {origin}"
         origin += ", with its adapter merged," * self.has_adapter
-        terms = "The original's licence applies."
-        if self._has_several_licences:
-            terms = "It has several licences, which all apply."
         parts = [
             f"---\n{self._front_matter()}\n---",
             f"# `{self.name}` in GGUF",
-            f"Quantised from {origin} with Weightsmith, for llama.cpp, Ollama and LM Studio. {terms}",
+            f"Quantised from {origin} with Weightsmith, for llama.cpp, Ollama and LM Studio.",
+            self._terms(),
             self._table(),
             " ".join(self._legend()),
             f"![KL divergence against file size]({PLOT})" if self.plot() else "",
@@ -85,24 +86,26 @@ class Card:
     def _is_embedder(self) -> bool:
         return any(key.endswith(".pooling_type") for key in self.metadata)
 
-    @property
-    def _has_several_licences(self) -> bool:
-        return any(len(self._licences(key)) > 1 for key in ("license", "license.name"))
-
     def _licences(self, key: str) -> list[str]:
+        joined = self.metadata.get(f"general.{key.replace('_', '.')}", "")
         # A line of the front matter that began with dashes would end it.
-        return [" ".join(each.split()) for each in self.metadata.get(f"general.{key}", "").split(",") if each]
+        return [" ".join(each.split()) for each in joined.split(LICENCE_SEPARATORS[key]) if each.strip()]
+
+    def _terms(self) -> str:
+        owners = "the original and of the adapter" if self.has_adapter else "the original"
+        links = (quote(x, safe=":/?#&=%+@,") for x in self._licences("license_link") if is_web_address(x))
+        listed = ", ".join(f"<{each}>" for each in links)
+        return f"The licence terms of {owners} apply{listed and ': '}{listed}."
 
     def _front_matter(self) -> str:
-        kinds, names = self._licences("license"), self._licences("license.name")
-        if self._has_several_licences:  # the Hub takes one, whose name is in small letters
-            joined = "-and-".join(each for each in (*kinds, *names) if each != "other")
-            kinds, names = ["other"], [re.sub(r"[^a-z0-9.]+", "-", joined.lower())]
+        kinds, names = self._licences("license"), self._licences("license_name")
+        if len(kinds) > 1:  # the Hub takes one
+            kinds, names = ["other"], [each for each in (*kinds, *names) if each != "other"]
         data = ModelCardData(
             base_model=self.base,
             license=next(iter(kinds), None),
-            license_name=next(iter(names), None),
-            license_link=",".join(self._licences("license.link")) or None,
+            license_name="-".join(re.findall(r"[a-z0-9.]+", " and ".join(names).lower())) or None,
+            license_link=next(iter(self._licences("license_link")), None),
             pipeline_tag="feature-extraction" if self._is_embedder else "text-generation",
             tags=["gguf", "weightsmith"],
             base_model_relation=self.base and ("quantized" if self.is_base_quantized else "finetune"),
