@@ -37,7 +37,7 @@ class Contents:
 
 def is_archive(blob: Blob) -> bool:
     """Return whether the file starts nearly as an archive does, so that a damaged one is told as such."""
-    head = blob.read(0, min(blob.size, len(MAGIC)))
+    head = blob.head(len(MAGIC))
     if head and MAGIC.startswith(head):
         return True
     return sum(a == b for a, b in zip(head, MAGIC, strict=False)) >= len(MAGIC) - 2

@@ -86,7 +86,7 @@ def write_receipt(location: str, receipt: Receipt | None) -> None:
 
 def read_json(location: str) -> Any:
     blob = locate_file(location, "A batch keeps a file there, so move it away.")
-    return json.loads(blob.read(0, blob.size))
+    return json.loads(blob.read_bytes())
 
 
 def write_json(location: str | Watched, value: object, force: bool) -> None:

@@ -56,6 +56,13 @@ class Blob(ABC):
     def read(self, offset: int, size: int) -> bytes:
         return self.array(offset, size).tobytes()
 
+    def head(self, size: int) -> bytes:
+        """Return the first bytes, or all if there are fewer."""
+        return self.read(0, min(size, self.size))
+
+    def read_bytes(self) -> bytes:
+        return self.read(0, self.size)
+
     def chunks(self, offset: int = 0, size: int | None = None) -> Iterator[Array]:
         """Yield a range, by default the whole, as uint8 arrays of bounded size."""
         stop = self.size if size is None else offset + size

@@ -61,7 +61,7 @@ class ModelFiles:
         blob = self.blob(name)
         check_limit(blob.size, MAX_HEADER_BYTES, "size", blob.label)
         try:
-            return blob.read(0, blob.size).decode("utf-8-sig")
+            return blob.read_bytes().decode("utf-8-sig")
         except UnicodeError:
             raise InputError(f"{blob.label} is not UTF-8 text. The file is probably damaged.") from None
 

@@ -71,4 +71,4 @@ def _read_file(tree: Tree, path: str) -> Model:
 
 
 def _head(blob: Blob) -> bytes:
-    return blob.read(0, min(blob.size, HEAD_BYTES))
+    return blob.head(HEAD_BYTES)

@@ -28,7 +28,7 @@ class SentencePieceModel:
         from sentencepiece import SentencePieceProcessor
 
         check_limit(blob.size, MAX_HEADER_BYTES, "size", blob.label)
-        data, processor = blob.read(0, blob.size), SentencePieceProcessor()
+        data, processor = blob.read_bytes(), SentencePieceProcessor()
         try:
             processor.LoadFromSerializedProto(data)
             pieces = [processor.IdToPiece(id) for id in range(len(processor))]

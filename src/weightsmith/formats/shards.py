@@ -36,7 +36,7 @@ class ShardedModel(Model):
 
 def is_index(head: bytes, blob: Blob) -> bool:
     is_object = head.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] == b"{"
-    return is_object and b'"weight_map"' in blob.read(0, min(blob.size, 1 << 16))
+    return is_object and b'"weight_map"' in blob.head(1 << 16)
 
 
 def is_stale(tree: Tree, path: str) -> bool:
@@ -107,7 +107,7 @@ def _are_gone(tree: Tree, index: str, files: Iterable[str]) -> bool:
 def _weight_map(blob: Blob) -> dict[str, str]:
     check_limit(blob.size, MAX_HEADER_BYTES, "size", blob.label)
     try:
-        index = json.loads(blob.read(0, blob.size))
+        index = json.loads(blob.read_bytes())
     except (ValueError, RecursionError):
         index = None
     match index:

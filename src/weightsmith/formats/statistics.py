@@ -230,7 +230,7 @@ def _read_manifest(location: Location) -> tuple[str, Checkpoint, dict[str, Any]]
     tree, path = locate(location)
     blob = tree.blob(path) if path else None
     label = blob.label if blob else tree.label
-    is_container = blob is not None and safetensors.recognises(blob.read(0, min(blob.size, 64)), blob)
+    is_container = blob is not None and safetensors.recognises(blob.head(64), blob)
     arrays = safetensors.read(tree, path).checkpoint if path and is_container else Checkpoint({})
     if _MANIFEST not in arrays.metadata:
         raise InputError(

@@ -243,7 +243,7 @@ def _is_state(path: str) -> bool:
 
 def _text(tree: Tree, path: str) -> str:
     blob = tree.blob(path)
-    return blob.read(0, min(blob.size, _MOST_READ)).decode("latin-1")
+    return blob.head(_MOST_READ).decode("latin-1")
 
 
 def _named(paths: Iterable[str], others: Iterable[str]) -> str:

@@ -36,7 +36,7 @@ class ListedSource:
 def read_list(blob: Blob, folder: str) -> list[ListedSource]:
     """Return the rows below the header, with their paths taken from `folder`."""
     check_limit(blob.size, MAX_HEADER_BYTES, "size", blob.label)
-    data = blob.read(0, blob.size)
+    data = blob.read_bytes()
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{blob.label} is a workbook, not a CSV file. Save it as CSV.")
     # Unicode goes first, since a short name in UTF-8 can look likelier in a code page.

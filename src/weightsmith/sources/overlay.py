@@ -83,17 +83,13 @@ def _licences(base: ModelFiles, tuned: ModelFiles) -> Overlay:
     for name in filter(is_licence, (posixpath.relpath(path, tuned.path or ".") for path in kept)):
         if not base.has(name):
             overlay[name] = tuned.blob(name)
-        elif _bytes(base.blob(name)) != _bytes(tuned.blob(name)):
+        elif base.blob(name).read_bytes() != tuned.blob(name).read_bytes():
             overlay[f"adapter-{name}"] = tuned.blob(name)
     if (own := licences_in(tuned)) and own != (bases := licences_in(base)):
         overlay[CARD] = BytesBlob(tuned.label_of(CARD), card_with_both(bases, own))
         if bases:
             note("The adapter's card names another licence than its base's. Both apply to the result.")
     return overlay
-
-
-def _bytes(blob: Blob) -> bytes:
-    return blob.read(0, blob.size)
 
 
 def _renewed(config: dict[str, Any], altered: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def records_of(base: str, hashes: Collection[str]) -> list[Record]:
         for folder in filter(exists, (inside(top, each) for each in sorted(hashes))):
             tree = locate(folder)[0]
             for name in (name for name in tree.paths() if not name.startswith(".")):
-                link = (blob := tree.blob(name)).read(0, blob.size).decode(errors="surrogateescape")
+                link = tree.blob(name).read_bytes().decode(errors="surrogateescape")
                 records.append(
                     Record(inside(folder, name), name.partition("-")[0], link, resolve_link(base, link))
                 )

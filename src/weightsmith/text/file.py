@@ -44,12 +44,12 @@ class TextFile:
     @staticmethod
     def open(location: Location) -> "TextFile":
         blob = locate_file(location, "Give one file of UTF-8 text, or of JSON lines.")
-        head = blob.read(0, min(blob.size, 64))
+        head = blob.head(64)
         for signature, what in _IMPOSTORS.items():
             if re.match(signature, head):
                 raise InputError(f"{blob.label} is not text: it is {what}.")
         if blob.size <= _MOST_DECODED_WHOLE:
-            text = _decode(blob.read(0, blob.size), UNICODE, blob.label)
+            text = _decode(blob.read_bytes(), UNICODE, blob.label)
             blob = BytesBlob(blob.label, re.sub("\r\n?", "\n", text).encode())
         return TextFile(blob)
 

@@ -24,7 +24,7 @@ def read_imatrix(location: Location, conversion: Conversion, label: str) -> dict
     def foreign(cause: str) -> InputError:
         return InputError(f"{blob.label} was made for another model than {label}: {cause}.")
 
-    is_gguf = reader.recognises(blob.read(0, min(blob.size, 4)), blob)
+    is_gguf = reader.recognises(blob.head(4), blob)
     for name, sums in _in_gguf(location) if is_gguf else _in_older_layout(blob):
         if name not in tensors:
             raise foreign(f"it has {name!r}, which the model lacks")

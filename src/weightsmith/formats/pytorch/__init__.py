@@ -15,7 +15,7 @@ def recognises(head: bytes, blob: Blob) -> bool:
 
 def read(tree: Tree, path: str) -> Model:
     blob = tree.blob(path)
-    head = blob.read(0, min(blob.size, tarred.HEADER_BYTES))
+    head = blob.head(tarred.HEADER_BYTES)
     if legacy.recognises(head):
         return legacy.read(tree, path)
     if tarred.recognises(head, blob):

@@ -80,7 +80,7 @@ def _is_big_endian(directory: Directory, members: dict[str, ZipMember]) -> bool:
     if "byteorder" not in members:
         return False
     blob = MemberBlob(directory, members["byteorder"])
-    order = blob.read(0, min(blob.size, 16)).strip()
+    order = blob.head(16).strip()
     if order not in (b"little", b"big"):
         raise damaged(blob.label, f"its byte order is {order!r}")
     return order == b"big"

@@ -82,7 +82,7 @@ def _read_text(location: Location) -> str:
     """TOML is UTF-8, but Notepad adds a byte-order mark, and `>` in Windows PowerShell writes UTF-16."""
     blob = locate_file(location, "Give one rule file.")
     check_limit(blob.size, _MAX_FILE_BYTES, "size as a rule file", blob.label)
-    if decoded := decode_text(blob.read(0, blob.size), UNICODE):
+    if decoded := decode_text(blob.read_bytes(), UNICODE):
         return decoded.text
     raise InputError(f"{blob.label} is not UTF-8 text. Save the rule file as UTF-8.")
 

@@ -155,9 +155,7 @@ def _texts(
         texts["Modelfile"] = modelfile(header, usual.files[0])
     else:
         note("There is no Modelfile, since Ollama takes no split file.")
-    licences = {
-        x: blob.read(0, blob.size) for x, blob in job.original.companion_blobs().items() if is_licence(x)
-    }
+    licences = {x: blob.read_bytes() for x, blob in job.original.companion_blobs().items() if is_licence(x)}
     return {file: text.encode() for file, text in texts.items() if text} | licences
 
 

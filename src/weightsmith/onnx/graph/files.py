@@ -36,7 +36,7 @@ def load_graph(model: Model, *, weights: bool = True) -> onnx.ModelProto:
     blob = model.tree.blob(model.path)
     proto = onnx.ModelProto()
     try:
-        proto.ParseFromString(blob.read(0, blob.size))
+        proto.ParseFromString(blob.read_bytes())
     except DecodeError:
         raise InputError(f"{model.label} is not a valid ONNX model. Copy or export it again.") from None
     for tensor in stored_tensors(proto):

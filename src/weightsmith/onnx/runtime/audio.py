@@ -86,9 +86,7 @@ def _pieces(source: Source, path: str, rate: int, seconds: float) -> Iterator[Ar
 
     try:
         blob = source.tree.blob(path)
-        channels, own_rate = soundfile.read(
-            io.BytesIO(blob.read(0, blob.size)), dtype="float32", always_2d=True
-        )
+        channels, own_rate = soundfile.read(io.BytesIO(blob.read_bytes()), dtype="float32", always_2d=True)
     except (InputError, soundfile.SoundFileError):
         return
     if len(channels) >= _SHORTEST * own_rate and np.isfinite(channels).all():

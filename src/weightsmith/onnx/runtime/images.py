@@ -103,7 +103,7 @@ def image_tensors(
 
     def picture(path: str) -> Image.Image:
         blob = source.tree.blob(path)
-        return read_image(io.BytesIO(blob.read(0, blob.size)))
+        return read_image(io.BytesIO(blob.read_bytes()))
 
     def pixels(paths: list[str], size: int, start: int, stop: int) -> Array:
         read = [preparation.pixels(picture(path)) for path in paths[start // size : -(-stop // size)]]
