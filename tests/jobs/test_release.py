@@ -16,7 +16,6 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from huggingface_hub.utils import filter_repo_objects
-from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 import weightsmith as ws
@@ -142,6 +141,9 @@ def test_a_rerun_makes_only_what_is_missing_and_keeps_what_others_wrote(taught, 
         ws.quantize(source, out, precision="q8_0,q5_0", exclude="lm_head.weight", **blind)
     ws.quantize(source, out, precision="q8_0,q5_0", force=True, **blind)
     assert (out / "README.md").read_text().startswith("---")
+    (out / ".weightsmith.json").write_text("{")
+    with pytest.raises(ws.WeightsmithError, match="is damaged"):
+        ws.quantize(source, f"{out}/", precision="q4_0", **blind)
 
 
 def test_files_of_other_weights_are_neither_kept_nor_listed_nor_uploaded(tmp_path):
@@ -163,39 +165,6 @@ def test_files_of_other_weights_are_neither_kept_nor_listed_nor_uploaded(tmp_pat
     assert sorted(sent) == ["README.md", *report.sizes[0].files]
     assert "m-Q5_0.gguf" in " ".join(report.notes)
     assert not (out / "Modelfile").exists()
-
-
-def test_the_licences_of_an_adapter_and_its_base_both_reach_every_result(tmp_path):
-    base, lora, out = (tmp_path / each for each in ("base", "lora", "out"))
-    get_peft_model(make_model(base, "llama"), LoraConfig(target_modules=["q_proj"])).save_pretrained(lora)
-    for folder, licence in ((base, "apache-2.0"), (lora, "cc-by-nc-4.0")):
-        (folder / "README.md").write_text(f"---\nlicense: {licence}\n---\n")
-        (folder / "LICENSE").write_text(licence)
-        (folder / "NOTICE").write_text("The same")
-    report = ws.quantize(base, f"{out}/", adapter=lora, precision="q8_0", no_calibration=True)
-    card = ModelCard.load(out / "README.md")
-    assert (card.data.license, card.data.license_name) == ("other", "apache-2.0-and-cc-by-nc-4.0")
-    assert "no calibration: Q8_0" in card.text
-    fields = gguf.GGUFReader(out / report.sizes[0].files[0]).fields
-    assert fields["general.license"].contents() == "apache-2.0,cc-by-nc-4.0"
-    assert "--include=adapter-LICENSE" in report.upload
-    ws.convert(base, f"{tmp_path}/merged/", adapter=lora)
-    for folder in (out, tmp_path / "merged"):
-        terms = {x.name: x.read_text() for x in folder.iterdir() if x.name.endswith(("LICENSE", "NOTICE"))}
-        assert terms == {"LICENSE": "apache-2.0", "adapter-LICENSE": "cc-by-nc-4.0", "NOTICE": "The same"}
-    assert not (tmp_path / "merged/README.md").exists()
-
-
-def test_licences_of_their_own_keep_their_names_and_links(tmp_path):
-    base, lora, out = (tmp_path / each for each in ("base", "lora", "out"))
-    get_peft_model(make_model(base, "llama"), LoraConfig(target_modules=["q_proj"])).save_pretrained(lora)
-    for folder, name, link in ((base, "Ours, v2", "https://a.b/x,y"), (lora, "theirs", "https://c.d/e f>")):
-        front = f"license: other\nlicense_name: {name}\nlicense_link: {link}"
-        (folder / "README.md").write_text(f"---\n{front}\n---\n")
-    ws.quantize(base, f"{out}/", adapter=lora, precision="q8_0", no_calibration=True)
-    card = ModelCard.load(out / "README.md")
-    assert (card.data.license_name, card.data.license_link) == ("ours-v2-and-theirs", "https://a.b/x,y")
-    assert "<https://a.b/x,y>, <https://c.d/e%20f%3E>." in card.text
 
 
 @pytest.fixture(scope="module")

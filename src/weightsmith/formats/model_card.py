@@ -1,6 +1,7 @@
 """The licence in the front matter of a model's README.md."""
 
-import json
+import re
+from pathlib import PurePosixPath
 from typing import TypeAlias
 
 from weightsmith.core.notes import note
@@ -9,8 +10,53 @@ from weightsmith.formats.configs import ModelFiles
 CARD = "README.md"
 Licences: TypeAlias = dict[str, list[str]]  # by the Hub's keys, of which none is left empty
 
+_LICENCES_ALONE = re.compile(r"---\n((license|- | ).*\n)+---\n")
+
+
+def places_of_terms(files: ModelFiles) -> list[ModelFiles]:
+    """Return a model's folder, and then those above it in its source, whose terms cover it too."""
+    own = PurePosixPath(files.path)
+    return [ModelFiles(files.tree, "/".join(each.parts)) for each in (own, *own.parents)]
+
 
 def licences_in(files: ModelFiles) -> Licences:
+    return next(filter(None, map(_in_card, places_of_terms(files))), {})
+
+
+def is_web_address(link: str) -> bool:
+    """A path would lead nowhere once the model has left its folder."""
+    return link.startswith(("http://", "https://"))
+
+
+def licence_card(licences: Licences) -> bytes:
+    """Return a card that gives nothing else, and so stays true of any model that is made from its own."""
+    from huggingface_hub import CardData
+
+    data = CardData()
+    for key, values in licences.items():
+        data[key] = values if len(values) > 1 else values[0]
+    return f"---\n{data.to_yaml()}\n---\n".encode()
+
+
+def is_licence_card(text: str) -> bool:
+    return bool(_LICENCES_ALONE.fullmatch(text))
+
+
+def as_one_licence(licences: Licences) -> dict[str, str]:
+    """Return front matter that the Hub takes: one licence, whose name is in small letters."""
+    kinds, names, links = (licences.get(key, []) for key in ("license", "license_name", "license_link"))
+    names = [slug for each in names if (slug := "-".join(re.findall(r"[a-z0-9.]+", each.lower())))]
+    if len(kinds) > 1:
+        kinds, names = ["other"], [each for each in kinds if each != "other" or not names] + names
+    fields = {
+        "license": "".join(kinds),
+        "license_name": "-and-".join(names),
+        "license_link": "".join(links[:1]),
+    }
+    return {key: value for key, value in fields.items() if value}
+
+
+def _in_card(files: ModelFiles) -> Licences:
     try:
         if not files.has(CARD) or not (text := files.text(CARD)).lstrip().startswith("---"):
             return {}
@@ -23,17 +69,6 @@ def licences_in(files: ModelFiles) -> Licences:
     found = {}
     for key in ("license", "license_name", "license_link"):
         values = value if isinstance(value := card.get(key), list) else [value]
-        found[key] = [each for each in values if each and isinstance(each, str)]
+        found[key] = [" ".join(each.split()) for each in values if isinstance(each, str) and each.strip()]
     found["license_link"] = [x.replace(" ", "%20") for x in found["license_link"] if is_web_address(x)]
     return {key: values for key, values in found.items() if values}
-
-
-def is_web_address(link: str) -> bool:
-    """A path would lead nowhere once the model has left its folder."""
-    return link.startswith(("http://", "https://"))
-
-
-def card_with_both(base: Licences, tuned: Licences) -> bytes:
-    """Return the front matter of a merged model, to which the licences of both its parts apply."""
-    both = {key: list(dict.fromkeys([*base.get(key, ()), *tuned.get(key, ())])) for key in base | tuned}
-    return f"---\n{json.dumps(both, ensure_ascii=False)}\n---\n".encode()

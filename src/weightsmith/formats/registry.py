@@ -42,17 +42,17 @@ def write_as(format: Format, checkpoint: Checkpoint) -> Iterable[Piece]:
 
 
 def format_of(blob: Blob) -> Format | None:
-    head = _head(blob)
+    head = blob.head(HEAD_BYTES)
     return next((format for format in FORMATS if _module(format).recognises(head, blob)), None)
 
 
 def is_index(blob: Blob) -> bool:
-    return shards.is_index(_head(blob), blob)
+    return shards.is_index(blob.head(HEAD_BYTES), blob)
 
 
 def is_foreign_model(blob: Blob) -> bool:
     """Return whether a file of none of our formats is a model of a kind that we can only name."""
-    return bool(foreign_model(_head(blob), blob))
+    return bool(foreign_model(blob.head(HEAD_BYTES), blob))
 
 
 def read_model(tree: Tree, path: str) -> Model:
@@ -66,9 +66,5 @@ def _read_file(tree: Tree, path: str) -> Model:
     blob = tree.blob(path)
     format = format_of(blob)
     if format is None:
-        raise not_weights(_head(blob), blob, path)
+        raise not_weights(blob.head(HEAD_BYTES), blob, path)
     return read_as(format, tree, path)
-
-
-def _head(blob: Blob) -> bytes:
-    return blob.head(HEAD_BYTES)

@@ -15,6 +15,7 @@ from weightsmith.core.notes import note
 from weightsmith.core.shard_names import is_index_name
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Model
+from weightsmith.formats.model_card import is_licence_card
 from weightsmith.formats.sentence_modules import MODULES
 from weightsmith.formats.table import WEIGHT_SUFFIXES
 from weightsmith.sources.copies import is_copy
@@ -36,8 +37,11 @@ _TOKENIZER = re.compile(
     r"|.+\.(model(\.v\d\w*)?|spm|tiktoken|bpe|codes|tokenizer|vocab|jinja)"
 )
 _CODE = re.compile(r"(modell?ing|configuration|tokenization|(\w+_)?processing|feature_extraction)(_\w+)?\.py")
+_TERMS, _PROSE = r"(LICEN[CS]ES?|COPYING|NOTICES?|USE_POLICY)", r"(?i:\.(txt|md|rst|pdf|html))"
+# Among other words it counts only in capitals, as license_plates.txt is no licence.
 _LICENCE = re.compile(
-    r"([\w-]+[_-])?(licen[cs]es?|copying|notices?|use_policy)([_.-][\w.-]+)?(?<!\.key)(?<!\.json)(?<!\.py)"
+    rf"(?!.*(?i:key|secret|token))(adapter-(\d+-)?)?((?i:(third[_-]party[_-])?{_TERMS}){_PROSE}?"
+    rf"|([\w-]+[_-])?{_TERMS}([_-][^\W_]+|\.[A-Z\d][^\W_]*)*{_PROSE}?|(?i:licen[cs]es)[/-][\w.+-]+{_PROSE})"
 )
 _CARD = "readme.md"
 # DeepSpeed's and Megatron's pointers to their last step, and accelerate's further state.
@@ -167,7 +171,8 @@ def _sorted_out(
                     name, _OTHER if is_weights(name) or _is_state(name) else _UNNEEDED
                 )
             else:
-                verdicts[path] = _BASE_CARD if name.lower() == _CARD and not has_card else None
+                is_stale = name.lower() == _CARD and not (has_card or is_licence_card(_text(tree, path)))
+                verdicts[path] = _BASE_CARD if is_stale else None
     return Companions(
         [path for path in sorted(verdicts) if verdicts[path] is None],
         {path: reason for path, reason in sorted(verdicts.items()) if reason},
@@ -175,7 +180,8 @@ def _sorted_out(
 
 
 def is_licence(path: str) -> bool:
-    return bool(_LICENCE.fullmatch(path.lower()))
+    """The path is from the model's folder."""
+    return bool(_LICENCE.fullmatch(path))
 
 
 def _needed(tree: Tree, paths: dict[str, str], stems: Collection[str]) -> set[str]:
@@ -186,7 +192,9 @@ def _needed(tree: Tree, paths: dict[str, str], stems: Collection[str]) -> set[st
         is_sidecar = stem in stems and suffix in (".json", ".yaml")  # as voice.onnx.json is
         if name.lower() in ("config.yaml", "config.yml") and "config.json" in paths:
             return False  # it is then a training script's, and may hold keys
-        kinds = _CONFIG, _TOKENIZER, _CODE, _LICENCE
+        if is_licence(name) or is_licence("/".join(paths[name].split("/")[-2:])):
+            return True
+        kinds = _CONFIG, _TOKENIZER, _CODE
         return is_sidecar or name.lower() == _CARD or any(kind.fullmatch(name.lower()) for kind in kinds)
 
     needed = {name for name in paths if is_known(name) and not is_weights(name)}
@@ -242,8 +250,7 @@ def _is_state(path: str) -> bool:
 
 
 def _text(tree: Tree, path: str) -> str:
-    blob = tree.blob(path)
-    return blob.head(_MOST_READ).decode("latin-1")
+    return tree.blob(path).head(_MOST_READ).decode("latin-1")
 
 
 def _named(paths: Iterable[str], others: Iterable[str]) -> str:

@@ -1,6 +1,5 @@
 """The small files of a derived model, as they differ from those of its base."""
 
-import posixpath
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from typing import Any
@@ -24,10 +23,9 @@ from weightsmith.formats.configs import (
     text_parts,
     text_setting,
 )
-from weightsmith.formats.model_card import CARD, card_with_both, licences_in
 from weightsmith.formats.sentence_modules import MODULES, module_paths
 from weightsmith.formats.tokenizer import TokenizerFiles
-from weightsmith.sources.companions import companions_alone, is_licence
+from weightsmith.sources.licences import terms_added_by, terms_of
 from weightsmith.storage.tree import OverlayTree
 
 Overlay = dict[str, Blob | None]  # by name. A file that has None goes.
@@ -48,16 +46,18 @@ def overlay_for(
     overlay = {} if files == beside else _blobs(files, [CONFIG, *usual, *files.template_files()])
     overlay |= dict.fromkeys((ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *quantized.SIDECARS))
     configs = {CONFIG: _renewed(deepcopy(config), altered)}
-    if tuned and tuned != files and (own := _blobs(tuned, [*usual, *tuned.template_files()])):
-        # A loader would mix the base's leftovers with these, and may prefer them.
-        overlay |= dict.fromkeys(() if own.keys().isdisjoint(VOCABULARIES) else TOKENIZER_FILES)
-        overlay |= dict.fromkeys(files.template_files() if tuned.chat_template() else ())
-        overlay |= own
-        note(f"These files are the adapter's: {', '.join(own)}.")
+    terms = {} if files == beside else terms_of(files)
     if tuned and tuned != files:
-        overlay |= _licences(files, tuned)
-    if tuned and tuned != files and tuned.has(MODULES):
-        overlay |= dict.fromkeys(module_paths(files)) | _blobs(tuned, module_paths(tuned))
+        terms |= terms_added_by(tuned, files)
+        if own := _blobs(tuned, [*usual, *tuned.template_files()]):
+            # A loader would mix the base's leftovers with these, and may prefer them.
+            overlay |= dict.fromkeys(() if own.keys().isdisjoint(VOCABULARIES) else TOKENIZER_FILES)
+            overlay |= dict.fromkeys(files.template_files() if tuned.chat_template() else ())
+            overlay |= own
+            note(f"These files are the adapter's: {', '.join(own)}.")
+        if tuned.has(MODULES):
+            overlay |= dict.fromkeys(module_paths(files)) | _blobs(tuned, module_paths(tuned))
+    overlay |= {name: BytesBlob(name, text) for name, text in terms.items()}
     if tuned and files.has(CONFIG):
         if altered.get("vocab_size", 0) > (text_setting(files.fields(CONFIG), "vocab_size") or 0):
             _require_new_tokens(tuned)
@@ -74,22 +74,6 @@ def overlay_for(
 
 def _blobs(place: ModelFiles, names: Iterable[str]) -> Overlay:
     return {name: place.blob(name) for name in names if place.has(name)}
-
-
-def _licences(base: ModelFiles, tuned: ModelFiles) -> Overlay:
-    """Return the files that keep an adapter's terms beside those of its base."""
-    overlay: Overlay = {}
-    kept = companions_alone(tuned.tree, tuned.tree.paths(), tuned.path, has_card=False).kept
-    for name in filter(is_licence, (posixpath.relpath(path, tuned.path or ".") for path in kept)):
-        if not base.has(name):
-            overlay[name] = tuned.blob(name)
-        elif base.blob(name).read_bytes() != tuned.blob(name).read_bytes():
-            overlay[f"adapter-{name}"] = tuned.blob(name)
-    if (own := licences_in(tuned)) and own != (bases := licences_in(base)):
-        overlay[CARD] = BytesBlob(tuned.label_of(CARD), card_with_both(bases, own))
-        if bases:
-            note("The adapter's card names another licence than its base's. Both apply to the result.")
-    return overlay
 
 
 def _renewed(config: dict[str, Any], altered: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,15 +2,21 @@
 
 import os
 import re
+from collections.abc import Mapping
+from urllib.parse import quote
 
 from gguf import GGUFWriter
 
 from weightsmith.formats.configs import GENERATION_CONFIG, ModelFiles
 from weightsmith.formats.gguf.config import Config
-from weightsmith.formats.model_card import licences_in
+from weightsmith.formats.model_card import Licences, is_web_address, licences_in
 
-# The comma is that of llama.cpp's converter. A name or a link may have commas of its own.
-LICENCE_SEPARATORS = {"license": ",", "license_name": " and ", "license_link": " "}
+# For each of the Hub's keys: GGUF's, and what joins several values. llama.cpp's converter set the comma.
+_LICENCE_KEYS = {
+    "license": ("general.license", ","),
+    "license_name": ("general.license.name", " and "),
+    "license_link": ("general.license.link", " "),
+}
 # llama.cpp tokenizes otherwise if the name holds phi-3, phi3 or modern-bert, and may then fail to load.
 _PHI3, _MODERN_BERT = re.compile(r"(?i)(?<=phi)-?(?=3)"), re.compile(r"(?i)(?<=modern)-(?=bert)")
 # transformers' name, GGUF's, and the value that transformers samples with if it is given none.
@@ -33,7 +39,18 @@ def add_name(writer: GGUFWriter, name: str, strips_as_phi3: bool) -> None:
 def add_licence(writer: GGUFWriter, files: ModelFiles) -> None:
     """Write the licences that the front matter of the model card gives."""
     for key, values in licences_in(files).items():
-        writer.add_string(f"general.{key.replace('_', '.')}", LICENCE_SEPARATORS[key].join(values))
+        name, separator = _LICENCE_KEYS[key]
+        writer.add_string(name, separator.join(values))
+
+
+def licences_of(metadata: Mapping[str, str]) -> Licences:
+    found = {
+        # A line of a card's front matter that began with dashes would end it.
+        key: [" ".join(each.split()) for each in metadata.get(name, "").split(separator) if each.strip()]
+        for key, (name, separator) in _LICENCE_KEYS.items()
+    }
+    found["license_link"] = [quote(x, safe=":/?#&=%+@,") for x in found["license_link"] if is_web_address(x)]
+    return {key: values for key, values in found.items() if values}
 
 
 def add_sampling(writer: GGUFWriter, files: ModelFiles) -> None:

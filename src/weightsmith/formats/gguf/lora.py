@@ -18,7 +18,7 @@ from weightsmith.formats.gguf.config import Config
 from weightsmith.formats.gguf.conversion import Conversion, MetadataWriter
 from weightsmith.formats.gguf.families import family_of
 from weightsmith.formats.gguf.family import Family
-from weightsmith.formats.gguf.general import add_name
+from weightsmith.formats.gguf.general import add_licence, add_name
 from weightsmith.formats.gguf.parts import Converted, Part
 from weightsmith.formats.gguf.tensors import gguf_name
 from weightsmith.formats.modules import TOWER
@@ -32,6 +32,7 @@ _PASSED_OVER = (MODEL_TENSOR.POS_EMBD, MODEL_TENSOR.PER_LAYER_TOKEN_EMBD, MODEL_
 def convert_lora(
     adapter: Checkpoint,
     settings: AdapterConfig,
+    own_files: ModelFiles,
     base: ModelFiles,
     weights: Callable[[], Checkpoint],
     name: str,
@@ -63,6 +64,7 @@ def convert_lora(
     writer.add_string(Keys.Adapter.TYPE, "lora")
     writer.add_float32(Keys.Adapter.LORA_ALPHA, alpha)
     add_name(writer, name, False)
+    add_licence(writer, own_files)
     return Conversion(tensors, [], writer.header())
 
 

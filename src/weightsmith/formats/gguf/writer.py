@@ -51,7 +51,7 @@ def gguf_files(
     file_type: LlamaFileType,
     most: int | None,
 ) -> dict[str, Chunks]:
-    """Return the file of this name, or its parts if it takes over `most` bytes."""
+    """Return the file of this name, or its parts if it may take over `most` bytes."""
     ordered = {key: stored[key] for key in conversion.tensors}
     pairs = _pairs(conversion, file_type)
     metadata = sum(map(len, pairs.values()))

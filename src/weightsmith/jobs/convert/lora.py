@@ -28,6 +28,7 @@ def lora_file(source: Source, model: Model, base: Location | None, dtype: DType 
     conversion = convert_lora(
         model.checkpoint,
         settings,
+        ModelFiles.beside(model),
         files,
         lambda: own.model(None, usual=WEIGHTS).checkpoint,
         model_name(source),

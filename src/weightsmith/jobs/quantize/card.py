@@ -1,18 +1,16 @@
 """A release's README.md for the Hub, and its plot."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from urllib.parse import quote
 
 from huggingface_hub import ModelCardData
 
 from weightsmith.core.units import format_bytes, format_share
-from weightsmith.formats.gguf.general import LICENCE_SEPARATORS
+from weightsmith.formats.gguf.general import licences_of
 from weightsmith.formats.gguf.presets import PRESETS
-from weightsmith.formats.model_card import is_web_address
+from weightsmith.formats.model_card import as_one_licence
 from weightsmith.jobs.quantize.release_report import ReleasedSize
 from weightsmith.llama.memory import ContextMemory
 
@@ -86,30 +84,20 @@ class Card:
     def _is_embedder(self) -> bool:
         return any(key.endswith(".pooling_type") for key in self.metadata)
 
-    def _licences(self, key: str) -> list[str]:
-        joined = self.metadata.get(f"general.{key.replace('_', '.')}", "")
-        # A line of the front matter that began with dashes would end it.
-        return [" ".join(each.split()) for each in joined.split(LICENCE_SEPARATORS[key]) if each.strip()]
-
     def _terms(self) -> str:
         owners = "the original and of the adapter" if self.has_adapter else "the original"
-        links = (quote(x, safe=":/?#&=%+@,") for x in self._licences("license_link") if is_web_address(x))
-        listed = ", ".join(f"<{each}>" for each in links)
-        return f"The licence terms of {owners} apply{listed and ': '}{listed}."
+        links = ", ".join(f"<{each}>" for each in licences_of(self.metadata).get("license_link", ()))
+        return f"The licence terms of {owners} apply" + (f": {links}." if links else ".")
 
     def _front_matter(self) -> str:
-        kinds, names = self._licences("license"), self._licences("license_name")
-        if len(kinds) > 1:  # the Hub takes one
-            kinds, names = ["other"], [each for each in (*kinds, *names) if each != "other"]
         data = ModelCardData(
             base_model=self.base,
-            license=next(iter(kinds), None),
-            license_name="-".join(re.findall(r"[a-z0-9.]+", " and ".join(names).lower())) or None,
-            license_link=next(iter(self._licences("license_link")), None),
             pipeline_tag="feature-extraction" if self._is_embedder else "text-generation",
             tags=["gguf", "weightsmith"],
             base_model_relation=self.base and ("quantized" if self.is_base_quantized else "finetune"),
         )
+        for key, value in as_one_licence(licences_of(self.metadata)).items():
+            data[key] = value
         return data.to_yaml()
 
     def _table(self) -> str:

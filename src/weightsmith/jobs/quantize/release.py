@@ -11,6 +11,7 @@ from weightsmith.core.notes import note
 from weightsmith.core.units import some_of
 from weightsmith.formats.gguf.ollama import modelfile
 from weightsmith.formats.identities import digest_of
+from weightsmith.formats.model_card import CARD
 from weightsmith.formats.table import GGUF
 from weightsmith.jobs.quantize.card import PLOT, Card
 from weightsmith.jobs.quantize.gguf_files import GgufFiles
@@ -20,7 +21,7 @@ from weightsmith.jobs.quantize.release_report import ReleasedSize, ReleaseReport
 from weightsmith.jobs.quantize.target import Options
 from weightsmith.llama.memory import ContextMemory
 from weightsmith.sources.adapters import hub_repo
-from weightsmith.sources.companions import is_licence
+from weightsmith.sources.licences import licence_files
 from weightsmith.steps.names import beside, model_name
 from weightsmith.steps.results import output_for
 from weightsmith.storage.locations import locate
@@ -37,7 +38,7 @@ def write_release(options: Options, precisions: Mapping[str, str | None]) -> Rel
     )
     if not isinstance(folder := home.path, Path) or folder.suffix.lower() == GGUF.suffix or folder.is_file():
         raise UsageError(f"A release goes into a local folder, and not into {home.location}.")
-    record, name = Record.read(folder), _plain(_FLOAT_TAG.sub("", model_name(source)))
+    record, name = Record.read(folder, options.force), _plain(_FLOAT_TAG.sub("", model_name(source)))
     record.context = record.context if options.context is None else options.context
     job = GgufFiles(options := replace(options, context=record.context))
     record.forget_changed(folder)
@@ -149,14 +150,13 @@ def _texts(
         sizes=sizes,
         memory=memory,
     )
-    texts = {"README.md": card.text(), PLOT: card.plot()}
+    texts = {CARD: card.text(), PLOT: card.plot()}
     if single := [each for each in sizes if len(each.files) == 1]:
         usual = min(single, key=lambda each: (each.name != "Q4_K_M", abs(each.bits_per_weight - 5)))
         texts["Modelfile"] = modelfile(header, usual.files[0])
     else:
         note("There is no Modelfile, since Ollama takes no split file.")
-    licences = {x: blob.read_bytes() for x, blob in job.original.companion_blobs().items() if is_licence(x)}
-    return {file: text.encode() for file, text in texts.items() if text} | licences
+    return {file: text.encode() for file, text in texts.items() if text} | licence_files(job.original.files)
 
 
 def _renew(home: Output, folder: Path, texts: Mapping[str, bytes], record: Record, force: bool) -> list[str]:

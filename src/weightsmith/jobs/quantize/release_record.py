@@ -7,6 +7,7 @@ from pathlib import Path
 
 import xxhash
 
+from weightsmith.core.errors import OutputError
 from weightsmith.jobs.quantize.release_report import ReleasedSize
 from weightsmith.storage.local import FileBlob
 from weightsmith.storage.outputs import Output
@@ -24,11 +25,15 @@ class Record:
     hashes: dict[str, str] = field(default_factory=dict)  # of each file, as it was written
 
     @staticmethod
-    def read(folder: Path) -> "Record":
+    def read(folder: Path, force: bool) -> "Record":
         try:
             record = Record(**json.loads((folder / _NAME).read_bytes()))
             record.sizes = {name: ReleasedSize(**each) for name, each in record.sizes.items()}  # type: ignore[arg-type]
         except (OSError, ValueError, TypeError, AttributeError):
+            if (folder / _NAME).exists() and not force:
+                raise OutputError(
+                    f"{folder / _NAME} is damaged, so the release cannot be checked. --force replaces it."
+                ) from None
             return Record()
         record.hashes = {name: each for name, each in record.hashes.items() if Path(name).name == name}
         return record
