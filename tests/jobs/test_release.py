@@ -128,6 +128,8 @@ def test_ollama_creates_the_model_renders_its_own_prompt_chats_and_stops(release
 
 def test_a_rerun_makes_only_what_is_missing_and_keeps_what_others_wrote(taught, tmp_path):
     source, out, blind = taught[0], tmp_path / "out", {"no_calibration": True}
+    with pytest.raises(ws.UsageError, match="not 'f16'"):
+        ws.quantize(source, out, precision="f16,q8_0", **blind)
     ws.quantize(source, out, precision="q8_0,q5_0", **blind)
     stamp = (out / "my-b-model-Q8_0.gguf").stat().st_mtime_ns
     (out / "my-b-model-Q5_0.gguf").unlink()

@@ -73,7 +73,7 @@ def test_the_licences_of_an_adapter_and_its_base_both_reach_every_result(pair, t
         (card("other"), card("mit"), "other-and-mit"),
         (card("other", name="许可"), card("mit"), "other-and-mit"),
         (card("llama3"), card("other", name='"x\\x92s"'), "llama3-and-x-s"),
-        (card("mit", link="https://a.b"), card("mit"), None),
+        (card("mit", link="https://a.b"), card("MIT"), None),
         (card("mit") | {"LICENSE": "MIT"}, {"LICENSE.txt": "MIT", "NOTICE": "Thanks"}, None),
     ],
 )
@@ -83,11 +83,33 @@ def test_one_licence_never_passes_for_both(pair, base, lora, name):
     assert any("different licences" in each for each in report.notes) == bool(name)
 
 
-def test_licences_of_their_own_keep_their_names_and_links(pair):
+def test_licences_of_their_own_keep_their_names_and_links(pair, tmp_path):
     own = card("other", name="Ours, v2", link="https://a.b/x,y")
-    _, _, written = release(*pair(own, card("other", name="theirs", link="https://c.d/e f>")))
-    assert (written.data.license_name, written.data.license_link) == ("ours-v2-and-theirs", "https://a.b/x,y")
-    assert "<https://a.b/x,y>, <https://c.d/e%20f%3E>." in written.text
+    base, lora = pair(own, card("other", name="theirs", link="https://c.d/e f>"))
+    ws.convert(base, f"{tmp_path}/merged/", adapter=lora)
+    cards = [
+        ModelCard.load(tmp_path / "merged/README.md"),
+        release(base, lora)[2],
+        release(tmp_path / "merged")[2],
+    ]
+    for each in cards:
+        assert (each.data.license_name, each.data.license_link) == ("ours-v2-and-theirs", "https://a.b/x,y")
+    assert all("<https://a.b/x,y>, <https://c.d/e%20f%3E>." in each.text for each in cards[1:])
+
+
+def test_a_licence_that_only_the_card_gives_outlives_the_card(pair, tmp_path):
+    base, lora = pair(card("cc-by-nc-4.0"), {})
+    ws.convert(base, f"{tmp_path}/merged/", adapter=lora)
+    ws.quantize(base, f"{tmp_path}/mlx/", format="mlx", no_calibration=True)
+    for name in ("merged", "mlx"):
+        assert (tmp_path / name / "README.md").read_text() == "---\nlicense: cc-by-nc-4.0\n---\n"
+
+
+def test_the_terms_of_a_model_that_is_replaced_are_pointed_out(pair, tmp_path):
+    base, lora = pair({}, {"LICENSE": "own"})
+    ws.convert(base, f"{tmp_path}/out/", adapter=lora)
+    notes = ws.convert(base, f"{tmp_path}/out/", force=True).notes
+    assert any("another model's licence: adapter-LICENSE." in each for each in notes)
 
 
 def test_an_adapter_by_itself_keeps_its_licence(pair, tmp_path):
@@ -126,6 +148,11 @@ def test_a_licence_that_links_elsewhere_is_named(pair, tmp_path):
 
 def test_only_terms_count_as_licences():
     terms = "LICENSE licence.md COPYING.LESSER LICENSE-APACHE-2.0.txt MODEL_LICENSE Notice use_policy.md"
-    assert all(map(is_licence, [*terms.split(), "third_party_notices.txt", "LICENSES/CC-BY-4.0.txt"]))
+    assert all(
+        map(
+            is_licence,
+            [*terms.split(), "third_party_notices.txt", "Our LICENSE AGREEMENT", "LICENSES/CC-BY-4.0.txt"],
+        )
+    )
     private = "drivers_license_train.jsonl gurobi_license.lic license_key.txt LICENSE_KEY license_plates.txt"
     assert not any(map(is_licence, [*private.split(), "customer_notices.csv", "LICENSE.json", "LICENSE.KEY"]))

@@ -25,8 +25,9 @@ def run_verb(
     verb = verb_named(name)
     asks_for_batch = (out_dir, jobs, cluster) != (None, None, None)
     if dst is not None and (asks_for_batch or len(src) > 1):
+        second = f" {src[1]!r} was taken for a second source." if len(src) > 1 else ""
         raise UsageError(
-            "-o names one output. With several sources, --jobs or --cluster, use --out-dir instead."
+            f"-o names one output.{second} With several sources, --jobs or --cluster, use --out-dir instead."
         )
     if dst is None and (asks_for_batch or verb.needs_output or len(src) > 1 or _is_many(verb, src[0])):
         from weightsmith.batch.runner import run_batch

@@ -10,6 +10,7 @@ from weightsmith.formats.configs import ModelFiles
 CARD = "README.md"
 Licences: TypeAlias = dict[str, list[str]]  # by the Hub's keys, of which none is left empty
 
+_ALL_LINKS = "license_links"  # our own key, as the Hub takes a list only for `license`
 _LICENCES_ALONE = re.compile(r"---\n((license|- | ).*\n)+---\n")
 
 
@@ -33,8 +34,10 @@ def licence_card(licences: Licences) -> bytes:
     from huggingface_hub import CardData
 
     data = CardData()
-    for key, values in licences.items():
-        data[key] = values if len(values) > 1 else values[0]
+    several = {"license": licences.get("license", ()), _ALL_LINKS: licences.get("license_link", ())}
+    fields = as_one_licence(licences | {"license": licences.get("license", [])[:1]})
+    for key, value in (fields | {key: each for key, each in several.items() if len(each) > 1}).items():
+        data[key] = value
     return f"---\n{data.to_yaml()}\n---\n".encode()
 
 
@@ -66,9 +69,10 @@ def _in_card(files: ModelFiles) -> Licences:
     except Exception:  # YAML's errors among others. The model runs as well without its card.
         note(f"{files.label_of(CARD)} could not be read as a model card, so its licence is not passed on.")
         return {}
-    found = {}
+    card["license_link"], found = card.get(_ALL_LINKS) or card.get("license_link"), {}
     for key in ("license", "license_name", "license_link"):
         values = value if isinstance(value := card.get(key), list) else [value]
         found[key] = [" ".join(each.split()) for each in values if isinstance(each, str) and each.strip()]
+    found["license"] = [each.lower() for each in found["license"]]
     found["license_link"] = [x.replace(" ", "%20") for x in found["license_link"] if is_web_address(x)]
     return {key: values for key, values in found.items() if values}

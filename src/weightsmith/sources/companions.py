@@ -41,7 +41,8 @@ _TERMS, _PROSE = r"(LICEN[CS]ES?|COPYING|NOTICES?|USE_POLICY)", r"(?i:\.(txt|md|
 # Among other words it counts only in capitals, as license_plates.txt is no licence.
 _LICENCE = re.compile(
     rf"(?!.*(?i:key|secret|token))(adapter-(\d+-)?)?((?i:(third[_-]party[_-])?{_TERMS}){_PROSE}?"
-    rf"|([\w-]+[_-])?{_TERMS}([_-][^\W_]+|\.[A-Z\d][^\W_]*)*{_PROSE}?|(?i:licen[cs]es)[/-][\w.+-]+{_PROSE})"
+    rf"|([\w -]+[ _-])?{_TERMS}([ _-][^\W_]+|\.[A-Z\d][^\W_]*)*{_PROSE}?"
+    rf"|(?i:licen[cs]es)[/-][\w.+-]+{_PROSE})"
 )
 _CARD = "readme.md"
 # DeepSpeed's and Megatron's pointers to their last step, and accelerate's further state.
@@ -67,7 +68,7 @@ _UNNEEDED = "not known to be needed to load, resume or license the model"
 _LINK = "links that lead out of the folder"
 _COPY = "the same weights, unchanged"
 _OTHER = "other weights or training state"
-_BASE_CARD = "the card of another model"
+_BASE_CARD = "the card of another model, but for any licence that it names"
 _TOKEN = "holding a Hub token"
 
 

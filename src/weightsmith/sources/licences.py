@@ -22,10 +22,9 @@ def licence_files(model: ModelFiles) -> dict[str, bytes]:
     return {}
 
 
-def terms_of(model: ModelFiles) -> dict[str, bytes]:
-    """Return the files that give a model's terms in another folder."""
-    named = licences_in(model)
-    return licence_files(model) | ({CARD: licence_card(named)} if named else {})
+def card_for_result(model: ModelFiles) -> dict[str, bytes]:
+    """Return what takes the place of a model's card, which may be all that gives its licence."""
+    return {CARD: licence_card(named)} if (named := licences_in(model)) else {}
 
 
 def terms_added_by(adapter: ModelFiles, base: ModelFiles) -> dict[str, bytes]:
@@ -41,7 +40,7 @@ def terms_added_by(adapter: ModelFiles, base: ModelFiles) -> dict[str, bytes]:
     both = {key: list(dict.fromkeys([*first.get(key, ()), *second.get(key, ())])) for key in first | second}
     if len(both.get("license", ())) > 1 or len(both.get("license_name", ())) > 1:
         note("The adapter and its base have different licences. Both apply to the result.")
-    return added | ({CARD: licence_card(both)} if second else {})
+    return added | ({CARD: licence_card(both)} if both else {})
 
 
 def _free_name(name: str, taken: Container[str]) -> str:

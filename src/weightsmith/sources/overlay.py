@@ -25,7 +25,7 @@ from weightsmith.formats.configs import (
 )
 from weightsmith.formats.sentence_modules import MODULES, module_paths
 from weightsmith.formats.tokenizer import TokenizerFiles
-from weightsmith.sources.licences import terms_added_by, terms_of
+from weightsmith.sources.licences import card_for_result, licence_files, terms_added_by
 from weightsmith.storage.tree import OverlayTree
 
 Overlay = dict[str, Blob | None]  # by name. A file that has None goes.
@@ -46,7 +46,8 @@ def overlay_for(
     overlay = {} if files == beside else _blobs(files, [CONFIG, *usual, *files.template_files()])
     overlay |= dict.fromkeys((ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *quantized.SIDECARS))
     configs = {CONFIG: _renewed(deepcopy(config), altered)}
-    terms = {} if files == beside else terms_of(files)
+    terms = {} if files == beside else licence_files(files)
+    terms |= card_for_result(files) if tuned or files != beside else {}
     if tuned and tuned != files:
         terms |= terms_added_by(tuned, files)
         if own := _blobs(tuned, [*usual, *tuned.template_files()]):

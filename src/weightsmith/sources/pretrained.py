@@ -4,7 +4,7 @@ import posixpath
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from weightsmith.core.blob import Blob
+from weightsmith.core.blob import Blob, BytesBlob
 from weightsmith.core.checkpoint import Checkpoint
 from weightsmith.core.dtypes import DTYPES, DType
 from weightsmith.core.errors import InputError
@@ -18,6 +18,7 @@ from weightsmith.sources.adapters import adapter_for, is_adapter, require_plain_
 from weightsmith.sources.companions import Companions, companions_alone, is_weights
 from weightsmith.sources.derived import derive
 from weightsmith.sources.generators import pair_in
+from weightsmith.sources.licences import card_for_result
 from weightsmith.sources.source import Source
 from weightsmith.storage.local import LocalTree
 from weightsmith.storage.rules import Chunks
@@ -52,7 +53,8 @@ class Pretrained:
         return {name: blob.chunks() for name, blob in self.companion_blobs().items()}
 
     def companion_blobs(self) -> dict[str, Blob]:
-        return {
+        card = card_for_result(self.files) if self.has_config else {}
+        return {name: BytesBlob(name, text) for name, text in card.items()} | {
             posixpath.relpath(path, self.files.path or "."): self.files.tree.blob(path)
             for path in self._sorted_out.kept
             if not is_weights(path) and posixpath.basename(path) != ADAPTER_CONFIG

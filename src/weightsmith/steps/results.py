@@ -6,15 +6,17 @@ from contextlib import ExitStack
 
 from weightsmith.archive.writer import ArchiveContents, Packed, write_archive
 from weightsmith.core.errors import UsageError
+from weightsmith.core.notes import note
 from weightsmith.core.parallel import prefetched
 from weightsmith.core.progress import counted, progress, tell
 from weightsmith.core.tensor import Tensor
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Files, Model
+from weightsmith.formats.model_card import CARD
 from weightsmith.formats.part_names import split_name
 from weightsmith.formats.pieces import chunks_of, whole
 from weightsmith.formats.table import WEIGHT_SUFFIXES
-from weightsmith.sources.companions import companions_in_kind
+from weightsmith.sources.companions import companions_in_kind, is_licence
 from weightsmith.sources.derived import is_merged, paths_with
 from weightsmith.sources.source import Source
 from weightsmith.steps.dependants import replacing
@@ -87,6 +89,9 @@ def write_result(
             size = output.write_beside(contents, stale, empty_folders)
     if stale:
         tell(f"Removed from {folder}, as files of the model that was replaced: {some_of(stale, 5)}.")
+    others = (name for name in names_in(folder) if name not in files) if as_folder and output.force else ()
+    if terms := [name for name in others if is_licence(name) or name == CARD]:
+        note(f"These were in {folder} already, and may give another model's licence: {some_of(terms)}.")
     return size
 
 

@@ -52,7 +52,8 @@ def _claims(options: Options) -> bool:
     named = [label_of(each).lower() for each in (options.src, options.dst) if each is not None]
     is_named = any(each.endswith(GGUF.suffix) for each in named)
     is_asked = any(each is not None for each in (options.bits, options.imatrix, options.size, options.fit))
-    return is_named or is_asked or (options.precision or "").strip().lower().startswith(("q", "iq"))
+    precision = (options.precision or "").strip().lower()
+    return is_named or is_asked or "," in precision or precision.startswith(("q", "iq"))
 
 
 def _mirrored(name: str, options: Options) -> str:
