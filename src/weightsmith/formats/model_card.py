@@ -65,7 +65,7 @@ def _in_card(files: ModelFiles) -> Licences:
             return {}
         from huggingface_hub.repocard import RepoCard
 
-        card = RepoCard(text).data.to_dict()
+        card = RepoCard("\n".join(line.rstrip() for line in text.splitlines())).data.to_dict()
     except Exception:  # YAML's errors among others. The model runs as well without its card.
         note(f"{files.label_of(CARD)} could not be read as a model card, so its licence is not passed on.")
         return {}

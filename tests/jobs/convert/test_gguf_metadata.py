@@ -47,6 +47,7 @@ def test_a_name_does_not_change_how_llama_cpp_tokenizes(tmp_path):
             "---\nlicense: other\nlicense_name: own\nlicense_link: https://a.b\n---",
             ["other", "own", "https://a.b"],
         ),
+        ("--- \nlicense: MIT \n--- \n", ["mit", None, None]),
         ("# A model\nlicense: mit", [None] * 3),
         ("---\nlicense: [\n---\n", [None] * 3),
     ],
