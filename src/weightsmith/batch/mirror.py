@@ -12,13 +12,13 @@ from pathlib import Path
 
 from weightsmith.batch.receipts import place_hash, read_receipt, receipt_location
 from weightsmith.core.errors import OutputError
-from weightsmith.sources.folders import RECORDS, folders_above
+from weightsmith.sources.folders import RECORDS
 from weightsmith.sources.items import Item
 from weightsmith.sources.lists import inside
 from weightsmith.storage.disk import SCRATCH_NAME
 from weightsmith.storage.locations import address_of, exists, is_remote, local_path, locate
 from weightsmith.storage.rules import ARCHIVE_SUFFIX
-from weightsmith.storage.tree import is_safe_path
+from weightsmith.storage.tree import folders_above, is_safe_path
 from weightsmith.storage.urls import redact
 
 

@@ -17,12 +17,12 @@ from weightsmith.core.errors import UsageError, WeightsmithError
 from weightsmith.core.report import Failure
 from weightsmith.sources.chains import open_archive
 from weightsmith.sources.expansion import Expansion, Unit, expand
-from weightsmith.sources.folders import folders_above
 from weightsmith.sources.items import Item, parts_of
 from weightsmith.sources.lists import inside
 from weightsmith.sources.store import Store
 from weightsmith.steps.dependants import Scope
 from weightsmith.storage.locations import address_of, exists, is_remote, label_of, local_path, locate
+from weightsmith.storage.tree import folders_above
 from weightsmith.storage.urls import redact
 
 

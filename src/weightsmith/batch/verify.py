@@ -11,12 +11,13 @@ from weightsmith.core.errors import WeightsmithError
 from weightsmith.core.notes import note
 from weightsmith.core.units import some_of
 from weightsmith.sources.chains import archive_at, open_archive
-from weightsmith.sources.folders import RECORDS, folders_above
+from weightsmith.sources.folders import RECORDS
 from weightsmith.sources.items import Item, parts_of
 from weightsmith.sources.lists import inside
 from weightsmith.steps.dependants import needed_in_turn, plain_base_of
 from weightsmith.storage.locations import address_of, exists, is_within, label_of, locate
 from weightsmith.storage.rules import ARCHIVE_SUFFIX
+from weightsmith.storage.tree import folders_above
 
 
 class Verify(Verb):

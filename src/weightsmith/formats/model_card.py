@@ -1,11 +1,12 @@
 """The licence in the front matter of a model's README.md."""
 
+import posixpath
 import re
-from pathlib import PurePosixPath
 from typing import TypeAlias
 
 from weightsmith.core.notes import note
 from weightsmith.formats.configs import ModelFiles
+from weightsmith.storage.tree import folders_above
 
 CARD = "README.md"
 Licences: TypeAlias = dict[str, list[str]]  # by the Hub's keys, of which none is left empty
@@ -16,8 +17,8 @@ _LICENCES_ALONE = re.compile(r"---\n((license|- | ).*\n)+---\n")
 
 def places_of_terms(files: ModelFiles) -> list[ModelFiles]:
     """Return a model's folder, and then those above it in its source, whose terms cover it too."""
-    own = PurePosixPath(files.path)
-    return [ModelFiles(files.tree, "/".join(each.parts)) for each in (own, *own.parents)]
+    folders = folders_above(posixpath.join(files.path, CARD))
+    return [ModelFiles(files.tree, folder) for folder in reversed(folders)]
 
 
 def licences_in(files: ModelFiles) -> Licences:
@@ -33,11 +34,14 @@ def licence_card(licences: Licences) -> bytes:
     """Return a card that gives nothing else, and so stays true of any model that is made from its own."""
     from huggingface_hub import CardData
 
+    kinds, links = licences.get("license", []), licences.get("license_link", [])
     data = CardData()
-    several = {"license": licences.get("license", ()), _ALL_LINKS: licences.get("license_link", ())}
-    fields = as_one_licence(licences | {"license": licences.get("license", [])[:1]})
-    for key, value in (fields | {key: each for key, each in several.items() if len(each) > 1}).items():
+    for key, value in as_one_licence(licences | {"license": kinds[:1]}).items():
         data[key] = value
+    if len(kinds) > 1:
+        data["license"] = kinds
+    if len(links) > 1:
+        data[_ALL_LINKS] = links
     return f"---\n{data.to_yaml()}\n---\n".encode()
 
 
@@ -69,7 +73,8 @@ def _in_card(files: ModelFiles) -> Licences:
     except Exception:  # YAML's errors among others. The model runs as well without its card.
         note(f"{files.label_of(CARD)} could not be read as a model card, so its licence is not passed on.")
         return {}
-    card["license_link"], found = card.get(_ALL_LINKS) or card.get("license_link"), {}
+    card["license_link"] = card.get(_ALL_LINKS) or card.get("license_link")
+    found = {}
     for key in ("license", "license_name", "license_link"):
         values = value if isinstance(value := card.get(key), list) else [value]
         found[key] = [" ".join(each.split()) for each in values if isinstance(each, str) and each.strip()]

@@ -15,14 +15,14 @@ from weightsmith.core.notes import note
 from weightsmith.core.shard_names import is_index_name
 from weightsmith.core.units import some_of
 from weightsmith.formats.model import Model
-from weightsmith.formats.model_card import is_licence_card
+from weightsmith.formats.model_card import CARD, is_licence_card
 from weightsmith.formats.sentence_modules import MODULES
 from weightsmith.formats.table import WEIGHT_SUFFIXES
 from weightsmith.sources.copies import is_copy
 from weightsmith.sources.discovery import is_hidden
-from weightsmith.sources.folders import folders_above, is_training_state
+from weightsmith.sources.folders import is_training_state
 from weightsmith.storage.rules import ARCHIVE_SUFFIX
-from weightsmith.storage.tree import Tree
+from weightsmith.storage.tree import Tree, folders_above
 
 _CONFIG = re.compile(
     r"((generation|adapter|tokenizer|(\w+_)?(pre)?processor|feature_extractor|scheduler|sentence_\w+|router"
@@ -44,7 +44,7 @@ _LICENCE = re.compile(
     rf"|([\w -]+[ _-])?{_TERMS}([ _-][^\W_]+|\.[A-Z\d][^\W_]*)*{_PROSE}?"
     rf"|(?i:licen[cs]es)[/-][\w.+-]+{_PROSE})"
 )
-_CARD = "readme.md"
+_CARD = CARD.lower()
 # DeepSpeed's and Megatron's pointers to their last step, and accelerate's further state.
 _RESUMING = re.compile(
     r"latest|zero_to_fp32\.py|latest_checkpointed_iteration\.txt|custom_checkpoint_\d+\.pkl"

@@ -20,7 +20,6 @@ from weightsmith.formats.shards import is_stale
 from weightsmith.formats.table import WEIGHT_SUFFIXES
 from weightsmith.sources.folders import (
     ModelFolder,
-    folders_above,
     is_litter,
     is_step,
     is_training_state,
@@ -31,7 +30,7 @@ from weightsmith.sources.lists import ListedSource, inside, read_list
 from weightsmith.sources.source import open_source
 from weightsmith.storage.locations import Location, Place, address_of, is_remote, local_path, locate, place_of
 from weightsmith.storage.rules import ARCHIVE_SUFFIX
-from weightsmith.storage.tree import Tree
+from weightsmith.storage.tree import Tree, folders_above
 from weightsmith.storage.urls import Url, redact
 
 _MODEL_SUFFIXES = (ARCHIVE_SUFFIX, *WEIGHT_SUFFIXES)

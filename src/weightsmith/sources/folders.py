@@ -10,6 +10,7 @@ from functools import cached_property
 from weightsmith.core.shard_names import is_index_name
 from weightsmith.formats.part_names import rank_named
 from weightsmith.formats.table import DISTRIBUTED
+from weightsmith.storage.tree import folders_above
 
 # As transformers, accelerate, DeepSpeed, verl and hand-written loops name it.
 _TRAINING_STATE = re.compile(
@@ -85,12 +86,6 @@ def model_folders(paths: Iterable[str], models: Iterable[str]) -> list[ModelFold
             below[folder].append(model)
     folders = (ModelFolder(path, below[path]) for path in sorted(below))
     return [folder for folder in folders if _is_one_model(folder, names[folder.path])]
-
-
-def folders_above(path: str) -> list[str]:
-    """Return the folders that hold a relative path, from the empty one inwards."""
-    parts = path.split("/")
-    return ["/".join(parts[:depth]) for depth in range(len(parts))]
 
 
 def is_step(folder: str) -> bool:

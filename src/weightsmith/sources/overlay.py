@@ -47,7 +47,6 @@ def overlay_for(
     overlay |= dict.fromkeys((ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *quantized.SIDECARS))
     configs = {CONFIG: _renewed(deepcopy(config), altered)}
     terms = {} if files == beside else licence_files(files)
-    terms |= card_for_result(files) if tuned or files != beside else {}
     if tuned and tuned != files:
         terms |= terms_added_by(tuned, files)
         if own := _blobs(tuned, [*usual, *tuned.template_files()]):
@@ -58,6 +57,8 @@ def overlay_for(
             note(f"These files are the adapter's: {', '.join(own)}.")
         if tuned.has(MODULES):
             overlay |= dict.fromkeys(module_paths(files)) | _blobs(tuned, module_paths(tuned))
+    elif tuned or files != beside:
+        terms |= card_for_result(files)
     overlay |= {name: BytesBlob(name, text) for name, text in terms.items()}
     if tuned and files.has(CONFIG):
         if altered.get("vocab_size", 0) > (text_setting(files.fields(CONFIG), "vocab_size") or 0):

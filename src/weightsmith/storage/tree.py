@@ -125,3 +125,9 @@ class OverlayTree(Tree):
 
     def leads_outside(self, path: str, folder: str) -> bool:
         return bool(self._under and path not in self._blobs and self._under.leads_outside(path, folder))
+
+
+def folders_above(path: str) -> list[str]:
+    """Return the folders that hold a relative path, from the empty one inwards."""
+    parts = path.split("/")
+    return ["/".join(parts[:depth]) for depth in range(len(parts))]

@@ -102,8 +102,7 @@ def image_tensors(
     dtype = np.dtype(np.float32) if is_float(session.inputs[0].dtype) else np.dtype(np.uint8)
 
     def picture(path: str) -> Image.Image:
-        blob = source.tree.blob(path)
-        return read_image(io.BytesIO(blob.read_bytes()))
+        return read_image(io.BytesIO(source.tree.blob(path).read_bytes()))
 
     def pixels(paths: list[str], size: int, start: int, stop: int) -> Array:
         read = [preparation.pixels(picture(path)) for path in paths[start // size : -(-stop // size)]]
